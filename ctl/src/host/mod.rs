@@ -1,0 +1,12 @@
+//! Commands about the host and its policies, which need no daemon.
+
+use std::process::ExitCode;
+
+use crate::Options;
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+pub fn run(command: Command, _options: &Options) -> anyhow::Result<ExitCode> {
+    match command {}
+}

@@ -1,0 +1,10 @@
+//! `numasteerctl`: plans, inspects and adjusts numasteer.
+
+mod cli;
+pub mod failure;
+mod host;
+mod live;
+mod measure;
+pub mod output;
+
+pub use cli::{Cli, Options, main};

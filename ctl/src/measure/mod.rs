@@ -1,0 +1,12 @@
+//! Commands that measure PostgreSQL: benchmarks and waits.
+
+use std::process::ExitCode;
+
+use crate::Options;
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+pub fn run(command: Command, _options: &Options) -> anyhow::Result<ExitCode> {
+    match command {}
+}

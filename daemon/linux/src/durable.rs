@@ -1,0 +1,94 @@
+//! Versioned JSON files that are whole after any crash.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Context, Error, Result};
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+/// Replaces `path` atomically, and returns once the new content is on disk.
+pub fn write(path: &Path, content: &[u8]) -> Result<()> {
+    let mut draft = path.as_os_str().to_owned();
+    draft.push(".new");
+    let _ = fs::remove_file(&draft);
+    let written = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o644)
+        .open(&draft)
+        .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
+        .and_then(|()| fs::rename(&draft, path));
+    if written.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    written.at(path)?;
+    sync_parent(path)
+}
+
+/// Removes `path` for good; one that is already gone is no error.
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.at(path).and_then(|()| sync_parent(path)),
+    }
+}
+
+/// Stores the fields of `content`, a struct, beside a `version` field.
+pub fn store<T: Serialize>(path: &Path, version: u32, content: &T) -> Result<()> {
+    let mut json = serde_json::to_vec_pretty(&Versioned { version, content }).at(path)?;
+    json.push(b'\n');
+    write(path, &json)
+}
+
+/// Reads what [`store`] wrote, if the file exists, and refuses a format newer than `version`.
+pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>> {
+    let json = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        read => read.at(path)?,
+    };
+    let stored: Versioned<serde_json::Value> = serde_json::from_slice(&json).at(path)?;
+    if stored.version > version {
+        let why = format!(
+            "format {} is from a newer numasteer; this one reads up to {version}",
+            stored.version
+        );
+        return Err(Error::invalid(path.display(), why));
+    }
+    serde_json::from_value(stored.content).map(Some).at(path)
+}
+
+fn sync_parent(path: &Path) -> Result<()> {
+    let parent = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    File::open(parent).and_then(|dir| dir.sync_all()).at(parent)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    type Content = BTreeMap<String, u32>;
+
+    #[test]
+    fn stored_content_comes_back_unless_its_format_is_newer() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("state.json");
+        assert_eq!(load::<Content>(&path, 1).unwrap(), None);
+        let content = Content::from([("pages".into(), 7)]);
+        store(&path, 2, &content).unwrap();
+        assert_eq!(load(&path, 2).unwrap(), Some(content));
+        assert!(load::<Content>(&path, 1).unwrap_err().to_string().contains("newer numasteer"));
+    }
+}

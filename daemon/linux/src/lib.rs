@@ -1,0 +1,8 @@
+//! numasteer's access to the kernel, and the only crate with `unsafe`.
+
+pub mod durable;
+pub mod error;
+pub mod steering;
+pub mod tuning;
+
+pub use error::{Context, Error, Result};

@@ -1,0 +1,1 @@
+//! What benchmark runs and wait samples mean.

@@ -1,0 +1,1 @@
+//! Host settings: what a policy wants, and the plan that gets there.

@@ -1,0 +1,1 @@
+//! Where backends and shared memory should be.

@@ -1,0 +1,1 @@
+//! The control protocol between `numasteerctl` and the daemon.

@@ -1,0 +1,1 @@
+//! One PgBouncer a node.
