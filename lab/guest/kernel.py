@@ -1,0 +1,44 @@
+"""The guest kernel's view of its nodes, settings and processes."""
+
+from pathlib import Path
+
+NODES_DIR = Path("/sys/devices/system/node")
+BALANCING_FILE = Path("/proc/sys/kernel/numa_balancing")
+
+
+def parse_list(text: str) -> set[int]:
+    """Parses the kernel's "0-2,5" notation."""
+    members: set[int] = set()
+    for part in filter(None, text.strip().split(",")):
+        first, _, last = part.partition("-")
+        members.update(range(int(first), int(last or first) + 1))
+    return members
+
+
+def node_cpus() -> dict[int, set[int]]:
+    nodes = sorted(parse_list((NODES_DIR / "online").read_text()))
+    return {node: parse_list((NODES_DIR / f"node{node}/cpulist").read_text()) for node in nodes}
+
+
+def huge_page_file(node: int, name: str = "nr_hugepages") -> Path:
+    return NODES_DIR / f"node{node}/hugepages/hugepages-2048kB/{name}"
+
+
+def read_setting(path: str | Path) -> str:
+    """A /proc or /sys value; from a list of choices, the one in brackets."""
+    text = Path(path).read_text().strip()
+    return text.partition("[")[2].partition("]")[0] if "[" in text else text
+
+
+def vmstat() -> dict[str, int]:
+    lines = Path("/proc/vmstat").read_text().splitlines()
+    return {name: int(value) for name, value in map(str.split, lines)}
+
+
+def process_status(pid: int) -> dict[str, str]:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def allowed_cpus(pid: int) -> set[int]:
+    return parse_list(process_status(pid)["Cpus_allowed_list"])

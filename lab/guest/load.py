@@ -1,0 +1,116 @@
+"""pgbench clients running in the background."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from guest.check import expect, wait_until
+from guest.libpq import Session
+from guest.postgres import BIN_DIR, Cluster, Tenant
+from guest.shell import as_user
+
+_UNTIL_STOPPED_SECONDS = 86400
+
+
+def client_backends(session: Session, tenant: Tenant) -> list[int]:
+    """The backends that serve a tenant's pgbench.
+
+    Schema tenants are told apart by their query's text, which the daemon does not read: their
+    database, role and application name are the same.
+    """
+    rows = session.rows(
+        "SELECT pid FROM pg_stat_activity WHERE application_name = 'pgbench' AND datname = $1"
+        " AND ($2 = 'public' OR strpos(query, $2 || '.pgbench_accounts') > 0)",
+        tenant.database,
+        tenant.schema,
+    )
+    return [int(pid) for (pid,) in rows]
+
+
+class Load:
+    """One pgbench on one tenant, from now until `finish`."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        tenant: Tenant,
+        *,
+        clients: int,
+        write: bool,
+        options: Sequence[str],
+    ) -> None:
+        self.cluster, self.tenant, self.clients = cluster, tenant, clients
+        descriptor, log_path = tempfile.mkstemp(prefix="pgbench-")
+        self._log = Path(log_path)
+        command = [
+            str(BIN_DIR / "pgbench"),
+            "--no-vacuum",
+            "--protocol=prepared",
+            f"--client={clients}",
+            f"--time={_UNTIL_STOPPED_SECONDS}",
+            *_script_options(cluster, tenant, write),
+            *options,
+            tenant.database,
+        ]
+        self._process = subprocess.Popen(
+            as_user(cluster.user, command),
+            stdin=subprocess.DEVNULL,
+            stdout=descriptor,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **cluster.environment},
+            cwd="/",
+        )
+        os.close(descriptor)
+
+    def backends(self) -> list[int]:
+        with self.cluster.connect() as session:
+            return client_backends(session, self.tenant)
+
+    def wait_connected(self) -> None:
+        """Waits for one backend a client, so it does not suit `--connect` or a pooler."""
+        with self.cluster.connect() as session:
+
+            def connected() -> bool:
+                self.expect_running()
+                return len(client_backends(session, self.tenant)) >= self.clients
+
+            wait_until(f"{self.tenant}'s clients to connect", connected, interval=0.2)
+
+    def expect_running(self) -> None:
+        expect(self._process.poll() is None, f"pgbench ended early:\n{self._log.read_text()}")
+
+    def finish(self) -> int:
+        """Ends the run, expects that no transaction failed, and returns how many were done."""
+        self.expect_running()
+        # pgbench takes SIGALRM for the end of --time, and prints its summary.
+        self._process.send_signal(signal.SIGALRM)
+        status = self._process.wait(timeout=120)
+        report = self._log.read_text()
+        done = re.search(r"transactions actually processed: (\d+)", report)
+        count = int(done[1]) if done else 0
+        clean = status == 0 and "number of failed transactions: 0 " in report
+        expect(clean and count > 0, f"pgbench on {self.tenant} did not run cleanly:\n{report}")
+        return count
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def _script_options(cluster: Cluster, tenant: Tenant, write: bool) -> list[str]:
+    if tenant.schema == "public":
+        return ["--builtin=tpcb-like" if write else "--builtin=select-only"]
+    if write:
+        raise ValueError("schema tenants take read-only load only")
+    branches = f"SELECT count(*) FROM {tenant.schema}.pgbench_branches"
+    scale = cluster.sql(branches, database=tenant.database)[0][0]
+    script = Path(f"/tmp/select-{tenant.schema}.sql")
+    script.write_text(
+        "\\set aid random(1, 100000 * :scale)\n"
+        f"SELECT abalance FROM {tenant.schema}.pgbench_accounts WHERE aid = :aid;\n"
+    )
+    return [f"--file={script}", f"--scale={scale}"]

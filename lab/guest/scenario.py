@@ -1,0 +1,78 @@
+"""Declaring and discovering scenarios."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from guest.machine import Guest
+
+Body = Callable[[Guest], None]
+
+
+@dataclass(frozen=True)
+class Shape:
+    nodes: int
+    cpus: int
+    node_memory_mb: int = 1024
+
+    def __post_init__(self) -> None:
+        if self.nodes < 1 or self.cpus < self.nodes or self.cpus % self.nodes:
+            raise ValueError(f"{self.cpus} CPUs do not divide among {self.nodes} nodes")
+
+    def __str__(self) -> str:
+        return f"{self.nodes} nodes, {self.cpus} CPUs"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    body: Body
+    shape: Shape
+    groups: tuple[str, ...]
+    timeout: int
+    own_boot: bool
+    package: bool
+
+    @property
+    def summary(self) -> str:
+        return (self.body.__doc__ or "").strip().partition("\n")[0]
+
+
+_declared: list[Scenario] = []
+
+
+def scenario(
+    *,
+    nodes: int = 2,
+    cpus: int | None = None,
+    node_memory_mb: int = 1024,
+    groups: Sequence[str] = (),
+    timeout: int = 600,
+    own_boot: bool = False,
+    package: bool = False,
+) -> Callable[[Body], Body]:
+    """Declares a scenario, named after its function. docs/lab.md explains the arguments."""
+
+    def declare(body: Body) -> Body:
+        shape = Shape(nodes, cpus or nodes, node_memory_mb)
+        name = body.__name__.replace("_", "-")
+        _declared.append(Scenario(name, body, shape, tuple(groups), timeout, own_boot, package))
+        return body
+
+    return declare
+
+
+def discover() -> dict[str, Scenario]:
+    """Imports every module in lab/scenarios/. A scenario's module name is one of its groups."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent.parent / "scenarios")]):
+        importlib.import_module(f"scenarios.{module.name}")
+    found: dict[str, Scenario] = {}
+    for declared in _declared:
+        if declared.name in found:
+            raise ValueError(f"two scenarios are named {declared.name}")
+        module_group = declared.body.__module__.rpartition(".")[2].replace("_", "-")
+        groups = tuple(dict.fromkeys([*declared.groups, module_group]))
+        found[declared.name] = replace(declared, groups=groups)
+    return found

@@ -1,0 +1,119 @@
+"""One running guest."""
+
+import os
+import select
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from guest.scenario import Shape
+from runner.image import Image
+from runner.lock import exclusive
+from runner.tools import find_tool
+
+GUEST_LOCK = Path("/tmp/numasteer-lab.lock")
+_EMULATION = ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]
+_KVM = ["-accel", "kvm", "-cpu", "host"]
+_KVM_PROBE_SECONDS = 3
+_BARE_MACHINE = ["-M", "q35", "-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"]
+_KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"
+    # A busy host stalls emulated CPUs, which the kernel would take for faulty clocks and lockups.
+    " no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1"
+)
+
+
+class Serial:
+    """The agent's output."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._buffer = b""
+
+    def read_line(self, deadline: float) -> str | None:
+        """None when QEMU has ended or the deadline has passed."""
+        while b"\n" not in self._buffer:
+            remaining = deadline - time.monotonic()
+            if remaining <= 0 or not select.select([self._descriptor], [], [], remaining)[0]:
+                return None
+            chunk = os.read(self._descriptor, 65536)
+            if not chunk:
+                return None
+            self._buffer += chunk
+        line, _, self._buffer = self._buffer.partition(b"\n")
+        return line.decode(errors="replace").rstrip("\r")
+
+
+@contextmanager
+def boot(image: Image, kernel: str, shape: Shape, payload: Path, console: Path) -> Iterator[Serial]:
+    """Runs a guest for the length of the block. Its disks are thrown away afterwards."""
+    command = [
+        find_tool("qemu-system-x86_64"),
+        *_BARE_MACHINE,
+        *(_KVM if kvm_works(image) else _EMULATION),
+        *_topology(shape),
+        *("-kernel", str(image.kernel(kernel)), "-initrd", str(image.initramfs(kernel))),
+        *("-append", _KERNEL_ARGUMENTS),
+        *_drive(image.disk),
+        *_drive(payload),
+        *("-serial", f"file:{console}", "-serial", "stdio"),
+    ]
+    with exclusive(GUEST_LOCK, "another guest to finish"):
+        # The parent-death signal keeps a killed runner from leaving a guest outside the lock.
+        qemu = subprocess.Popen(
+            [find_tool("setpriv"), "--pdeathsig", "KILL", *command],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+        )
+        with qemu:
+            assert qemu.stdout is not None
+            try:
+                yield Serial(qemu.stdout.fileno())
+            finally:
+                qemu.kill()
+
+
+def _topology(shape: Shape) -> list[str]:
+    per_node = shape.cpus // shape.nodes
+    options = ["-m", f"{shape.nodes * shape.node_memory_mb}M"]
+    options += ["-smp", f"{shape.cpus},sockets={shape.nodes},cores={per_node},threads=1"]
+    for node in range(shape.nodes):
+        cpus = f"{node * per_node}-{(node + 1) * per_node - 1}"
+        options += ["-object", f"memory-backend-ram,id=ram{node},size={shape.node_memory_mb}M"]
+        options += ["-numa", f"node,nodeid={node},cpus={cpus},memdev=ram{node}"]
+    return options
+
+
+def _drive(path: Path) -> list[str]:
+    escaped = str(path).replace(",", ",,")
+    return ["-drive", f"file={escaped},format=raw,if=virtio,snapshot=on"]
+
+
+@cache
+def kvm_works(image: Image) -> bool:
+    """/dev/kvm may open and still run nothing, so see whether a kernel gets to its panic.
+
+    The verdict is kept beside the image.
+    """
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return False
+    verdict = image.directory / "kvm"
+    if not verdict.exists():
+        command = [find_tool("qemu-system-x86_64"), *_BARE_MACHINE, *_KVM, "-no-reboot"]
+        command += ["-m", "256M", "-kernel", str(image.kernel("6.12")), "-serial", "stdio"]
+        command += ["-append", "console=ttyS0 quiet panic=-1"]
+        try:
+            console = subprocess.run(
+                command,
+                check=False,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_KVM_PROBE_SECONDS,
+            ).stdout
+        except subprocess.TimeoutExpired:
+            console = b""
+        verdict.write_text("yes" if b"Unable to mount root" in console else "no")
+    return verdict.read_text() == "yes"

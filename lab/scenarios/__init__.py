@@ -1,0 +1,1 @@
+"""Scenarios: every module here is imported, and its @scenario functions are found."""
