@@ -1,0 +1,145 @@
+"""The remote share, measured without the daemon and by other means than it uses.
+
+A tenant's backends are taken to use all of its buffers evenly. The remote share is then the
+chance that a random moment of backend CPU time and a random buffer page of the same tenant are on
+different nodes.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from guest import cpu
+from guest.check import expect
+from guest.load import client_backends
+from guest.postgres import Cluster, Tenant
+from guest.segment import Segment
+
+_BUFFER_BYTES = 8192
+# Both halves of a buffer: one probe a buffer would see only every other interleaved page.
+_PROBE_OFFSETS = (2048, 6144)
+
+
+@dataclass(frozen=True)
+class Reading:
+    # For each tenant, by node: its buffers' halves, and its backends' clock ticks.
+    pages: dict[Tenant, Counter[int]]
+    ticks: dict[Tenant, Counter[int]]
+    node_busy: dict[int, float]
+    waiting: float
+
+    @property
+    def remote(self) -> float:
+        remote_ticks = sum(
+            ticks * (1 - self.page_share(tenant, node))
+            for tenant, by_node in self.ticks.items()
+            for node, ticks in by_node.items()
+        )
+        return remote_ticks / self._all_ticks.total()
+
+    @property
+    def work_shares(self) -> dict[int, float]:
+        """Each node's share of the backends' CPU time."""
+        ticks = self._all_ticks
+        return {node: ticks[node] / ticks.total() for node in self.node_busy}
+
+    def page_share(self, tenant: Tenant, node: int) -> float:
+        return self.pages[tenant][node] / self.pages[tenant].total()
+
+    def tenant_load(self, tenant: Tenant) -> float:
+        """The tenant's share of the backends' CPU time."""
+        return self.ticks[tenant].total() / self._all_ticks.total()
+
+    @property
+    def _all_ticks(self) -> Counter[int]:
+        return sum(self.ticks.values(), Counter())
+
+    def __str__(self) -> str:
+        def percents(counts: Mapping[int, float]) -> str:
+            total = sum(counts.values()) or 1
+            return "/".join(f"{100 * counts[node] / total:.0f}" for node in sorted(self.node_busy))
+
+        tenants = (
+            f"{tenant} cpu {percents(self.ticks[tenant])} pages {percents(self.pages[tenant])}"
+            for tenant in self.pages
+        )
+        busy = "/".join(f"{100 * share:.0f}" for _, share in sorted(self.node_busy.items()))
+        return " | ".join([f"remote {self.remote:.2f}", f"busy {busy}", *tenants])
+
+
+class Oracle:
+    """Scores tenants under `Guest.load`. Make a new one after PostgreSQL restarts.
+
+    Set `evicting` when buffers change hands; otherwise pg_buffercache, which is the costly part
+    of a reading, is asked only until every tenant is fully loaded.
+    """
+
+    def __init__(self, cluster: Cluster, tenants: Sequence[Tenant], evicting: bool = False) -> None:
+        self.segment = Segment.of(cluster.postmaster_pid())
+        self._cluster, self._tenants, self._evicting = cluster, tenants, evicting
+        self._relations = {tenant: self._find_relations(tenant) for tenant in tenants}
+        self._settled_pages: dict[Tenant, Counter[int]] | None = None
+        # PostgreSQL 15, which the guest has, starts its buffers right at this offset.
+        allocation = "SELECT off FROM pg_shmem_allocations WHERE name = 'Buffer Blocks'"
+        self._blocks_offset = int(cluster.sql(allocation)[0][0])
+
+    def read(self, seconds: float = 4) -> Reading:
+        """Watches the backends for `seconds`, then looks where the buffers are."""
+        with self._cluster.connect() as session:
+            backends = {tenant: client_backends(session, tenant) for tenant in self._tenants}
+        use = cpu.watch([pid for pids in backends.values() for pid in pids], seconds)
+        ticks: dict[Tenant, Counter[int]] = {
+            tenant: sum((use.ticks[pid] for pid in pids), Counter())
+            for tenant, pids in backends.items()
+        }
+        expect(any(ticks.values()), "no tenant's backends used any CPU")
+        return Reading(self.buffer_nodes(), ticks, use.node_busy, use.waiting)
+
+    def buffer_nodes(self) -> dict[Tenant, Counter[int]]:
+        """For each tenant, how many halves of its buffers each node holds."""
+        pages = self._settled_pages or self._buffer_pages()
+        nodes = self.segment.page_nodes(set[int]().union(*pages.values()))
+        found: dict[Tenant, Counter[int]] = {tenant: Counter() for tenant in pages}
+        for tenant, halves_by_page in pages.items():
+            for page in halves_by_page.keys() & nodes.keys():
+                found[tenant][nodes[page]] += halves_by_page[page]
+            expect(found[tenant], f"{tenant} has no buffers")
+        return found
+
+    def _find_relations(self, tenant: Tenant) -> tuple[set[tuple[str, str]], int]:
+        """The tenant's (database, file) pairs, and how many blocks they hold."""
+        rows = self._cluster.sql(
+            "SELECT (SELECT oid FROM pg_database WHERE datname = current_database()),"
+            " relfilenode, pg_relation_size(oid) / 8192"
+            " FROM pg_class WHERE relnamespace = $1::regnamespace",
+            tenant.schema,
+            database=tenant.database,
+        )
+        return {(database, file) for database, file, _ in rows}, sum(int(row[2]) for row in rows)
+
+    def _buffer_pages(self) -> dict[Tenant, Counter[int]]:
+        """For each tenant, how many halves of its buffers each page of the segment holds."""
+        rows = self._cluster.sql(
+            "SELECT reldatabase, relfilenode, json_agg(bufferid - 1) FROM pg_buffercache"
+            " WHERE relforknumber = 0 GROUP BY 1, 2",
+            database="oracle",
+        )
+        pages: dict[Tenant, Counter[int]] = {}
+        fully_loaded = True
+        for tenant, (files, blocks) in self._relations.items():
+            buffers = [
+                buffer
+                for database, file, encoded in rows
+                if (database, file) in files
+                for buffer in json.loads(encoded)
+            ]
+            fully_loaded &= len(buffers) >= blocks
+            pages[tenant] = Counter(
+                (self._blocks_offset + buffer * _BUFFER_BYTES + probe) // self.segment.page_bytes
+                for buffer in buffers
+                for probe in _PROBE_OFFSETS
+            )
+        if fully_loaded and not self._evicting:
+            self._settled_pages = pages
+        return pages
