@@ -235,3 +235,15 @@ pub struct Measures {
     /// CPUs' worth of time that backends waited to run.
     pub cpu_wait: Option<f64>,
 }
+
+/// What the host must provide for the engine that a policy describes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EngineNeeds {
+    pub data_dir: Option<PathBuf>,
+    /// The size of the shared segment at the next start, as PostgreSQL itself gives it.
+    pub segment_bytes: Option<Bytes>,
+    /// Why `segment_bytes` is unavailable.
+    pub reason: Option<String>,
+    /// The segment of the server that runs now, if one does.
+    pub running: Option<SegmentStatus>,
+}

@@ -1,0 +1,89 @@
+//! How busy the machine is: CPU time, free memory and memory pressure.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::Duration;
+
+use numasteer_model::{Bytes, CpuId, CpuSet, NodeId};
+
+use crate::{Context, Error, Result};
+
+/// Clock ticks since boot on one CPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CpuTicks {
+    pub idle: u64,
+    pub total: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NodeMemory {
+    pub free: Bytes,
+    /// Page cache that the kernel can drop without writing or hurting much.
+    pub reclaimable: Bytes,
+}
+
+pub fn online_cpus() -> Result<CpuSet> {
+    const PATH: &str = "/sys/devices/system/cpu/online";
+    fs::read_to_string(PATH).at(PATH)?.parse().map_err(|why| Error::invalid(PATH, why))
+}
+
+pub fn cpu_ticks() -> Result<BTreeMap<CpuId, CpuTicks>> {
+    let text = fs::read_to_string("/proc/stat").at("/proc/stat")?;
+    Ok(text.lines().filter_map(parse_cpu_line).collect())
+}
+
+fn parse_cpu_line(line: &str) -> Option<(CpuId, CpuTicks)> {
+    let (cpu, counts) = line.strip_prefix("cpu")?.split_once(' ')?;
+    // Guest time, from the ninth field on, is already part of user time.
+    let counts: Vec<u64> =
+        counts.split(' ').take(8).map_while(|count| count.parse().ok()).collect();
+    let ticks = CpuTicks { idle: counts.get(3)? + counts.get(4)?, total: counts.iter().sum() };
+    Some((CpuId(cpu.parse().ok()?), ticks))
+}
+
+pub fn node_memory(node: NodeId) -> Result<NodeMemory> {
+    let path = format!("/sys/devices/system/node/node{node}/meminfo");
+    let text = fs::read_to_string(&path).at(&path)?;
+    let field = |name| field_in(&path, &text, name);
+    Ok(NodeMemory {
+        free: field("MemFree")?,
+        reclaimable: field("Inactive(file)")?.saturating_sub(field("Dirty")?),
+    })
+}
+
+pub(super) fn meminfo_field(path: &str, name: &str) -> Result<Bytes> {
+    field_in(path, &fs::read_to_string(path).at(path)?, name)
+}
+
+fn field_in(path: &str, text: &str, name: &str) -> Result<Bytes> {
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    (fields.find(|(label, _)| label.rsplit(' ').next() == Some(name)))
+        .and_then(|(_, size)| size.parse().ok())
+        .ok_or_else(|| Error::invalid(path, format_args!("no {name} line")))
+}
+
+/// The time since boot in which some task was stalled for memory.
+pub fn memory_stall() -> Result<Duration> {
+    const PATH: &str = "/proc/pressure/memory";
+    let text = fs::read_to_string(PATH).at(PATH)?;
+    let total = text.lines().next().and_then(|some| some.rsplit_once("total=")?.1.parse().ok());
+    total.map(Duration::from_micros).ok_or_else(|| Error::invalid(PATH, "no total"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waiting_for_disk_is_idle_and_the_summary_line_is_no_cpu() {
+        let ticks = CpuTicks { idle: 45, total: 100 };
+        assert_eq!(parse_cpu_line("cpu12 30 0 20 40 5 0 3 2 9 0"), Some((CpuId(12), ticks)));
+        assert_eq!(parse_cpu_line("cpu  30 0 20 40 5 0 3 2 9 0"), None);
+    }
+
+    #[test]
+    fn node_meminfo_is_read_by_whole_name() {
+        let text = "\nNode 8 SwapMemFree: 1 kB\nNode 8 MemFree:     2048 kB\n";
+        assert_eq!(field_in("meminfo", text, "MemFree").unwrap(), Bytes::mib(2));
+    }
+}

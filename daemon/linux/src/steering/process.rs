@@ -1,0 +1,196 @@
+//! What /proc says about one process.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::unistd::{SysconfVar, Uid, sysconf};
+use numasteer_model::{CpuId, Pid};
+use serde::{Deserialize, Serialize};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::{Context, Error, Result};
+
+/// A process, told apart from any later one that is given its pid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: Pid,
+    /// Clock ticks from boot to its start.
+    pub start_ticks: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stat {
+    pub process: Process,
+    pub parent: Pid,
+    pub zombie: bool,
+    pub cpu_time: Duration,
+    /// The CPU time of the children that it has reaped.
+    pub children_cpu_time: Duration,
+    pub last_cpu: CpuId,
+}
+
+/// The scheduler's account of a process since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CpuTimes {
+    pub ran: Duration,
+    /// Time on a run queue; `None` on a kernel that does not count it.
+    pub waited: Option<Duration>,
+}
+
+impl Process {
+    pub fn find(pid: Pid) -> Result<Self> {
+        stat(pid).map(|stat| stat.process)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        stat(self.pid).is_ok_and(|stat| stat.process == *self && !stat.zombie)
+    }
+
+    /// When it started, in seconds since 1970 by today's clock.
+    pub fn unix_start_time(&self) -> u64 {
+        System::boot_time() + ticks(self.start_ticks).as_secs()
+    }
+
+    /// Sends `signal`, unless the pid has passed to another process.
+    pub fn signal(&self, signal: nix::sys::signal::Signal) -> Result<()> {
+        if !self.is_alive() {
+            return Ok(());
+        }
+        nix::sys::signal::kill(raw(self.pid), signal)
+            .doing(format_args!("sending {signal} to process {}", self.pid))
+    }
+}
+
+pub(crate) fn raw(pid: Pid) -> nix::unistd::Pid {
+    nix::unistd::Pid::from_raw(pid.0 as i32)
+}
+
+pub fn path(pid: Pid, file: &str) -> PathBuf {
+    format!("/proc/{pid}/{file}").into()
+}
+
+/// Reads a short file in one call; these are polled for many processes.
+fn read_short(pid: Pid, file: &str) -> Result<String> {
+    let path = path(pid, file);
+    let mut buffer = [0; 1024];
+    let length = File::open(&path).and_then(|mut file| file.read(&mut buffer)).at(&path)?;
+    Ok(String::from_utf8_lossy(&buffer[..length]).into_owned())
+}
+
+pub(crate) fn ticks(count: u64) -> Duration {
+    let per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
+    Duration::from_secs_f64(count as f64 / per_second as f64)
+}
+
+pub fn stat(pid: Pid) -> Result<Stat> {
+    parse_stat(pid, &read_short(pid, "stat")?)
+        .ok_or_else(|| Error::invalid(path(pid, "stat").display(), "unexpected format"))
+}
+
+fn parse_stat(pid: Pid, text: &str) -> Option<Stat> {
+    // The name may hold anything, brackets too. Fields are numbered as in proc(5).
+    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+    Some(Stat {
+        process: Process { pid, start_ticks: field(22)? },
+        parent: Pid(field(4)? as u32),
+        zombie: matches!(fields[0], "Z" | "X"),
+        cpu_time: ticks(field(14)? + field(15)?),
+        children_cpu_time: ticks(field(16)? + field(17)?),
+        last_cpu: CpuId(field(39)? as u32),
+    })
+}
+
+pub fn cpu_times(pid: Pid) -> Result<CpuTimes> {
+    let scheduled = read_short(pid, "schedstat").ok().and_then(|text| {
+        let mut times = text.split(' ').map(|field| field.parse().ok().map(Duration::from_nanos));
+        Some(CpuTimes { ran: times.next()??, waited: Some(times.next()??) })
+    });
+    match scheduled {
+        Some(times) => Ok(times),
+        None => stat(pid).map(|stat| CpuTimes { ran: stat.cpu_time, waited: None }),
+    }
+}
+
+/// The real user, which unlike the owner of /proc/PID holds for undumpable processes too.
+pub fn owner(pid: Pid) -> Result<Uid> {
+    let status = read_short(pid, "status")?;
+    let ids = status.lines().find_map(|line| line.strip_prefix("Uid:"));
+    ids.and_then(|ids| ids.split_whitespace().next()?.parse().ok())
+        .map(Uid::from_raw)
+        .ok_or_else(|| Error::invalid(path(pid, "status").display(), "no Uid line"))
+}
+
+pub fn arguments(pid: Pid) -> Result<Vec<String>> {
+    let path = path(pid, "cmdline");
+    let bytes = fs::read(&path).at(&path)?;
+    Ok(String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from).collect())
+}
+
+/// What `ps` shows for a process that rewrites its command line.
+pub fn title(pid: Pid) -> Result<String> {
+    Ok(read_short(pid, "cmdline")?.split('\0').next().unwrap_or_default().trim_end().into())
+}
+
+/// The program's path, also after an upgrade has replaced the file.
+pub fn executable(pid: Pid) -> Result<PathBuf> {
+    let link = path(pid, "exe");
+    let target = fs::read_link(&link).at(&link)?;
+    let replaced = target.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
+    Ok(replaced.map(PathBuf::from).unwrap_or(target))
+}
+
+/// The children of a process that has one thread.
+pub fn children(parent: Pid) -> Result<Vec<Pid>> {
+    let list = path(parent, &format!("task/{parent}/children"));
+    match fs::read_to_string(&list) {
+        Ok(text) => Ok(text.split(' ').filter_map(|pid| pid.parse().ok().map(Pid)).collect()),
+        // Without CONFIG_PROC_CHILDREN every process has to be asked.
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let entries = fs::read_dir("/proc").at("/proc")?.flatten();
+            let pids =
+                entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid));
+            Ok(pids.filter(|&pid| stat(pid).is_ok_and(|stat| stat.parent == parent)).collect())
+        }
+        Err(error) => Err(error).at(&list),
+    }
+}
+
+/// The processes with one of these names whose parent has none of them.
+pub fn eldest_named(names: &[&str]) -> Vec<Pid> {
+    // Otherwise sysinfo keeps a descriptor open for every process on the host.
+    sysinfo::set_open_files_limit(0);
+    let mut system = System::new();
+    let only_names = ProcessRefreshKind::nothing().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::All, true, only_names);
+    let named = |process: &sysinfo::Process| names.iter().any(|name| process.name() == *name);
+    let mut pids: Vec<Pid> = (system.processes().values())
+        .filter(|process| named(process))
+        .filter(|process| !process.parent().and_then(|pid| system.process(pid)).is_some_and(named))
+        .map(|process| Pid(process.pid().as_u32()))
+        .collect();
+    pids.sort();
+    pids
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_with_brackets_does_not_shift_the_fields() {
+        let numbers: Vec<String> = (4..=52).map(|field| field.to_string()).collect();
+        let stat = parse_stat(Pid(7), &format!("7 (a) Z (b) S {}", numbers.join(" "))).unwrap();
+        assert_eq!((stat.parent, stat.zombie), (Pid(4), false));
+        assert_eq!((stat.process.start_ticks, stat.last_cpu), (22, CpuId(39)));
+    }
+
+    #[test]
+    fn a_reused_pid_is_another_process() {
+        let us = Process::find(Pid(std::process::id())).unwrap();
+        assert!(us.is_alive());
+        assert!(!Process { start_ticks: us.start_ticks + 1, ..us }.is_alive());
+    }
+}

@@ -1,0 +1,268 @@
+//! How a policy's engine is started: its cluster, its programs and its command line.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use numasteer_linux::Context;
+use numasteer_linux::steering::process;
+use numasteer_model::Bytes;
+use numasteer_model::policy::Policy;
+
+use crate::account::Account;
+use crate::discover::{Postmaster, cluster_version};
+use crate::error::output_of;
+use crate::install::Installation;
+use crate::service::{Service, Started};
+use crate::{Error, Result};
+
+pub const UNIT: &str = "numasteer-engine";
+
+/// A setting that PostgreSQL ignores. On a server's command line it says that we launched it.
+const MARK: &str = "numasteer.launched";
+
+const UNIT_PROPERTIES: [&str; 9] = [
+    "Delegate=yes",
+    // A fast shutdown, through the postmaster, with time for its checkpoint.
+    "KillMode=mixed",
+    "KillSignal=SIGINT",
+    "TimeoutStopSec=1h",
+    // The postmaster is spared by the OOM killer, and gives its children the usual score.
+    "OOMScoreAdjust=-900",
+    "Environment=PG_OOM_ADJUST_FILE=/proc/self/oom_score_adj PG_OOM_ADJUST_VALUE=0",
+    "OOMPolicy=continue",
+    "TasksMax=infinity",
+    // Stopped before its file systems and its clients' network go away.
+    "After=local-fs.target remote-fs.target network.target",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub account: Account,
+    pub installation: Installation,
+    pub data_dir: PathBuf,
+    /// Whether the cluster is ours to create.
+    private: bool,
+    socket_dir: Option<PathBuf>,
+    settings: BTreeMap<String, String>,
+    log_file: PathBuf,
+}
+
+/// Where the policy's cluster is.
+pub fn data_dir(policy: &Policy, state_dir: &Path) -> PathBuf {
+    absolute(&policy.engine.data_dir.clone().unwrap_or_else(|| state_dir.join("cluster")))
+}
+
+fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.into())
+}
+
+impl Launch {
+    /// Reads what it needs and changes nothing.
+    pub fn plan(policy: &Policy, state_dir: &Path) -> Result<Self> {
+        let engine = &policy.engine;
+        let private = engine.data_dir.is_none();
+        let data_dir = data_dir(policy, state_dir);
+        let major =
+            if private && !data_dir.exists() { None } else { Some(cluster_version(&data_dir)?) };
+        let mut settings = policy.server_settings();
+        let mut socket_dir = engine.socket_dir.as_deref().map(absolute);
+        if private {
+            settings.entry("listen_addresses".into()).or_default();
+            if !settings.contains_key("unix_socket_directories") {
+                socket_dir.get_or_insert_with(|| absolute(&state_dir.join("socket")));
+            }
+        } else if let Some(file) = debian_config_file(Path::new("/etc/postgresql"), &data_dir) {
+            settings.entry("config_file".into()).or_insert_with(|| file.display().to_string());
+        }
+        if let Some(dir) = &socket_dir {
+            let quoted = format!("\"{}\"", dir.display().to_string().replace('"', "\"\""));
+            settings.insert("unix_socket_directories".into(), quoted);
+        }
+        settings.extend(engine.port.map(|port| ("port".into(), port.to_string())));
+        settings.insert(MARK.into(), "on".into());
+        Ok(Self {
+            account: Account::for_engine(engine)?,
+            installation: Installation::find(engine.bin_dir.as_deref(), major)?,
+            log_file: state_dir.join("engine.log"),
+            data_dir,
+            private,
+            socket_dir,
+            settings,
+        })
+    }
+
+    /// Creates the private cluster if it is missing, and starts the server.
+    pub fn start(&self) -> Result<Started> {
+        if self.private && !self.data_dir.exists() {
+            self.create_cluster()?;
+        }
+        if let Some(dir) = &self.socket_dir {
+            self.account.create_dir(dir, 0o755)?;
+        }
+        let service = Service {
+            name: UNIT.into(),
+            description: "PostgreSQL, launched by numasteer".into(),
+            account: self.account.clone(),
+            program: self.installation.program("postgres"),
+            arguments: self.arguments(&self.data_dir),
+            properties: UNIT_PROPERTIES.map(String::from).into(),
+            log_file: self.log_file.clone(),
+        };
+        service.start()
+    }
+
+    /// The size of the segment that [`start`](Self::start) would make, by the server's own sums.
+    pub fn segment_size(&self) -> Result<Bytes> {
+        if self.private && !self.data_dir.exists() {
+            return self.segment_size_in_scratch(None);
+        }
+        // `postgres -C` wants the data directory's lock, which a running server holds.
+        if Postmaster::of(&self.data_dir)?.is_some() {
+            let config = self.settings.get("config_file").map(PathBuf::from);
+            return self.segment_size_in_scratch(Some(
+                config.unwrap_or_else(|| self.data_dir.join("postgresql.conf")),
+            ));
+        }
+        self.ask_segment_size(self.arguments(&self.data_dir))
+    }
+
+    /// Asks in a throwaway cluster, with the real one's configuration if there is one.
+    fn segment_size_in_scratch(&self, config_file: Option<PathBuf>) -> Result<Bytes> {
+        let scratch =
+            output_of(self.account.command("mktemp").args(["-d", "-t", "numasteer.XXXXXXXX"]))?;
+        let ask = || {
+            let dir = Path::new(&scratch);
+            self.initdb(dir, &["--no-sync"])?;
+            let mut arguments = self.arguments(dir);
+            arguments.extend(setting("data_directory", &scratch));
+            if let Some(file) = &config_file {
+                arguments.extend(setting("config_file", &file.display().to_string()));
+                // What ALTER SYSTEM stored is read from the data directory.
+                let altered = self.data_dir.join("postgresql.auto.conf");
+                let _ = output_of(self.account.command("cp").arg("--").arg(altered).arg(dir));
+            }
+            self.ask_segment_size(arguments)
+        };
+        let size = ask();
+        output_of(self.account.command("rm").args(["-rf", "--", &scratch]))?;
+        size
+    }
+
+    fn ask_segment_size(&self, arguments: Vec<OsString>) -> Result<Bytes> {
+        let mut server = self.account.command(self.installation.program("postgres"));
+        let megabytes = output_of(server.args(["-C", "shared_memory_size"]).args(arguments))?;
+        (megabytes.parse().map(Bytes::mib)).map_err(|_| {
+            Error::Refused(format!("PostgreSQL gave {megabytes:?} as its segment size"))
+        })
+    }
+
+    /// The policy keys in which `server` differs from what would be launched now.
+    pub fn pending_restart(&self, server: &Postmaster) -> Vec<String> {
+        let running = launch_settings(server).unwrap_or_default();
+        let names: BTreeSet<&String> = running.keys().chain(self.settings.keys()).collect();
+        let changed =
+            names.into_iter().filter(|name| running.get(*name) != self.settings.get(*name));
+        let mut keys: BTreeSet<String> = changed.map(|name| policy_key(name)).collect();
+        let same_file = |a: &Path, b: &Path| fs::canonicalize(a).ok() == fs::canonicalize(b).ok();
+        let programs = (self.installation.program("postgres"), server.bin_dir.join("postgres"));
+        let others = [
+            ("engine.data_dir", same_file(&self.data_dir, &server.data_dir)),
+            ("engine.bin_dir", same_file(&programs.0, &programs.1)),
+            ("engine.user", self.account.uid == server.owner.uid),
+        ];
+        keys.extend(others.into_iter().filter(|(_, same)| !same).map(|(key, _)| key.into()));
+        keys.into_iter().collect()
+    }
+
+    fn arguments(&self, data_dir: &Path) -> Vec<OsString> {
+        let settings = self.settings.iter().flat_map(|(name, value)| setting(name, value));
+        ["-D".into(), data_dir.into()].into_iter().chain(settings).collect()
+    }
+
+    /// Made under another name first, so that a crash never leaves half a cluster.
+    fn create_cluster(&self) -> Result<()> {
+        let draft = self.data_dir.with_extension("new");
+        if draft.exists() {
+            fs::remove_dir_all(&draft).at(&draft)?;
+        }
+        self.account.create_dir(&draft, 0o700)?;
+        self.initdb(&draft, &[])?;
+        Ok(fs::rename(&draft, &self.data_dir).at(&self.data_dir)?)
+    }
+
+    fn initdb(&self, dir: &Path, options: &[&str]) -> Result<()> {
+        let mut initdb = self.account.command(self.installation.program("initdb"));
+        initdb.args(["--auth-local=peer", "--auth-host=reject", "--encoding=UTF8", "--locale=C"]);
+        output_of(initdb.args(options).arg("--pgdata").arg(dir)).map(drop)
+    }
+}
+
+/// Whether numasteer started this server, as opposed to another manager or a person.
+pub fn is_ours(server: &Postmaster) -> bool {
+    launch_settings(server).is_some_and(|settings| settings.contains_key(MARK))
+}
+
+fn launch_settings(server: &Postmaster) -> Option<BTreeMap<String, String>> {
+    let arguments = process::arguments(server.pid).ok()?;
+    let assignments = arguments.windows(2).filter(|pair| pair[0] == "-c");
+    let settings = assignments.filter_map(|pair| pair[1].split_once('='));
+    Some(settings.map(|(name, value)| (name.into(), value.into())).collect())
+}
+
+fn setting(name: &str, value: &str) -> [OsString; 2] {
+    ["-c".into(), format!("{name}={value}").into()]
+}
+
+fn policy_key(setting: &str) -> String {
+    match setting {
+        "port" => "engine.port".into(),
+        "unix_socket_directories" => "engine.socket_dir".into(),
+        "huge_pages" | "huge_page_size" => "host.hugepages".into(),
+        name => format!("engine.settings.{name}"),
+    }
+}
+
+/// Debian keeps a cluster's configuration in `VERSION/NAME/` under `etc`, apart from its data.
+fn debian_config_file(etc: &Path, data_dir: &Path) -> Option<PathBuf> {
+    if data_dir.join("postgresql.conf").exists() {
+        return None;
+    }
+    let data_dir = fs::canonicalize(data_dir).ok()?;
+    let entries =
+        |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let names_data_dir = |file: &PathBuf| {
+        let plain =
+            fs::symlink_metadata(file).is_ok_and(|about| about.is_file() && about.len() < 1 << 20);
+        let text = if plain { fs::read_to_string(file).unwrap_or_default() } else { String::new() };
+        (text.lines().filter(|line| line.trim_start().starts_with("data_directory")))
+            .filter_map(|line| fs::canonicalize(line.split('\'').nth(1)?).ok())
+            .any(|named| named == data_dir)
+    };
+    entries(etc)
+        .flat_map(|version| entries(&version))
+        .map(|dir| dir.join("postgresql.conf"))
+        .find(names_data_dir)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn debians_configuration_is_found_by_the_data_directory_that_it_names() {
+        let root = tempfile::tempdir().unwrap();
+        let etc = root.path().join("etc");
+        for name in ["main", "other"] {
+            let (config, data) = (etc.join("15").join(name), root.path().join(name));
+            fs::create_dir_all(&config).unwrap();
+            fs::create_dir(&data).unwrap();
+            let text =
+                format!("#data_directory = '/'\ndata_directory = '{}' # why\n", data.display());
+            fs::write(config.join("postgresql.conf"), text).unwrap();
+        }
+        let found = debian_config_file(&etc, &root.path().join("other"));
+        assert_eq!(found, Some(etc.join("15/other/postgresql.conf")));
+    }
+}

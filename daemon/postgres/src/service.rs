@@ -1,0 +1,165 @@
+//! Starting a program that outlives the daemon.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use nix::fcntl::OFlag;
+use nix::unistd::Uid;
+use numasteer_linux::Context;
+use numasteer_linux::steering::identity;
+use numasteer_linux::steering::process::Process;
+use numasteer_model::Pid;
+
+use crate::account::Account;
+use crate::error::output_of;
+use crate::{Error, Result};
+
+/// A transient service under systemd, and a detached process elsewhere. It is never a scope,
+/// which would inherit the daemon's sandbox.
+#[derive(Clone, Debug)]
+pub struct Service {
+    /// The unit's name without `.service`. If that is in use, a number is added.
+    pub name: String,
+    pub description: String,
+    pub account: Account,
+    pub program: PathBuf,
+    pub arguments: Vec<OsString>,
+    /// Unit properties such as `KillMode=mixed`; they hold only under systemd.
+    pub properties: Vec<String>,
+    /// Takes its output where there is no journal.
+    pub log_file: PathBuf,
+}
+
+/// A service that was started; it may have died since.
+#[derive(Clone, Debug)]
+pub struct Started {
+    /// `None` if it was gone at once.
+    pub process: Option<Process>,
+    log: Log,
+}
+
+#[derive(Clone, Debug)]
+enum Log {
+    Journal { unit: String, since_unix_time: u64 },
+    File { path: PathBuf, from: u64 },
+}
+
+pub fn under_systemd() -> bool {
+    Uid::effective().is_root() && Path::new("/run/systemd/system").is_dir()
+}
+
+impl Service {
+    pub fn start(&self) -> Result<Started> {
+        if !self.account.is_current() && !Uid::effective().is_root() {
+            let user = &self.account.name;
+            return Err(Error::Refused(format!("only root can start a program as {user}")));
+        }
+        if under_systemd() { self.start_unit() } else { self.start_detached() }
+    }
+
+    fn start_unit(&self) -> Result<Started> {
+        let unit = self.free_unit_name()?;
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let mut run = Command::new("systemd-run");
+        run.args(["--quiet", "--collect", "--service-type=exec", "--unit", &unit]);
+        run.args(["--description", &self.description, "--uid", &self.account.name]);
+        run.args(self.properties.iter().map(|property| format!("--property={property}")));
+        run.arg("--").arg(&self.program).args(self.arguments.iter().map(|text| unexpanded(text)));
+        output_of(&mut run)?;
+        let main = unit_property(&unit, "MainPID")?.parse().ok().filter(|&pid| pid != 0);
+        Ok(Started {
+            process: main.and_then(|pid| Process::find(Pid(pid)).ok()),
+            log: Log::Journal { unit, since_unix_time: now.as_secs() },
+        })
+    }
+
+    fn free_unit_name(&self) -> Result<String> {
+        for number in 1..100 {
+            let suffix = if number == 1 { String::new() } else { format!("-{number}") };
+            let unit = format!("{}{suffix}.service", self.name);
+            // A predecessor that has just ended takes systemd a moment to clear away.
+            for _ in 0..50 {
+                if unit_property(&unit, "LoadState")? == "not-found" {
+                    return Ok(unit);
+                }
+                if unit_property(&unit, "MainPID")? != "0" {
+                    break;
+                }
+                std::thread::sleep(std::time::Duration::from_millis(100));
+            }
+        }
+        Err(Error::Refused(format!("every unit name from {}.service on is in use", self.name)))
+    }
+
+    fn start_detached(&self) -> Result<Started> {
+        let path = &self.log_file;
+        let mut options = File::options();
+        options.append(true).create(true).mode(0o600).custom_flags(OFlag::O_NOFOLLOW.bits());
+        let log = options.open(path).at(path)?;
+        let from = log.metadata().at(path)?.len();
+        let mut command = self.account.command(&self.program);
+        command.args(&self.arguments).stdin(Stdio::null());
+        command.stdout(log.try_clone().at(path)?).stderr(log);
+        identity::detach(&mut command);
+        let mut child = command.spawn().at(&self.program)?;
+        let process = Process::find(Pid(child.id())).ok();
+        // Unreaped, a dead server would keep its pid, and its lock file would block the next.
+        std::thread::spawn(move || child.wait());
+        Ok(Started { process, log: Log::File { path: path.clone(), from } })
+    }
+}
+
+impl Started {
+    pub fn is_alive(&self) -> bool {
+        self.process.is_some_and(|process| process.is_alive())
+    }
+
+    /// The end of what it has printed, to say why it died.
+    pub fn last_words(&self) -> String {
+        const LINES: usize = 6;
+        let text = match &self.log {
+            Log::Journal { unit, since_unix_time } => {
+                let _ = output_of(Command::new("journalctl").arg("--sync"));
+                let mut journal = Command::new("journalctl");
+                journal.args(["--quiet", "--output=cat", "--lines=12", "--unit", unit]);
+                output_of(journal.arg(format!("--since=@{since_unix_time}"))).ok()
+            }
+            Log::File { path, from } => tail(path, *from).ok(),
+        };
+        let text = text.unwrap_or_default();
+        let lines: Vec<&str> = text.lines().collect();
+        lines[lines.len().saturating_sub(LINES)..].join(" | ")
+    }
+}
+
+fn tail(path: &Path, from: u64) -> std::io::Result<String> {
+    const LONGEST: u64 = 4096;
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(from.max(fs::metadata(path)?.len().saturating_sub(LONGEST))))?;
+    let mut bytes = Vec::new();
+    file.take(LONGEST).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn unit_property(unit: &str, property: &str) -> Result<String> {
+    output_of(Command::new("systemctl").args(["show", "--value", "--property", property, unit]))
+}
+
+/// systemd expands `$NAME` in a command line, and reads `$$` as one dollar sign.
+fn unexpanded(argument: &OsStr) -> OsString {
+    let doubled = |&byte: &u8| std::iter::repeat_n(byte, if byte == b'$' { 2 } else { 1 });
+    OsString::from_vec(argument.as_bytes().iter().flat_map(doubled).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn dollar_signs_reach_the_program() {
+        assert_eq!(super::unexpanded("search_path=\"$user\"".as_ref()), "search_path=\"$$user\"");
+    }
+}
