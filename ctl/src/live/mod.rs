@@ -1,5 +1,8 @@
 //! Commands that talk to the running daemon.
 
+#[allow(dead_code)]
+pub(crate) mod client;
+
 use std::process::ExitCode;
 
 use crate::Options;
