@@ -1,0 +1,1 @@
+"""The peer benchmark: numasteer beside what an administrator could use instead."""
