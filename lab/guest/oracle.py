@@ -86,6 +86,11 @@ class Oracle:
 
     def read(self, seconds: float = 4) -> Reading:
         """Watches the backends for `seconds`, then looks where the buffers are."""
+        ticks, use = self.watch_backends(seconds)
+        return Reading(self.buffer_nodes(), ticks, use.node_busy, use.waiting)
+
+    def watch_backends(self, seconds: float) -> tuple[dict[Tenant, Counter[int]], cpu.CpuUse]:
+        """The quick half of a reading: each tenant's clock ticks by node, and the CPUs' use."""
         with self._cluster.connect() as session:
             backends = {tenant: client_backends(session, tenant) for tenant in self._tenants}
         use = cpu.watch([pid for pids in backends.values() for pid in pids], seconds)
@@ -94,7 +99,7 @@ class Oracle:
             for tenant, pids in backends.items()
         }
         expect(any(ticks.values()), "no tenant's backends used any CPU")
-        return Reading(self.buffer_nodes(), ticks, use.node_busy, use.waiting)
+        return ticks, use
 
     def buffer_nodes(self) -> dict[Tenant, Counter[int]]:
         """For each tenant, how many halves of its buffers each node holds."""

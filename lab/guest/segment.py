@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Self
 
 from guest import kernel
+from guest.pages import check_call, libc, nodes_of
 
-_SYS_MOVE_PAGES = 279
 _MADV_POPULATE_READ = 22
 _MAP_NORESERVE = 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _HUGE_PAGE_BYTES = 2 << 20
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
+libc.mmap.restype = ctypes.c_void_p
 
 
 @dataclass(frozen=True)
@@ -56,28 +55,19 @@ class Segment:
         The pages must be in use already: looking at an untouched one would allocate it.
         """
         wanted = sorted(set(pages))
-        count = len(wanted)
         with self._mapped() as base:
             for first, length in _runs(wanted):
                 address, size = self._span(base, first, length)
-                _check(_libc.madvise(address, size, _MADV_POPULATE_READ))
-            addresses = (ctypes.c_void_p * count)(*[base + p * self.page_bytes for p in wanted])
-            nodes = (ctypes.c_int * count)()
-            # With no target nodes, move_pages only reports.
-            call, own_process, flags = map(ctypes.c_long, (_SYS_MOVE_PAGES, 0, 0))
-            _check(
-                _libc.syscall(
-                    call, own_process, ctypes.c_long(count), addresses, None, nodes, flags
-                )
-            )
-        return {page: node for page, node in zip(wanted, nodes[:], strict=True) if node >= 0}
+                check_call(libc.madvise(address, size, _MADV_POPULATE_READ))
+            nodes = nodes_of(os.getpid(), [base + page * self.page_bytes for page in wanted])
+        return {page: node for page, node in zip(wanted, nodes, strict=True) if node >= 0}
 
     def resident_page_nodes(self) -> dict[int, int]:
         """Every small page that has been touched. mincore cannot tell that of huge pages."""
         assert not self.huge
         residency = ctypes.create_string_buffer(self.size // self.page_bytes)
         with self._mapped() as base:
-            _check(_libc.mincore(*self._span(base, 0, len(residency)), residency))
+            check_call(libc.mincore(*self._span(base, 0, len(residency)), residency))
         return self.page_nodes(match.start() for match in re.finditer(b"\x01", residency.raw))
 
     def shares(self) -> dict[int, float]:
@@ -104,14 +94,14 @@ class Segment:
         size, flags = ctypes.c_size_t(self.size), mmap.MAP_SHARED | _MAP_NORESERVE
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            base = _libc.mmap(None, size, mmap.PROT_READ, flags, descriptor, ctypes.c_long(0))
-            _check(-1 if base == _MAP_FAILED else 0)
+            base = libc.mmap(None, size, mmap.PROT_READ, flags, descriptor, ctypes.c_long(0))
+            check_call(-1 if base == _MAP_FAILED else 0)
         finally:
             os.close(descriptor)
         try:
             yield base
         finally:
-            _libc.munmap(ctypes.c_void_p(base), size)
+            libc.munmap(ctypes.c_void_p(base), size)
 
 
 def _huge_pages_in_use(node: int) -> int:
@@ -126,8 +116,3 @@ def _runs(pages: list[int]) -> Iterator[tuple[int, int]]:
         if index == len(pages) or pages[index] != pages[index - 1] + 1:
             yield pages[begin], index - begin
             begin = index
-
-
-def _check(result: int) -> None:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
