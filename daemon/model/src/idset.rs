@@ -87,6 +87,20 @@ impl<T: Id> IdSet<T> {
     }
 }
 
+impl CpuSet {
+    /// Reads a mask such as `00000003,ffffffff`, whose words hold 32 CPUs each.
+    pub fn from_mask(text: &str) -> Result<Self, IdSetError> {
+        let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\0');
+        let mut cpus = Self::new();
+        for (word, first) in text.rsplit(',').zip((0..=HIGHEST_ID).step_by(32)) {
+            let bits =
+                u32::from_str_radix(word, 16).map_err(|_| IdSetError::Malformed(word.into()))?;
+            cpus.0.extend((0..32).filter(|bit| bits >> bit & 1 == 1).map(|bit| CpuId(first + bit)));
+        }
+        Ok(cpus)
+    }
+}
+
 impl<T: Id> Default for IdSet<T> {
     fn default() -> Self {
         Self::new()
@@ -109,6 +123,7 @@ impl<T: Id> FromStr for IdSet<T> {
         if text.is_empty() {
             return Ok(Self(ids));
         }
+        let mut ranges = Vec::new();
         for part in text.split(',').map(str::trim) {
             let number = |digits: &str| match digits.trim().parse::<u32>() {
                 Ok(id) if id <= HIGHEST_ID => Ok(id),
@@ -120,7 +135,14 @@ impl<T: Id> FromStr for IdSet<T> {
             if low > high {
                 return Err(IdSetError::Backwards(part.into()));
             }
-            ids.extend((low..=high).map(T::from));
+            ranges.push((low, high));
+        }
+        // Each id is visited once, however many ranges repeat it.
+        ranges.sort_unstable();
+        let mut next = 0;
+        for (low, high) in ranges {
+            ids.extend((low.max(next)..=high).map(T::from));
+            next = next.max(high + 1);
         }
         Ok(Self(ids))
     }

@@ -12,6 +12,9 @@ pub struct Topology {
     pub nodes: Vec<Node>,
     /// Why CPUs must not be pinned by node, if the firmware's tables make no sense.
     pub unreliable: Option<String>,
+    /// CPUs that exist but are offline, or that no online node claims.
+    #[serde(default)]
+    pub unusable_cpus: CpuSet,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,6 +31,12 @@ pub struct Node {
     pub memory_allowed: bool,
     /// The firmware's relative cost of reaching each node; 10 is local.
     pub distances: BTreeMap<NodeId, u32>,
+}
+
+impl Node {
+    pub fn has_usable_memory(&self) -> bool {
+        self.memory_allowed && self.memory_bytes > Bytes::ZERO
+    }
 }
 
 impl Topology {
@@ -63,4 +72,37 @@ impl Topology {
         let stated = self.node(from).and_then(|node| node.distances.get(&to));
         stated.copied().unwrap_or(if from == to { 10 } else { 20 })
     }
+
+    /// Of equally near candidates, `from` itself or else the lowest id.
+    pub fn nearest(&self, from: NodeId, among: impl Iterator<Item = NodeId>) -> Option<NodeId> {
+        among.min_by_key(|&to| (to != from, self.distance(from, to), to))
+    }
+
+    pub fn online_cpus(&self) -> CpuSet {
+        self.nodes.iter().flat_map(|node| node.cpus.iter()).collect()
+    }
+}
+
+/// What is wrong with nodes that claim the same CPUs, or that cut across `packages`.
+pub fn firmware_fault(nodes: &[Node], packages: &[CpuSet]) -> Option<String> {
+    let mut owners = BTreeMap::new();
+    for node in nodes {
+        if let Some(other) = node.cpus.iter().find_map(|cpu| owners.insert(cpu, node)) {
+            let shared = node.cpus.intersection(&other.cpus);
+            return Some(format!(
+                "the firmware's nodes overlap: nodes {} and {} both claim CPUs {shared}",
+                other.id, node.id
+            ));
+        }
+    }
+    nodes.iter().find_map(|node| {
+        let cut = packages.iter().find(|package| {
+            let nested = package.is_subset(&node.cpus) || node.cpus.is_subset(package);
+            !nested && !package.intersection(&node.cpus).is_empty()
+        })?;
+        Some(format!(
+            "the firmware's node {} (CPUs {}) cuts across the package with CPUs {cut}",
+            node.id, node.cpus
+        ))
+    })
 }

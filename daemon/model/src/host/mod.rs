@@ -1,1 +1,9 @@
-//! Host settings: what a policy wants, and the plan that gets there.
+//! Host tuning: which settings there are, and what to do about them.
+
+pub mod catalog;
+pub mod sysctls;
+mod target;
+pub mod value;
+
+pub use target::Target;
+pub use value::Wanted;

@@ -1,10 +1,32 @@
-//! What the operator asks for.
+//! What the operator asks for, and how it is read from YAML.
 
+mod draft;
 mod engine;
+mod error;
+mod fields;
+mod host;
+mod read;
+mod schema;
+pub mod shipped;
 mod steering;
+mod values;
+mod yaml;
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+pub use draft::{Document, Draft};
 pub use engine::{EngineMode, EnginePolicy};
+pub use error::{Location, Origins, PolicyError, nearest};
+pub use host::{Drift, HostPolicy, HugePages, HugePool};
+pub use schema::json_schema;
 pub use steering::{Assign, PlacementPolicy, PoolerPolicy, PoolsPolicy, Rule, Selection, Strategy};
+pub(crate) use values::switch_word;
+pub use yaml::LARGEST_FILE;
+
+use crate::Bytes;
+
+type Result<T> = std::result::Result<T, PolicyError>;
 
 /// A whole, valid policy, with `extends`, drop-ins and conditions already folded in.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -13,35 +35,36 @@ pub struct Policy {
     pub engine: EnginePolicy,
     pub pools: PoolsPolicy,
     pub placement: PlacementPolicy,
+    pub metrics: MetricsPolicy,
+    pub origins: Origins,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct HostPolicy {
-    pub hugepages: Option<HugePages>,
+pub struct MetricsPolicy {
+    /// Where Prometheus metrics are served; nowhere by default.
+    pub listen: Option<SocketAddr>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum HugePages {
-    /// The engine uses none; the pool is left alone.
-    Off,
-    /// As many as the engine needs.
-    Auto,
-    Sized {
-        size: crate::Bytes,
-        page_size: Option<crate::Bytes>,
-        nodes: Selection<crate::NodeSet>,
-    },
+/// What conditions and shares of memory are judged against.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Facts {
+    /// Nodes that have CPUs.
+    pub nodes: usize,
+    pub memory: Bytes,
+    /// As `uname -m` prints it.
+    pub arch: Option<String>,
+    pub is_virtual: bool,
 }
 
 impl Policy {
     /// What a launched server is given: `engine.settings`, and what `host.hugepages` implies.
-    pub fn server_settings(&self) -> std::collections::BTreeMap<String, String> {
+    pub fn server_settings(&self) -> BTreeMap<String, String> {
         let mut settings = self.engine.settings.clone();
         if let Some(hugepages) = &self.host.hugepages {
             let wanted = if *hugepages == HugePages::Off { "off" } else { "on" };
             settings.insert("huge_pages".into(), wanted.into());
         }
-        if let Some(HugePages::Sized { page_size: Some(size), .. }) = &self.host.hugepages {
+        if let Some(size) = self.host.huge_pool().and_then(|pool| pool.page_size) {
             settings.insert("huge_page_size".into(), size.to_string());
         }
         settings

@@ -1,0 +1,71 @@
+//! What hwloc knows of the machine: cores, packages, and what our cpuset keeps us from.
+
+use std::sync::{Mutex, PoisonError};
+
+use hwlocality::Topology;
+use hwlocality::object::types::ObjectType;
+use hwlocality::topology::builder::BuildFlags;
+use numasteer_model::idset::{Id, IdSet};
+use numasteer_model::{CpuSet, NodeSet};
+
+use super::Root;
+use crate::{Error, Result};
+
+/// hwloc takes another root only from the environment, which the whole process shares.
+static ENVIRONMENT: Mutex<()> = Mutex::new(());
+
+#[derive(Default)]
+pub(super) struct Hardware {
+    pub cores: Vec<CpuSet>,
+    pub packages: Vec<CpuSet>,
+    pub forbidden_cpus: CpuSet,
+    pub forbidden_nodes: NodeSet,
+}
+
+pub(super) fn read(root: &Root) -> Result<Hardware> {
+    let topology = load(root)?;
+    let groups = |kind| {
+        let cpusets = topology.objects_with_type(kind).filter_map(|object| object.cpuset());
+        cpusets.map(|cpus| ids(cpus.iter_set())).collect()
+    };
+    let (cpus, nodes): (CpuSet, NodeSet) =
+        (ids(topology.cpuset().iter_set()), ids(topology.nodeset().iter_set()));
+    Ok(Hardware {
+        cores: groups(ObjectType::Core),
+        packages: groups(ObjectType::Package),
+        forbidden_cpus: cpus.difference(&ids(topology.allowed_cpuset().iter_set())),
+        forbidden_nodes: nodes.difference(&ids(topology.allowed_nodeset().iter_set())),
+    })
+}
+
+fn ids<T: Id>(indices: impl Iterator<Item = impl Into<usize>>) -> IdSet<T> {
+    indices.map(|index| T::from(index.into() as u32)).collect()
+}
+
+fn load(root: &Root) -> Result<Topology> {
+    let _turn = ENVIRONMENT.lock().unwrap_or_else(PoisonError::into_inner);
+    if root.is_live() {
+        return build();
+    }
+    // SAFETY: only a captured root gets here, and numasteerctl reads one before it starts any
+    // thread. In tests the environment's only reader outside std's own lock is hwloc, and
+    // every call to it holds `ENVIRONMENT`.
+    unsafe {
+        std::env::set_var("HWLOC_FSROOT", root.path(""));
+        std::env::set_var("HWLOC_HIDE_ERRORS", "2");
+    }
+    let topology = build();
+    // SAFETY: as above.
+    unsafe { std::env::remove_var("HWLOC_FSROOT") };
+    topology
+}
+
+fn build() -> Result<Topology> {
+    let failed = |error: &dyn std::fmt::Display| Error::invalid("reading the topology", error);
+    // Probing with CPUID would move this thread over every CPU.
+    let flags = BuildFlags::INCLUDE_DISALLOWED
+        | BuildFlags::DONT_CHANGE_BINDING
+        | BuildFlags::IGNORE_CPU_KINDS;
+    let builder = Topology::builder().with_flags(flags).map_err(|error| failed(&error))?;
+    builder.build().map_err(|error| failed(&error))
+}

@@ -1,0 +1,6 @@
+# Watches the running cluster. It changes no setting, pins no backend and moves no page.
+version: 1
+engine:
+  mode: attach
+placement:
+  strategy: off

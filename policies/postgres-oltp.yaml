@@ -1,0 +1,9 @@
+# Many short transactions. It names no engine: extend it, and add an `engine` section.
+version: 1
+host:
+  numa_balancing: off
+  autogroup: off
+  transparent_hugepages: never
+  zone_reclaim: 0
+placement:
+  strategy: adaptive
