@@ -1,0 +1,235 @@
+//! `status`: one screen on the daemon, its engine and where things are.
+
+use numasteer_model::protocol::{Backends, HostState, HostStatus, Request, Status};
+use numasteer_model::status::Report;
+use numasteer_model::{Bytes, NodeId};
+
+use super::client;
+use super::wording::{self, UNKNOWN, cpus, known, labelled, percent, unavailable};
+use crate::Options;
+use crate::output::{self, Table};
+
+/// `--json` has the longer lists.
+const LISTED: usize = 8;
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let status: Status = client::call(&options.socket, &Request::Status)?;
+    Ok(output::show(options, &status, render)?)
+}
+
+fn render(status: &Status) -> String {
+    let report = &status.report;
+    let parts = [
+        Some(summary(status)),
+        nodes(report),
+        accesses(report),
+        tenants(report),
+        poolers(report),
+        relations(report),
+        Some(attention(status)).filter(|text| !text.is_empty()),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
+}
+
+fn summary(status: &Status) -> String {
+    let report = &status.report;
+    let engine = &report.engine;
+    let mut text = labelled("Engine", &wording::engine(engine));
+    text.extend(engine.data_dir.iter().map(|dir| labelled("", &dir.display().to_string())));
+    text.extend(engine.detail.iter().map(|detail| labelled("", detail)));
+    text += &labelled("Policy", &status.policy_source);
+    text += &labelled("Host", &host(&status.host));
+    text += &labelled("Placement", &wording::placement(status));
+    if let Some(segment) = &report.segment {
+        let kind = if segment.huge_pages { "huge pages" } else { "pages" };
+        let (size, page) = (segment.size_bytes.human(), segment.page_size_bytes);
+        let moved = report.moved_bytes.human();
+        text += &labelled("Segment", &format!("{size} on {page} {kind}; {moved} moved so far"));
+    }
+    text + &locality(report)
+}
+
+fn host(host: &HostStatus) -> String {
+    let state = match host.state {
+        HostState::Unmanaged => "left alone",
+        HostState::Applied if host.drift.is_empty() => "settings applied",
+        HostState::Applied => "settings applied, and some changed since",
+        HostState::Failed => "settings not applied",
+        HostState::RolledBack => "rolled back until `numasteerctl reload` or `apply`",
+    };
+    host.detail.as_ref().map_or_else(|| state.into(), |detail| format!("{state}: {detail}"))
+}
+
+fn locality(report: &Report) -> String {
+    let mut text = match report.remote_share {
+        Some(share) => {
+            let all = report.remote_share_all.map(percent);
+            let all = all.map_or_else(String::new, |all| format!(", {all} in the whole segment"));
+            labelled("Remote", &format!("{} of buffer accesses{all}", percent(share)))
+                + &labelled("", &format!("({})", wording::REMOTE_CAVEAT))
+                + &labelled("Floor", &floor(report))
+        }
+        None => labelled("Remote", &unavailable(report.remote_share_reason.as_deref())),
+    };
+    if report.segment.is_some() {
+        let private = match report.private_local_share {
+            Some(share) => {
+                format!("{} of the backends' sampled own memory is local", percent(share))
+            }
+            None => unavailable(report.private_local_share_reason.as_deref()),
+        };
+        text += &labelled("Private", &private);
+    }
+    text
+}
+
+fn floor(report: &Report) -> String {
+    match (report.remote_share_floor, report.remote_share_floor_reason.as_deref()) {
+        (Some(floor), Some(why)) => format!("{} is reachable: {why}", percent(floor)),
+        (Some(floor), None) => format!("{} is reachable", percent(floor)),
+        (None, why) => unavailable(why),
+    }
+}
+
+fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Option<String> {
+    let mut rows = rows.into_iter().peekable();
+    rows.peek()?;
+    let mut table = Table::new(headings);
+    rows.for_each(|row| table.row(row));
+    Some(table.to_string())
+}
+
+fn nodes(report: &Report) -> Option<String> {
+    let headings =
+        ["NODE", ">BUSY", ">FREE", ">SEGMENT", "POOL CPUS", ">BACKENDS", ">RUNNING", ">WAITING"];
+    let rows = report.nodes.iter().map(|node| {
+        let pool = report.pools.iter().find(|pool| pool.node == node.id);
+        [
+            node.id.to_string(),
+            known(node.busy, percent),
+            known(node.free_bytes, Bytes::human),
+            known(node.segment_bytes, Bytes::human),
+            known(pool, |pool| pool.cpus.to_string()),
+            known(pool, |pool| pool.pids.len().to_string()),
+            known(pool.and_then(|pool| pool.running), cpus),
+            known(pool.and_then(|pool| pool.waiting), cpus),
+        ]
+    });
+    table(headings, rows)
+}
+
+fn accesses(report: &Report) -> Option<String> {
+    report.remote_share?;
+    let nodes = wording::nodes_in_use(report);
+    let columns = nodes.iter().map(|to| format!(">TO {to}"));
+    let mut table = Table::new(std::iter::once("ACCESSES".into()).chain(columns));
+    for &from in &nodes {
+        let shares = nodes.iter().map(|&to| known(wording::access(report, from, to), percent));
+        table.row(std::iter::once(format!("from node {from}")).chain(shares));
+    }
+    Some(table.to_string())
+}
+
+fn tenants(report: &Report) -> Option<String> {
+    let rows = report.tenants.iter().take(LISTED).map(|tenant| {
+        [
+            tenant.name.clone(),
+            if tenant.nodes.is_empty() { "any".into() } else { tenant.nodes.to_string() },
+            tenant.backends.to_string(),
+            cpus(tenant.running),
+            tenant.best_port.map_or_else(String::new, |port| port.to_string()),
+        ]
+    });
+    let ports = if report.poolers.is_empty() { "" } else { ">BEST PORT" };
+    table(["TENANT", "NODES", ">BACKENDS", ">RUNNING", ports], rows)
+}
+
+fn poolers(report: &Report) -> Option<String> {
+    let rows = report.poolers.iter().map(|pooler| {
+        let state = match (pooler.pid, &pooler.reason) {
+            (Some(pid), _) => format!("running, pid {pid}"),
+            (None, Some(reason)) => format!("down: {reason}"),
+            (None, None) => "down".into(),
+        };
+        let NodeId(node) = pooler.node;
+        [format!("node {node}"), pooler.port.to_string(), pooler.restarts.to_string(), state]
+    });
+    table(["POOLER", ">PORT", ">RESTARTS", "STATE"], rows)
+}
+
+fn relations(report: &Report) -> Option<String> {
+    let rows = report.relations.iter().take(LISTED).map(|relation| {
+        [
+            wording::relation(relation),
+            percent(relation.share),
+            percent(relation.remote_share),
+            wording::relation_home(relation),
+        ]
+    });
+    table(["HOTTEST RELATIONS", ">SHARE", ">REMOTE", "NODE"], rows)
+}
+
+/// What differs from the policy files, or from what they ask for.
+fn attention(status: &Status) -> String {
+    let overrides = status.overrides.iter().map(|(key, value)| format!("{key} = {value}"));
+    let pins =
+        status.pins.iter().map(|pin| format!("{} on node {}", Backends::from(pin), pin.node));
+    let drift = status.host.drift.iter().map(|drift| {
+        let current = drift.current.as_deref().unwrap_or(UNKNOWN);
+        format!("{} is {current}; the policy wants {}", drift.key, drift.wanted)
+    });
+    let pending = wording::pending_restart(&status.report.engine.pending_restart);
+    let refused = status.last_reload_error.iter().flat_map(|error| error.lines().take(2));
+    let sections: [(&str, Vec<String>); 7] = [
+        ("Overrides", overrides.collect()),
+        ("Pins", pins.collect()),
+        ("Pending", pending.into_iter().collect()),
+        ("Drift", drift.collect()),
+        ("Not loaded", refused.map(|line| line.trim().into()).collect()),
+        ("Skipped", status.host.skipped.clone()),
+        ("Limits", status.report.limitations.clone()),
+    ];
+    let mut text = String::new();
+    for (label, entries) in sections {
+        for (index, entry) in entries.iter().enumerate() {
+            text += &labelled(if index == 0 { label } else { "" }, entry);
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::example;
+    use super::*;
+
+    #[test]
+    fn four_nodes_fit_in_80_columns_with_the_caveat() {
+        let text = render(&example::status(4));
+        assert!(text.lines().all(|line| line.chars().count() <= 80), "{text}");
+        for wanted in ["not DRAM traffic", "from node 3", "shop/public.orders", "pools.reserve = 1"]
+        {
+            assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_share_gives_its_reason_and_no_figure() {
+        let mut status = Status::default();
+        status.report.remote_share_reason = Some("perf events are not allowed".into());
+        let text = render(&status);
+        assert!(text.contains("unavailable: perf events are not allowed"), "{text}");
+        assert!(!text.contains('%'), "{text}");
+    }
+
+    #[test]
+    fn users_text_cannot_reach_the_terminal_raw() {
+        let mut status = example::status(2);
+        status.report.relations[0].name = "\x1b[2J".into();
+        status.report.limitations.push("\x1b]0;title\x07".into());
+        assert!(!render(&status).contains(['\x1b', '\x07']));
+    }
+}

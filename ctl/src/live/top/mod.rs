@@ -1,0 +1,129 @@
+//! `top`: a live view in the terminal, or a stream of JSON lines.
+
+mod heat_map;
+mod view;
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use numasteer_model::protocol::{Request, Status};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::client;
+use crate::failure::BadInput;
+use crate::{Options, output};
+
+/// More than any terminal has columns.
+const REMEMBERED: usize = 1024;
+const SIGNAL_CHECK: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Press q to quit. With --json, it prints one line of status at each refresh."
+)]
+pub struct Args {
+    /// Time between refreshes
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = interval)]
+    interval: Duration,
+    /// Quit after this many refreshes
+    #[arg(long, short = 'n', value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let interval = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let sensible = Duration::from_millis(100)..=Duration::from_secs(3600);
+    sensible.contains(&interval).then_some(interval).ok_or_else(|| "give 100ms to 1h".into())
+}
+
+/// Everything that is drawn.
+struct Screen {
+    status: Status,
+    /// The remote share at each refresh, the oldest first.
+    trend: VecDeque<Option<f64>>,
+    interval: Duration,
+    /// Why `status` is out of date.
+    lost: Option<String>,
+    colour: bool,
+}
+
+impl Screen {
+    fn new(status: Status, interval: Duration, colour: bool) -> Self {
+        let trend = [status.report.remote_share].into();
+        Self { status, trend, interval, lost: None, colour }
+    }
+
+    fn update(&mut self, reply: anyhow::Result<Status>) {
+        if self.trend.len() == REMEMBERED {
+            self.trend.pop_front();
+        }
+        self.trend.push_back(reply.as_ref().ok().and_then(|status| status.report.remote_share));
+        self.lost =
+            reply.map(|status| self.status = status).err().map(|error| format!("{error:#}"));
+    }
+}
+
+pub fn run(args: &Args, options: &Options) -> anyhow::Result<()> {
+    let fetch = || client::call::<Status>(&options.socket, &Request::Status);
+    if options.json {
+        return stream(args, fetch);
+    }
+    if !io::stdout().is_terminal() {
+        bail!(BadInput("top needs a terminal; use `status`, or `top --json`".into()));
+    }
+    let screen = Screen::new(fetch()?, args.interval, output::colour_wanted());
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    let shown = ratatui::try_init().and_then(|terminal| show(terminal, screen, args, &stop, fetch));
+    ratatui::restore();
+    Ok(shown?)
+}
+
+fn stream(args: &Args, fetch: impl Fn() -> anyhow::Result<Status>) -> anyhow::Result<()> {
+    for refresh in 0..args.count.unwrap_or(u64::MAX) {
+        if refresh > 0 {
+            std::thread::sleep(args.interval);
+        }
+        match writeln!(io::stdout(), "{}", serde_json::to_string(&fetch()?)?) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
+            written => written?,
+        }
+    }
+    Ok(())
+}
+
+fn show(
+    mut terminal: DefaultTerminal,
+    mut screen: Screen,
+    args: &Args,
+    stop: &AtomicBool,
+    fetch: impl Fn() -> anyhow::Result<Status>,
+) -> io::Result<()> {
+    for _ in 0..args.count.unwrap_or(u64::MAX) {
+        terminal.draw(|frame| view::draw(frame, &screen))?;
+        let next = Instant::now() + args.interval;
+        while let Some(left) = next.checked_duration_since(Instant::now()) {
+            match event::poll(left.min(SIGNAL_CHECK))?.then(event::read).transpose()? {
+                _ if stop.load(Ordering::Relaxed) => return Ok(()),
+                Some(Event::Key(key)) if quits(key) => return Ok(()),
+                Some(Event::Resize(..)) => _ = terminal.draw(|frame| view::draw(frame, &screen))?,
+                _ => {}
+            }
+        }
+        screen.update(fetch());
+    }
+    Ok(())
+}
+
+fn quits(key: KeyEvent) -> bool {
+    matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
+        || (key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL))
+}

@@ -1,0 +1,245 @@
+//! Laying out one screen. Everything fits in 80×24 for up to four nodes.
+
+use numasteer_model::Bytes;
+use numasteer_model::protocol::Status;
+use numasteer_model::status::Report;
+use numasteer_model::text::printable;
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Modifier, Style};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
+
+use super::{Screen, heat_map};
+use crate::live::wording::{self, UNKNOWN, cpus, known, percent};
+
+const SMALLEST_TREND: (u16, u16) = (30, 6);
+
+pub fn draw(frame: &mut Frame, screen: &Screen) {
+    let report = &screen.status.report;
+    let heat = heat_map::lines(report, screen.colour);
+    let rows = |count: usize| u16::try_from(count).unwrap_or(u16::MAX);
+    let most = frame.area().height / 3;
+    let heat_width = heat.iter().map(Line::width).max().map_or(0, rows).max(18);
+    let [header, middle, nodes, relations, footer] = Layout::vertical([
+        Length(3),
+        Length(rows(heat.len() + 1).min(most).max(SMALLEST_TREND.1)),
+        Length(rows(report.nodes.len() + 2).min(most)),
+        Fill(1),
+        Length(1),
+    ])
+    .areas(frame.area());
+    let heat_width = heat_width.min(middle.width.saturating_sub(SMALLEST_TREND.0));
+    let [trend, heat_area] =
+        Layout::horizontal([Fill(1), Length(heat_width)]).spacing(2).areas(middle);
+
+    frame.render_widget(Paragraph::new(headlines(screen)), header);
+    draw_trend(frame, trend, screen);
+    frame.render_widget(Paragraph::new(heat).block(section("Buffer accesses")), heat_area);
+    frame.render_widget(node_table(report), nodes);
+    frame.render_widget(relation_table(report), relations);
+    let hint = format!("q quits · the remote share {}", wording::REMOTE_CAVEAT);
+    frame.render_widget(Line::styled(hint, Modifier::DIM), footer);
+}
+
+fn section(title: &str) -> Block<'static> {
+    Block::new().borders(Borders::TOP).title(Span::styled(format!("{title} "), Modifier::BOLD))
+}
+
+fn hue(screen: &Screen, colour: Color) -> Style {
+    if screen.colour { colour.into() } else { Style::new() }
+}
+
+fn headlines(screen: &Screen) -> Vec<Line<'static>> {
+    let status = &screen.status;
+    let line = |label: &str, text: &str| {
+        Line::from(vec![
+            Span::styled(format!("{label:11}"), Modifier::BOLD),
+            printable(text).into(),
+        ])
+    };
+    let last = match screen.lost.clone().or_else(|| warning(status)) {
+        Some(text) => line("Attention", &text).style(hue(screen, Color::Yellow)),
+        None => line("Memory", &memory(&status.report)),
+    };
+    let engine = line("Engine", &wording::engine(&status.report.engine));
+    vec![engine, line("Placement", &wording::placement(status)), last]
+}
+
+fn warning(status: &Status) -> Option<String> {
+    let engine = &status.report.engine;
+    let see_status = |what: &str| format!("{what}; see `numasteerctl status`");
+    (engine.detail.clone().filter(|_| engine.pid.is_none()))
+        .or_else(|| {
+            status.last_reload_error.as_ref().map(|_| see_status("the policy files are bad"))
+        })
+        .or_else(|| status.host.drift.first().map(|_| see_status("host settings have drifted")))
+        .or_else(|| wording::pending_restart(&engine.pending_restart))
+}
+
+fn memory(report: &Report) -> String {
+    let Some(segment) = &report.segment else { return UNKNOWN.into() };
+    let (size, page) = (segment.size_bytes.human(), segment.page_size_bytes);
+    let private = report.private_local_share.map(percent);
+    let private = private.map_or_else(String::new, |share| format!(", private {share} local"));
+    format!("{size} shared on {page} pages, {} moved{private}", report.moved_bytes.human())
+}
+
+fn draw_trend(frame: &mut Frame, area: Rect, screen: &Screen) {
+    let report = &screen.status.report;
+    let Some(share) = report.remote_share else {
+        let why = printable(&wording::unavailable(report.remote_share_reason.as_deref()));
+        let text = Paragraph::new(why).wrap(Wrap { trim: true });
+        return frame.render_widget(text.block(section("Remote share")), area);
+    };
+    let floor = report.remote_share_floor.map(percent);
+    let floor = floor.map_or_else(String::new, |floor| format!(", floor {floor}"));
+    let block = section(&format!("Remote share {}{floor}", percent(share)));
+    let [axis, plot] = Layout::horizontal([Length(5), Fill(1)]).areas(block.inner(area));
+    let [plot, scale] = Layout::vertical([Fill(1), Length(1)]).areas(plot);
+    frame.render_widget(block, area);
+
+    // The newest refresh is at the right edge.
+    let columns = usize::from(plot.width);
+    let mut shown: Vec<Option<f64>> = screen.trend.iter().rev().take(columns).copied().collect();
+    shown.resize(columns, None);
+    let peak = shown.iter().flatten().copied().fold(0.0, f64::max);
+    let top = (peak * 4.0).ceil().max(1.0) / 4.0;
+    let eighths = f64::from(plot.height) * 8.0;
+    // The thinnest bar tells a measured zero from a gap.
+    let bar = |share: f64| (share / top * eighths).round().max(1.0) as u64;
+    let bars = shown.iter().rev().map(|share| share.map(bar));
+    let sparkline = Sparkline::default().data(bars).max(eighths as u64);
+    frame.render_widget(sparkline.style(hue(screen, Color::Cyan)), plot);
+
+    let mut labels = vec![Line::from(format!("{:>4}", percent(top)))];
+    labels.resize(usize::from(plot.height.saturating_sub(1)), Line::default());
+    labels.push(format!("{:>4}", percent(0.0)).into());
+    frame.render_widget(Paragraph::new(labels), axis);
+    let span = humantime::format_duration(screen.interval * u32::from(plot.width));
+    frame.render_widget(Line::styled(format!("{span} ago"), Modifier::DIM), scale);
+    frame.render_widget(Line::styled("now", Modifier::DIM).right_aligned(), scale);
+}
+
+/// A heading that starts with `>` aligns its column to the right.
+fn table<const N: usize>(
+    title: &str,
+    columns: [(&str, Constraint); N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Table<'static> {
+    let row = |cells: [String; N]| {
+        Row::new(cells.iter().zip(columns).map(|(cell, (heading, _))| {
+            let line = Line::from(printable(cell));
+            if heading.starts_with('>') { line.right_aligned() } else { line }
+        }))
+    };
+    let headings = row(columns.map(|(heading, _)| heading.trim_start_matches('>').into()));
+    Table::new(rows.map(row), columns.map(|(_, width)| width))
+        .header(headings.style(Modifier::DIM))
+        .column_spacing(2)
+        .block(section(title))
+}
+
+fn gauge(share: f64) -> String {
+    const WIDTH: usize = 10;
+    let filled = (share.clamp(0.0, 1.0) * WIDTH as f64).round() as usize;
+    format!("{:·<WIDTH$} {:>4}", "■".repeat(filled), percent(share))
+}
+
+fn node_table(report: &Report) -> Table<'static> {
+    let columns = [
+        ("NODE", Length(4)),
+        ("BUSY", Length(15)),
+        (">SEGMENT", Length(9)),
+        ("POOL CPUS", Fill(1)),
+        (">BACKENDS", Length(8)),
+        (">RUNNING", Length(7)),
+        (">WAITING", Length(7)),
+    ];
+    let rows = report.nodes.iter().map(|node| {
+        let pool = report.pools.iter().find(|pool| pool.node == node.id);
+        [
+            node.id.to_string(),
+            known(node.busy, gauge),
+            known(node.segment_bytes, Bytes::human),
+            known(pool, |pool| pool.cpus.to_string()),
+            known(pool, |pool| pool.pids.len().to_string()),
+            known(pool.and_then(|pool| pool.running), cpus),
+            known(pool.and_then(|pool| pool.waiting), cpus),
+        ]
+    });
+    table("Nodes and pools", columns, rows)
+}
+
+fn relation_table(report: &Report) -> Table<'static> {
+    let columns = [
+        ("RELATION", Fill(1)),
+        ("SHARE", Length(15)),
+        (">REMOTE", Length(6)),
+        (">NODE", Length(6)),
+    ];
+    let rows = report.relations.iter().map(|relation| {
+        [
+            wording::relation(relation),
+            gauge(relation.share),
+            percent(relation.remote_share),
+            wording::relation_home(relation),
+        ]
+    });
+    table("Hot relations", columns, rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+
+    use super::*;
+    use crate::live::example;
+
+    fn drawn(screen: &Screen, width: u16, height: u16) -> TestBackend {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(|frame| draw(frame, screen)).unwrap();
+        terminal.backend().clone()
+    }
+
+    fn screen(nodes: u32) -> Screen {
+        Screen::new(example::status(nodes), Duration::from_secs(1), false)
+    }
+
+    #[test]
+    fn up_to_four_nodes_show_whole_at_80_by_24() {
+        for nodes in [1, 2, 4] {
+            let text = drawn(&screen(nodes), 80, 24).to_string();
+            let last = nodes - 1;
+            let pool = format!("{}-{}", last * 16, last * 16 + 15);
+            for wanted in [&format!("mem {last}"), &format!("cpus {last}"), &pool, "public.orders"]
+            {
+                assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_size_of_terminal_or_host_breaks_it_and_no_colour_is_forced() {
+        for (nodes, width, height) in
+            [(0, 80, 24), (64, 80, 24), (4, 1, 1), (4, 20, 5), (16, 200, 60)]
+        {
+            let backend = drawn(&screen(nodes), width, height);
+            assert!(backend.buffer().content.iter().all(|cell| cell.fg == Color::Reset));
+        }
+    }
+
+    #[test]
+    fn a_lost_daemon_is_announced_until_it_is_back() {
+        let mut screen = screen(2);
+        screen.update(Err(anyhow::anyhow!("numasteerd is not running")));
+        assert!(drawn(&screen, 80, 24).to_string().contains("not running"));
+        screen.update(Ok(example::status(2)));
+        assert!(!drawn(&screen, 80, 24).to_string().contains("not running"));
+        assert_eq!(screen.trend, [Some(0.04), None, Some(0.04)]);
+    }
+}

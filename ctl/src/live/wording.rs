@@ -1,0 +1,110 @@
+//! Phrases and figures that `status`, `top` and `history` share.
+
+use numasteer_model::policy::EngineMode;
+use numasteer_model::protocol::Status;
+use numasteer_model::status::{EngineState, EngineStatus, RelationStatus, Report, Shape};
+use numasteer_model::{NodeId, NodeSet};
+use unicode_width::UnicodeWidthStr;
+
+pub const REMOTE_CAVEAT: &str = "estimates time spent on pages, not DRAM traffic";
+pub const UNKNOWN: &str = "-";
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+pub fn cpus(time: f64) -> String {
+    format!("{time:.2}")
+}
+
+pub fn known<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or_else(|| UNKNOWN.into(), show)
+}
+
+pub fn unavailable(reason: Option<&str>) -> String {
+    reason.map_or_else(|| "unavailable".into(), |reason| format!("unavailable: {reason}"))
+}
+
+pub fn pending_restart(keys: &[String]) -> Option<String> {
+    (!keys.is_empty())
+        .then(|| format!("waiting for `numasteerctl engine restart`: {}", keys.join(", ")))
+}
+
+pub fn engine(engine: &EngineStatus) -> String {
+    let state = match engine.state {
+        EngineState::None => return "none in the policy".into(),
+        EngineState::Stopped => "stopped",
+        EngineState::Starting => "starting",
+        EngineState::Prewarming => "prewarming",
+        EngineState::Running => "running",
+        EngineState::Stopping => "stopping",
+        EngineState::Failed => "failed",
+    };
+    let mode = if engine.mode == EngineMode::Attach { "attach" } else { "launch" };
+    let facts = [
+        Some(format!("{state} ({mode} mode)")),
+        engine.major_version.map(|major| format!("PostgreSQL {major}")),
+        engine.pid.map(|pid| format!("pid {pid}")),
+        engine.port.map(|port| format!("port {port}")),
+        (engine.restarts > 0).then(|| format!("restarts {}", engine.restarts)),
+    ];
+    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+pub fn placement(status: &Status) -> String {
+    if status.paused {
+        return "paused until `numasteerctl resume`".into();
+    }
+    let placement = &status.report.placement;
+    let nodes = nodes(&placement.nodes);
+    let progress = if placement.settled { "settled" } else { "settling" };
+    let shape = match placement.shape {
+        Shape::Unmanaged => "left to the kernel".into(),
+        Shape::Interleaved => format!("interleaved over {nodes}, {progress}"),
+        Shape::Confined => format!("confined to {nodes}, {progress}"),
+        Shape::Partitioned => format!("partitioned over {nodes}, {progress}"),
+    };
+    if placement.reason.is_empty() { shape } else { format!("{shape}: {}", placement.reason) }
+}
+
+fn nodes(set: &NodeSet) -> String {
+    format!("{} {set}", if set.len() == 1 { "node" } else { "nodes" })
+}
+
+pub fn relation(relation: &RelationStatus) -> String {
+    match &relation.database {
+        Some(database) => format!("{database}/{}", relation.name),
+        None => relation.name.clone(),
+    }
+}
+
+pub fn relation_home(relation: &RelationStatus) -> String {
+    relation.node.map_or_else(|| "spread".into(), |node| node.to_string())
+}
+
+/// The share of buffer accesses between two nodes; `None` while nothing is measured.
+pub fn access(report: &Report, from: NodeId, to: NodeId) -> Option<f64> {
+    let pair = report.accesses.iter().find(|pair| (pair.cpu_node, pair.memory_node) == (from, to));
+    report.remote_share.map(|_| pair.map_or(0.0, |pair| pair.share))
+}
+
+/// Nodes that hold none of the segment and run nothing, such as GPUs, would only add noise.
+pub fn nodes_in_use(report: &Report) -> Vec<NodeId> {
+    let accessed = |id| report.accesses.iter().any(|pair| pair.memory_node == id);
+    let used = report.nodes.iter().filter(|node| !node.cpus.is_empty() || accessed(node.id));
+    used.map(|node| node.id).collect()
+}
+
+/// A label, and printable text that wraps beside it within 80 columns.
+pub fn labelled(label: &str, text: &str) -> String {
+    const INDENT: usize = 11;
+    const WIDTH: usize = 80 - INDENT;
+    let mut lines: Vec<String> = Vec::new();
+    for word in numasteer_model::text::printable(text).split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.width() + 1 + word.width() <= WIDTH => *line += &format!(" {word}"),
+            _ => lines.push(word.into()),
+        }
+    }
+    format!("{label:INDENT$}{}\n", lines.join(&format!("\n{:INDENT$}", "")))
+}
