@@ -1,6 +1,17 @@
 //! Running processes: where they run, what they touch, and where their pages are.
 
+pub mod affinity;
+pub mod cpuset;
 pub mod identity;
 pub mod load;
 pub mod maps;
+mod mask;
+mod mempolicy;
+pub mod private_pages;
 pub mod process;
+mod ring;
+pub mod sampler;
+pub mod shared_pages;
+mod window;
+
+pub use mempolicy::{Moved, nodes_of};

@@ -1,1 +1,34 @@
 //! Where backends and shared memory should be.
+//!
+//! [`Controller::decide`] takes a [`Snapshot`] each second and returns a [`Plan`]: the state that
+//! is wanted, and the reason for each change in it. The daemon then works towards that state.
+
+mod accesses;
+mod allocate;
+mod cluster;
+mod confine;
+mod controller;
+mod evidence;
+mod groups;
+mod guard;
+mod homes;
+mod members;
+mod pacing;
+mod pages;
+mod partition;
+mod plan;
+mod snapshot;
+mod streak;
+mod tenants;
+mod widen;
+mod world;
+
+pub use accesses::{Accesses, Heat};
+pub use controller::Controller;
+pub use pacing::{BATCH_CAP, Pacing};
+pub use pages::{Mixing, PageMove, PagePlan, moves_in_slice, range_of};
+pub use plan::{Event, EventKind, Plan, Reach, Tenant};
+pub use snapshot::{
+    Backend, Buffer, Identity, Load, NodeState, Relation, Snapshot, Subject, Target, Touch,
+};
+pub use world::Setting;

@@ -1,0 +1,177 @@
+//! Seeing which pages backends work on.
+//!
+//! A timer on each CPU records the user registers of whatever runs there. A register that points
+//! into the segment names a page that the backend is working on. This needs no hardware counter,
+//! and sees huge pages. Samples of other programs are dropped at once, and only offsets are kept.
+
+use nix::errno::Errno;
+use numasteer_model::{CpuId, CpuSet, Pid};
+use perf_event_open_sys::bindings::{self, perf_event_attr};
+
+use super::maps::Segment;
+use super::ring::Ring;
+use crate::{Context, Error, Result};
+
+/// Not a round number, so that it does not keep step with the scheduler's tick.
+const HIGHEST_RATE_A_CPU: usize = 997;
+const HIGHEST_TOTAL_RATE: usize = 8000;
+const LOWEST_RATE_A_CPU: usize = 7;
+
+/// The general registers in the kernel's `perf_regs.h`, and the program counter's place among them.
+const REGISTERS: Option<(u64, usize)> = if cfg!(target_arch = "x86_64") {
+    Some((0x00ff_01ff, 8))
+} else if cfg!(any(target_arch = "aarch64", target_arch = "powerpc64")) {
+    Some((0x1_ffff_ffff, 32))
+} else {
+    None
+};
+
+/// A backend on a CPU, at work on one place in the segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sample {
+    pub pid: Pid,
+    pub cpu: CpuId,
+    pub offset: u64,
+}
+
+/// A source of samples. Hardware load sampling would be a second one.
+pub trait Sampler {
+    /// The samples of the engine since the last call. A process that `is_backend` does not know,
+    /// such as one that has ended already, counts if it was running the server's code.
+    fn drain(&mut self, segment: &Segment, is_backend: &dyn Fn(Pid) -> bool) -> Vec<Sample>;
+
+    /// An idle engine is not worth waking the CPUs for.
+    fn set_enabled(&mut self, enabled: bool) -> Result<()>;
+}
+
+pub struct RegisterSampler {
+    rings: Vec<(CpuId, Ring)>,
+    program_counter: usize,
+    enabled: bool,
+    words: Vec<u64>,
+}
+
+impl RegisterSampler {
+    pub fn open(cpus: &CpuSet) -> Result<Self> {
+        let (registers, program_counter) = REGISTERS
+            .ok_or_else(|| Error::invalid("sampling", "not built for this architecture"))?;
+        let rate =
+            (HIGHEST_TOTAL_RATE / cpus.len().max(1)).clamp(LOWEST_RATE_A_CPU, HIGHEST_RATE_A_CPU);
+        let mut attributes = perf_event_attr {
+            size: size_of::<perf_event_attr>() as u32,
+            type_: bindings::PERF_TYPE_SOFTWARE,
+            config: bindings::PERF_COUNT_SW_CPU_CLOCK.into(),
+            sample_type: u64::from(bindings::PERF_SAMPLE_TID)
+                | u64::from(bindings::PERF_SAMPLE_REGS_USER),
+            sample_regs_user: registers,
+            ..Default::default()
+        };
+        attributes.__bindgen_anon_1.sample_period = 1_000_000_000 / rate as u64;
+        attributes.set_exclude_kernel(1);
+        attributes.set_exclude_hv(1);
+        // A second and a half of samples; the caller drains them every second.
+        let bytes = rate * 12 * (3 + registers.count_ones() as usize);
+        let open = |cpu| Ring::open(attributes, cpu, bytes).map(|ring| (cpu, ring));
+        let rings = cpus.iter().map(open).collect::<nix::Result<_>>();
+        let what = match rings {
+            Err(Errno::EACCES | Errno::EPERM) => {
+                "sampling needs root (CAP_SYS_ADMIN): perf_event_open"
+            }
+            _ => "perf_event_open",
+        };
+        Ok(Self { rings: rings.doing(what)?, program_counter, enabled: true, words: Vec::new() })
+    }
+}
+
+impl Sampler for RegisterSampler {
+    fn drain(&mut self, segment: &Segment, is_backend: &dyn Fn(Pid) -> bool) -> Vec<Sample> {
+        let mut samples = Vec::new();
+        for (cpu, ring) in &mut self.rings {
+            ring.take(&mut self.words);
+            for (pid, registers) in records(&self.words) {
+                let in_server =
+                    registers.get(self.program_counter).is_some_and(|at| segment.code.contains(at));
+                if in_server || is_backend(pid) {
+                    samples.extend(places(registers, segment).map(|offset| Sample {
+                        pid,
+                        cpu: *cpu,
+                        offset,
+                    }));
+                }
+            }
+        }
+        samples
+    }
+
+    fn set_enabled(&mut self, enabled: bool) -> Result<()> {
+        if std::mem::replace(&mut self.enabled, enabled) == enabled {
+            return Ok(());
+        }
+        self.rings
+            .iter()
+            .try_for_each(|(_, ring)| ring.set_enabled(enabled))
+            .doing("switching the sampler")
+    }
+}
+
+/// Each sample is a header, the pid and tid, the registers' ABI, and then the registers.
+fn records(mut words: &[u64]) -> impl Iterator<Item = (Pid, &[u64])> {
+    let first_half = |word: u64| {
+        let [a, b, c, d, ..] = word.to_ne_bytes();
+        u32::from_ne_bytes([a, b, c, d])
+    };
+    std::iter::from_fn(move || {
+        loop {
+            let [.., low, high] = words.first()?.to_ne_bytes();
+            let length = usize::from(u16::from_ne_bytes([low, high])) / 8;
+            let (record, rest) = words.split_at_checked(length.max(1))?;
+            words = rest;
+            if let [header, ids, _abi, registers @ ..] = record
+                && first_half(*header) == bindings::PERF_RECORD_SAMPLE
+            {
+                return Some((Pid(first_half(*ids)), registers));
+            }
+        }
+    })
+}
+
+/// The offsets that the registers point at. Several pointers into one page count once.
+fn places<'a>(registers: &'a [u64], segment: &'a Segment) -> impl Iterator<Item = u64> + 'a {
+    let first_in_its_page = |&(at, address): &(usize, &u64)| {
+        registers[..at].iter().all(|earlier| earlier >> 12 != address >> 12)
+    };
+    (registers.iter().enumerate())
+        .filter(|(_, address)| segment.addresses.contains(address))
+        .filter(first_in_its_page)
+        .map(|(_, address)| address - segment.addresses.start)
+}
+
+#[cfg(test)]
+mod tests {
+    use numasteer_model::Bytes;
+
+    use super::*;
+
+    #[test]
+    #[cfg(target_endian = "little")]
+    fn samples_are_picked_out_from_other_records_and_a_torn_tail() {
+        let header = |kind: u32, words: u64| u64::from(kind) | (words * 8) << 48;
+        let lost = [header(bindings::PERF_RECORD_LOST, 3), 1, 2];
+        let sample = [header(bindings::PERF_RECORD_SAMPLE, 5), 77 | 78 << 32, 2, 10, 20];
+        let words = [&lost[..], &sample, &sample[..3]].concat();
+        assert_eq!(records(&words).collect::<Vec<_>>(), [(Pid(77), &[10, 20][..])]);
+    }
+
+    #[test]
+    fn only_pointers_into_the_segment_count_and_each_page_once() {
+        let segment = Segment {
+            postmaster: Pid(1),
+            addresses: 0x10_0000..0x20_0000,
+            inode: 1,
+            page_size: Bytes::kib(4),
+            code: 0..0,
+        };
+        let registers = [5, 0x10_0010, 0x10_0020, 0x20_0000, 0x18_0000];
+        assert_eq!(places(&registers, &segment).collect::<Vec<_>>(), [0x10, 0x8_0000]);
+    }
+}

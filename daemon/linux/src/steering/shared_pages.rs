@@ -1,0 +1,133 @@
+//! Finding and moving the pages of a live segment. Pages are numbered from its start.
+//!
+//! Nothing here stays mapped or open beyond one call, or one [`Slice`].
+
+use std::fs::File;
+use std::io::IoSliceMut;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use numasteer_model::{NodeId, NodeSet};
+
+use super::maps::{Segment, map_file};
+use super::mempolicy::{self, Moved, OURSELVES, Sharing, nodes_of};
+use super::process;
+use super::window::Window;
+use crate::{Context, Error, Result};
+
+/// A run of pages that can be found and moved.
+pub struct Slice<'a> {
+    segment: &'a Segment,
+    pages: Range<u64>,
+    /// Small pages are reached through our own mapping, huge ones through the postmaster's.
+    window: Option<Window>,
+}
+
+impl Segment {
+    pub fn slice(&self, pages: Range<u64>) -> Result<Slice<'_>> {
+        let mut slice = Slice { segment: self, pages, window: None };
+        if self.has_huge_pages() {
+            self.map_used_huge_pages(&slice)?;
+        } else {
+            let window = Window::map(&self.open()?, slice.pages.clone(), self.page_size.0)?;
+            window.populate_resident()?;
+            slice.window = Some(window);
+        }
+        Ok(slice)
+    }
+
+    /// Has small pages that nobody has touched yet go round `nodes`; with none, to whoever touches
+    /// them. The policy stays on the segment alone, for every process. Huge pages can have none.
+    pub fn interleave_new_pages(&self, nodes: &NodeSet) -> Result<()> {
+        if self.has_huge_pages() {
+            return Ok(());
+        }
+        let window = Window::map(&self.open()?, 0..self.pages(), self.page_size.0)?;
+        mempolicy::interleave(window.address_of(0), window.length(), nodes)
+    }
+
+    /// Takes untouched huge pages out of the segment's reservation, on `node` where it has any.
+    pub fn allocate_huge_pages(&self, pages: &[u64], node: NodeId) -> Result<()> {
+        mempolicy::preferring(node, || self.touch(pages))
+    }
+
+    /// Reads `length` bytes at each offset, one piece after another.
+    pub fn read_pieces(&self, offsets: &[u64], length: usize) -> Result<Vec<u8>> {
+        const MOST_PIECES_A_CALL: usize = 1024;
+        let mut bytes = vec![0; offsets.len() * length];
+        let calls =
+            offsets.chunks(MOST_PIECES_A_CALL).zip(bytes.chunks_mut(MOST_PIECES_A_CALL * length));
+        for (offsets, bytes) in calls {
+            let piece = |offset: &u64| RemoteIoVec {
+                base: (self.addresses.start + offset) as usize,
+                len: length,
+            };
+            let (pieces, wanted): (Vec<_>, _) = (offsets.iter().map(piece).collect(), bytes.len());
+            let what = "reading the segment (process_vm_readv needs CAP_SYS_PTRACE)";
+            let pid = process::raw(self.postmaster);
+            if process_vm_readv(pid, &mut [IoSliceMut::new(bytes)], &pieces).doing(what)? < wanted {
+                return Err(Error::invalid("reading the segment", "part of it is gone"));
+            }
+        }
+        Ok(bytes)
+    }
+
+    fn touch(&self, pages: &[u64]) -> Result<()> {
+        let offsets: Vec<u64> = pages.iter().map(|page| page * self.page_size.0).collect();
+        self.read_pieces(&offsets, 1).map(drop)
+    }
+
+    /// Maps into the postmaster the huge pages that only backends have touched. Touching an unused
+    /// one would allocate it, so each is first checked through the file, where a hole reads as zeros.
+    fn map_used_huge_pages(&self, slice: &Slice) -> Result<()> {
+        let unmapped = slice.pages.clone().zip(slice.nodes()?).filter(|(_, node)| node.is_none());
+        let unmapped: Vec<u64> = unmapped.map(|(page, _)| page).collect();
+        if unmapped.is_empty() {
+            return Ok(());
+        }
+        let file = self.open()?;
+        // One buffer's length always takes in a page header, which is not all zeros.
+        let mut start = [0; 8192];
+        let in_use = |page: &u64| {
+            file.read_exact_at(&mut start, page * self.page_size.0).is_ok() && start != [0; 8192]
+        };
+        self.touch(&unmapped.into_iter().filter(in_use).collect::<Vec<_>>())
+    }
+
+    fn open(&self) -> Result<File> {
+        let path = map_file(self.postmaster, &self.addresses);
+        let file =
+            File::open(&path).doing("opening the segment (map_files needs CAP_SYS_ADMIN)")?;
+        if file.metadata().at(&path)?.ino() != self.inode {
+            return Err(Error::invalid("opening the segment", "the server has made a new one"));
+        }
+        Ok(file)
+    }
+}
+
+impl Slice<'_> {
+    /// Each page's node; `None` for one that is untouched or swapped out.
+    pub fn nodes(&self) -> Result<Vec<Option<NodeId>>> {
+        let addresses: Vec<u64> = self.pages.clone().map(|page| self.address_of(page)).collect();
+        nodes_of(self.process(), &addresses)
+    }
+
+    pub fn migrate(&self, moves: &[(u64, NodeId)]) -> Result<Moved> {
+        let by_address: Vec<_> =
+            moves.iter().map(|&(page, node)| (self.address_of(page), node)).collect();
+        mempolicy::migrate(self.process(), &by_address, Sharing::Any)
+    }
+
+    fn process(&self) -> numasteer_model::Pid {
+        if self.window.is_some() { OURSELVES } else { self.segment.postmaster }
+    }
+
+    fn address_of(&self, page: u64) -> u64 {
+        assert!(self.pages.contains(&page));
+        match &self.window {
+            Some(window) => window.address_of(page),
+            None => self.segment.addresses.start + page * self.segment.page_size.0,
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A short-lived, read-only mapping of part of a segment of small pages.
+//!
+//! `move_pages` sees only pages that are mapped in the process it is given. Mapping them here
+//! rather than in the postmaster leaves the postmaster's OOM score alone.
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::{Context, Error, Result};
+
+pub struct Window {
+    start: NonNull<c_void>,
+    page_size: u64,
+    pages: Range<u64>,
+}
+
+impl Window {
+    pub fn map(segment: &File, pages: Range<u64>, page_size: u64) -> Result<Self> {
+        let length = NonZeroUsize::new(((pages.end - pages.start) * page_size) as usize)
+            .ok_or_else(|| Error::invalid("mapping the segment", "no pages"))?;
+        let offset = (pages.start * page_size) as libc::off_t;
+        // SAFETY: the kernel picks the address, so nothing is replaced. The mapping is read-only,
+        // and this process never reads through it.
+        let start = unsafe {
+            mmap(None, length, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, segment, offset)
+        };
+        Ok(Self { start: start.doing("mapping the segment")?, page_size, pages })
+    }
+
+    pub fn address_of(&self, page: u64) -> u64 {
+        self.start.as_ptr() as u64 + (page - self.pages.start) * self.page_size
+    }
+
+    pub fn length(&self) -> u64 {
+        (self.pages.end - self.pages.start) * self.page_size
+    }
+
+    /// Maps the pages that are in memory. Untouched and swapped pages stay as they are.
+    pub fn populate_resident(&self) -> Result<()> {
+        let mut flags = vec![0u8; (self.pages.end - self.pages.start) as usize];
+        // SAFETY: the range is this mapping, and `flags` has a byte for each of its pages.
+        let result = unsafe {
+            libc::mincore(self.start.as_ptr(), self.length() as usize, flags.as_mut_ptr())
+        };
+        Errno::result(result).doing("asking which pages are in memory (mincore)")?;
+        let mut page = self.pages.start;
+        for run in flags.chunk_by(|a, b| a & 1 == b & 1) {
+            if run[0] & 1 == 1 {
+                let (start, length) =
+                    (self.address_of(page) as *mut c_void, run.len() * self.page_size as usize);
+                // SAFETY: the run lies inside this mapping, and populating it changes no content.
+                let result = unsafe { libc::madvise(start, length, libc::MADV_POPULATE_READ) };
+                Errno::result(result)
+                    .doing("mapping pages (MADV_POPULATE_READ needs Linux 5.14)")?;
+            }
+            page += run.len() as u64;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and no reference into it exists.
+        let _ = unsafe { munmap(self.start, self.length() as usize) };
+    }
+}

@@ -1,0 +1,78 @@
+//! Putting each backend in one of its group's pools.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::evidence::{Evidence, Member};
+use super::groups::Group;
+use super::streak::seconds;
+use super::world::World;
+use crate::{NodeId, NodeSet};
+
+/// What an idle backend counts for, so that idle ones are shared out by number.
+const LEAST_DEMAND: f64 = 0.001;
+/// Nobody leaves a pool whose demand is under this share of its CPUs.
+const BUSY: f64 = 0.75;
+/// A move must leave its target under this share of the pressure that it relieves.
+const WORTH_MOVING: f64 = 0.85;
+/// Each move drags a heap along, so a backend stays at least this long.
+const SHORTEST_STAY: Duration = seconds(5);
+
+struct Pressures(BTreeMap<NodeId, (f64, f64)>);
+
+pub fn assign(world: &World, evidence: &mut Evidence, groups: &[Group]) {
+    let pools = world.setting.layout.pools.iter();
+    let mut pressures =
+        Pressures(pools.map(|pool| (pool.node, (0.0, pool.cpus.len() as f64))).collect());
+    for group in groups {
+        for &at in &group.members {
+            let member = &mut evidence.members[at];
+            member.home = group.keeps_home.then(|| group.nodes.clone());
+            member.pool = member.pool.filter(|&pool| group.nodes.contains(pool));
+            pressures.add(member.pool, weight(member));
+        }
+    }
+    // Groups with no choice come first, so that the others fill in around them.
+    let mut by_choice: Vec<&Group> = groups.iter().collect();
+    by_choice.sort_by_key(|group| group.nodes.len());
+    for group in by_choice {
+        for &at in &group.members {
+            let member = &mut evidence.members[at];
+            if let Some(pool) = pressures.better_pool(member, &group.nodes, world.now) {
+                pressures.add(member.pool, -weight(member));
+                pressures.add(Some(pool), weight(member));
+                (member.pool, member.in_pool_since) = (Some(pool), world.now);
+            }
+        }
+    }
+}
+
+fn weight(member: &Member) -> f64 {
+    member.demand.max(LEAST_DEMAND)
+}
+
+impl Pressures {
+    fn better_pool(&self, member: &Member, nodes: &NodeSet, now: Duration) -> Option<NodeId> {
+        let present = member.pool.map(|pool| self.with(pool, 0.0));
+        let may_leave =
+            member.demand > 10.0 * LEAST_DEMAND && now >= member.in_pool_since + SHORTEST_STAY;
+        if present.is_some_and(|pressure| pressure < BUSY || !may_leave) {
+            return None;
+        }
+        let away = |node: NodeId| member.born_on != Some(node);
+        let (coolest, after) =
+            (nodes.iter().map(|node| (node, self.with(node, weight(member)))))
+                .min_by(|a, b| a.1.total_cmp(&b.1).then(away(a.0).cmp(&away(b.0))))?;
+        present.is_none_or(|pressure| after < WORTH_MOVING * pressure).then_some(coolest)
+    }
+
+    fn with(&self, pool: NodeId, more: f64) -> f64 {
+        self.0.get(&pool).map_or(f64::INFINITY, |(demand, cpus)| (demand + more) / cpus)
+    }
+
+    fn add(&mut self, pool: Option<NodeId>, more: f64) {
+        if let Some((demand, _)) = pool.and_then(|pool| self.0.get_mut(&pool)) {
+            *demand += more;
+        }
+    }
+}

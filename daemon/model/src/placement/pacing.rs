@@ -1,0 +1,145 @@
+//! How many pages the next move may take: within the byte budget, and in short batches.
+//!
+//! A move visits every backend's mapping, so its cost is learnt rather than assumed. A call cannot
+//! be stopped once made. So calls are sized far below the cap, and a batch makes its last one early.
+
+use std::time::Duration;
+
+use crate::status::BatchStatus;
+use crate::{Bytes, Rate};
+
+pub const BATCH_CAP: Duration = Duration::from_millis(250);
+const LAST_CALL: Duration = Duration::from_millis(50);
+const CALL: Duration = Duration::from_millis(20);
+const MOST_PAGES_A_CALL: u64 = 512;
+
+#[derive(Clone, Debug)]
+pub struct Pacing {
+    /// Bytes that may be moved now. A page above a second's budget drives it below zero.
+    credit: f64,
+    credited_at: Duration,
+    pages_a_call: u64,
+    status: BatchStatus,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        let status = BatchStatus { cap_ms: milliseconds(BATCH_CAP), ..BatchStatus::default() };
+        Self { credit: 0.0, credited_at: Duration::ZERO, pages_a_call: 1, status }
+    }
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1000.0
+}
+
+impl Pacing {
+    /// Credit builds up for one second at most, so that a quiet hour buys no burst.
+    pub fn refill(&mut self, budget: Rate, now: Duration) {
+        let a_second = budget.0.0 as f64;
+        self.credit =
+            (self.credit + a_second * (now - self.credited_at).as_secs_f64()).min(a_second);
+        self.credited_at = now;
+    }
+
+    /// Starts again from one page a call, for when each page may have become dearer.
+    pub fn relearn(&mut self) {
+        self.pages_a_call = 1;
+    }
+
+    /// Zero ends the batch.
+    pub fn pages_allowed(&self, page_size: Bytes, batch_so_far: Duration) -> u64 {
+        if self.credit <= 0.0 || batch_so_far >= LAST_CALL {
+            return 0;
+        }
+        (self.credit as u64 / page_size.0).clamp(1, self.pages_a_call)
+    }
+
+    /// `took` is the call's length, and `batch_so_far` includes it.
+    pub fn record_call(
+        &mut self,
+        pages: u64,
+        refused: u64,
+        page_size: Bytes,
+        took: Duration,
+        batch_so_far: Duration,
+    ) {
+        self.credit -= (pages * page_size.0) as f64;
+        self.status.failed_pages += refused;
+        // Part of a call's cost is fixed, so one slow call halves the size and no more.
+        if took > 2 * CALL {
+            self.pages_a_call = (self.pages_a_call / 2).max(1);
+        } else if took < CALL && pages >= self.pages_a_call {
+            self.pages_a_call =
+                (self.pages_a_call + self.pages_a_call.div_ceil(2)).min(MOST_PAGES_A_CALL);
+        }
+        if pages == 1 {
+            self.status.longest_page_ms = longer(self.status.longest_page_ms, took);
+        }
+        let late = batch_so_far.saturating_sub(BATCH_CAP).min(took);
+        let late_pages = (pages as f64 * late.as_secs_f64() / took.as_secs_f64().max(1e-9)).ceil();
+        self.status.most_pages_past_cap = self.status.most_pages_past_cap.max(late_pages as u64);
+    }
+
+    pub fn record_batch(&mut self, took: Duration) {
+        self.status.count += 1;
+        self.status.longest_ms = longer(self.status.longest_ms, took);
+    }
+
+    pub fn status(&self) -> &BatchStatus {
+        &self.status
+    }
+}
+
+fn longer(record: Option<f64>, took: Duration) -> Option<f64> {
+    Some(record.unwrap_or(0.0).max(milliseconds(took)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Moves as fast as it is allowed to for a minute, and returns the bytes moved.
+    fn run(pacing: &mut Pacing, budget: Bytes, page_size: Bytes, a_page: Duration) -> u64 {
+        let (mut now, mut moved) = (Duration::ZERO, 0);
+        while now < Duration::from_secs(60) {
+            pacing.refill(Rate(budget), now);
+            let mut batch = Duration::ZERO;
+            while let pages @ 1.. = pacing.pages_allowed(page_size, batch) {
+                batch += a_page * pages as u32;
+                pacing.record_call(pages, 0, page_size, a_page * pages as u32, batch);
+                moved += pages * page_size.0;
+            }
+            pacing.record_batch(batch);
+            now += batch + Duration::from_millis(20);
+        }
+        moved
+    }
+
+    #[test]
+    fn the_budget_is_used_and_kept_to_within_one_page() {
+        for page_size in [Bytes::kib(4), Bytes::mib(2), Bytes::gib(1)] {
+            let budget = Bytes::mib(200);
+            let moved = run(
+                &mut Pacing::default(),
+                budget,
+                page_size,
+                Duration::from_nanos(page_size.0 / 2),
+            );
+            assert!(
+                (55 * budget.0..=60 * budget.0 + page_size.0).contains(&moved),
+                "{page_size}: {moved}"
+            );
+        }
+    }
+
+    #[test]
+    fn no_batch_passes_its_cap_by_more_than_a_page() {
+        for a_page in [10, 1000, 30_000, 400_000].map(Duration::from_micros) {
+            let mut pacing = Pacing::default();
+            run(&mut pacing, Bytes::gib(1), Bytes::kib(4), a_page);
+            assert!(pacing.status().most_pages_past_cap <= 1);
+            assert!(pacing.status().longest_ms.unwrap() <= milliseconds(BATCH_CAP + a_page));
+        }
+    }
+}

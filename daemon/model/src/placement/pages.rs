@@ -1,0 +1,212 @@
+//! From a plan to page moves, one slice of the segment at a time. Nothing is kept for each page.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::snapshot::{Buffer, Subject};
+use crate::ids::Oid;
+use crate::{Bytes, NodeId, NodeSet};
+
+/// Where shared memory belongs. Pages with several nodes are spread evenly over them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PagePlan {
+    /// For everything that has no home of its own.
+    pub spread: Arc<NodeSet>,
+    pub(super) databases: BTreeMap<Oid, Arc<NodeSet>>,
+    pub(super) subjects: BTreeMap<Subject, Arc<NodeSet>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageMove {
+    pub page: u64,
+    /// `None` for a page that nobody has touched yet.
+    pub from: Option<NodeId>,
+    pub to: NodeId,
+}
+
+/// For each home, the bytes of its buffers that were seen, and those in pages that it won.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Mixing(BTreeMap<Arc<NodeSet>, (u64, u64)>);
+
+impl PagePlan {
+    pub fn spread_over(nodes: NodeSet) -> Self {
+        Self { spread: Arc::new(nodes), ..Self::default() }
+    }
+
+    pub fn has_homes(&self) -> bool {
+        !self.databases.is_empty() || !self.subjects.is_empty()
+    }
+
+    pub fn home_of(&self, subject: Subject) -> &Arc<NodeSet> {
+        self.subjects.get(&subject).unwrap_or_else(|| self.inherited_home(subject))
+    }
+
+    /// The home of a page that holds these buffers, each with its bytes in the page: that of the
+    /// majority. A page whose buffers are all about to be evicted is not worth moving.
+    pub fn home_of_page(
+        &self,
+        buffers: impl Iterator<Item = (Option<Buffer>, u64)>,
+        mixing: &mut Mixing,
+    ) -> Option<&Arc<NodeSet>> {
+        let mut claims: Vec<(&Arc<NodeSet>, u64)> = Vec::new();
+        let mut holds_data = false;
+        for (buffer, bytes) in buffers.filter_map(|(buffer, bytes)| Some((buffer?, bytes))) {
+            holds_data = true;
+            let home = self.home_of(Subject::Relation(buffer.relation));
+            match claims.iter_mut().find(|(known, _)| *known == home) {
+                _ if !buffer.in_use => {}
+                Some((_, total)) => *total += bytes,
+                None => claims.push((home, bytes)),
+            }
+        }
+        let winner = claims.iter().max_by_key(|(_, bytes)| *bytes).map(|(home, _)| *home);
+        for (home, bytes) in claims {
+            let (seen, won) = mixing.0.entry(home.clone()).or_default();
+            *seen += bytes;
+            *won += if Some(home) == winner { bytes } else { 0 };
+        }
+        if holds_data { winner } else { Some(&self.spread) }
+    }
+
+    pub(super) fn set_home(&mut self, subject: Subject, home: Arc<NodeSet>) {
+        if home == *self.inherited_home(subject) {
+            self.subjects.remove(&subject);
+        } else {
+            self.subjects.insert(subject, home);
+        }
+    }
+
+    fn inherited_home(&self, subject: Subject) -> &Arc<NodeSet> {
+        subject
+            .database()
+            .and_then(|database| self.databases.get(&database))
+            .unwrap_or(&self.spread)
+    }
+}
+
+impl Mixing {
+    pub(super) fn share_at_home(&self, home: &Arc<NodeSet>) -> f64 {
+        let counts = self.0.get(home).filter(|(seen, _)| *seen > 0);
+        counts.map_or(1.0, |&(seen, won)| won as f64 / seen as f64)
+    }
+}
+
+/// The address range that an offset is in, and the length of one. There are few enough for each
+/// to collect samples, and none is smaller than a page.
+pub fn range_of(offset: u64, segment: Bytes, page_size: Bytes) -> (Subject, Bytes) {
+    const MOST_RANGES: u64 = 128;
+    let length = segment.0.div_ceil(MOST_RANGES).next_multiple_of(page_size.0.max(Bytes::mib(2).0));
+    (Subject::Range((offset / length) as u32), Bytes(length))
+}
+
+/// The fewest moves that put each page of a slice on one of its nodes, with no node of a home
+/// above its even share. Counting, rather than a formula of page numbers, accepts the kernel's own
+/// interleaving as it is. A page with no home is left alone.
+pub fn moves_in_slice(
+    first_page: u64,
+    homes: &[Option<&Arc<NodeSet>>],
+    nodes: &[Option<NodeId>],
+) -> Vec<PageMove> {
+    let mut by_home: BTreeMap<&NodeSet, Vec<(u64, Option<NodeId>)>> = BTreeMap::new();
+    for (page, (home, node)) in (first_page..).zip(homes.iter().zip(nodes)) {
+        if let Some(home) = home.filter(|home| !home.is_empty()) {
+            by_home.entry(home).or_default().push((page, *node));
+        }
+    }
+    let mut moves: Vec<PageMove> =
+        by_home.into_iter().flat_map(|(home, pages)| even_out(home, &pages)).collect();
+    // The kernel migrates consecutive pages with one target together.
+    moves.sort_by_key(|one| one.to);
+    moves
+}
+
+fn even_out(home: &NodeSet, pages: &[(u64, Option<NodeId>)]) -> Vec<PageMove> {
+    let nodes: Vec<NodeId> = home.iter().collect();
+    let fair = pages.len().div_ceil(nodes.len());
+    let turn = |page: u64| (page % nodes.len() as u64) as usize;
+    let place = |node: Option<NodeId>| nodes.binary_search(&node?).ok();
+    // Where a node has too many, it keeps those whose turn it is, which gives the finest spread.
+    let mut in_order: Vec<_> = pages.iter().collect();
+    in_order.sort_by_key(|(page, node)| place(*node) != Some(turn(*page)));
+    let mut held = vec![0; nodes.len()];
+    let mut leaving = Vec::new();
+    for &(page, node) in in_order {
+        match place(node).filter(|&at| held[at] < fair) {
+            Some(at) => held[at] += 1,
+            None => leaving.push((page, node)),
+        }
+    }
+    let to_emptiest = |(page, from): (u64, Option<NodeId>)| {
+        let at = (0..nodes.len()).min_by_key(|&at| (held[at], at != turn(page))).unwrap_or(0);
+        held[at] += 1;
+        PageMove { page, from, to: nodes[at] }
+    };
+    leaving.into_iter().map(to_emptiest).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::snapshot::Relation;
+    use super::*;
+
+    fn nodes(list: &str) -> Arc<NodeSet> {
+        Arc::new(list.parse().unwrap())
+    }
+
+    fn buffer(database: u32, in_use: bool) -> Option<Buffer> {
+        Some(Buffer { relation: Relation { database: Oid(database), file: Oid(9) }, in_use })
+    }
+
+    #[test]
+    fn a_mixed_page_goes_to_its_majority_and_the_loss_is_counted() {
+        let mut plan = PagePlan::spread_over("0-1".parse().unwrap());
+        plan.databases = BTreeMap::from([(Oid(1), nodes("0")), (Oid(2), nodes("1"))]);
+        let mut mixing = Mixing::default();
+        let mut home = |buffers: &[(Option<Buffer>, u64)]| {
+            plan.home_of_page(buffers.iter().copied(), &mut mixing).cloned()
+        };
+        assert_eq!(
+            home(&[(buffer(1, true), 30), (buffer(2, true), 10), (None, 90)]),
+            Some(nodes("0"))
+        );
+        assert_eq!(home(&[(buffer(2, true), 30), (buffer(1, false), 90)]), Some(nodes("1")));
+        assert_eq!(home(&[(buffer(1, false), 90)]), None);
+        assert_eq!(home(&[(None, 90)]), Some(nodes("0-1")));
+        assert_eq!(
+            (mixing.share_at_home(&nodes("0")), mixing.share_at_home(&nodes("1"))),
+            (1.0, 0.75)
+        );
+    }
+
+    #[test]
+    fn the_kernels_interleaving_is_accepted_whatever_node_it_starts_on() {
+        let home = nodes("0,8,255");
+        let placed: Vec<_> = home.iter().cycle().skip(1).take(512).map(Some).collect();
+        assert_eq!(moves_in_slice(0, &[Some(&home); 512], &placed), []);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn one_round_of_moves_evens_a_slice_and_a_second_finds_nothing(
+            mut placed in prop::collection::vec(prop::option::of((0..6u32).prop_map(NodeId)), 1..200),
+            home in prop::collection::btree_set((0..6u32).prop_map(NodeId), 1..5),
+        ) {
+            let home = Arc::new(home.into_iter().collect::<NodeSet>());
+            let homes = vec![Some(&home); placed.len()];
+            for one in moves_in_slice(7, &homes, &placed) {
+                prop_assert_ne!(one.from, Some(one.to));
+                placed[one.page as usize - 7] = Some(one.to);
+            }
+            prop_assert!(placed.iter().all(|node| home.contains(node.unwrap())));
+            for node in home.iter() {
+                prop_assert!(placed.iter().filter(|on| **on == Some(node)).count() <= placed.len().div_ceil(home.len()));
+            }
+            prop_assert_eq!(moves_in_slice(7, &homes, &placed), []);
+        }
+    }
+}

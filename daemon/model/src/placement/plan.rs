@@ -1,0 +1,85 @@
+//! What the controller wants.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::pages::{Mixing, PagePlan};
+use super::snapshot::Subject;
+use crate::status::Shape;
+use crate::{NodeId, NodeSet, Pid};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub shape: Shape,
+    /// Why this shape.
+    pub reason: String,
+    /// Each backend's pool. One that is absent runs anywhere.
+    pub pools: BTreeMap<Pid, NodeId>,
+    /// The other nodes whose CPUs a pool may use for now.
+    pub borrowed: BTreeMap<NodeId, NodeSet>,
+    /// `None` leaves every page where it is.
+    pub pages: Option<Arc<PagePlan>>,
+    /// The busiest first.
+    pub tenants: Vec<Tenant>,
+    /// `None` until there are samples.
+    pub reach: Option<Reach>,
+    /// What changed since the last plan.
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenant {
+    pub name: String,
+    /// What it uses most, given when the name alone does not tell it from another tenant.
+    pub told_apart_by: Option<Subject>,
+    /// Empty when it is spread over every pool.
+    pub nodes: NodeSet,
+    pub backends: usize,
+    pub running: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub action: String,
+    pub reason: String,
+    pub kind: EventKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// The policy or a lack of CPU calls for it, so it stands.
+    Firm,
+    /// The guard watches it.
+    Trial,
+    /// It takes back the last trial.
+    Undo,
+}
+
+impl Event {
+    pub(super) fn firm(action: String, reason: String) -> Self {
+        Self { action, reason, kind: EventKind::Firm }
+    }
+}
+
+/// The share of all data accesses that will be local once pages are at each of these homes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reach(pub(super) BTreeMap<Arc<NodeSet>, f64>);
+
+impl Reach {
+    /// The lowest remote share that moving pages can give, and what holds it up.
+    pub fn floor(&self, mixing: &Mixing) -> (f64, String) {
+        let unmixed: f64 = self.0.values().sum();
+        let local: f64 =
+            self.0.iter().map(|(home, local)| local * mixing.share_at_home(home)).sum();
+        let (shared, mixed) = (1.0 - unmixed, unmixed - local);
+        let reason = if mixed > shared.max(0.01) {
+            "pages hold buffers of several tenants, and each page goes to its majority; \
+             engine.prewarm loads tenants apart"
+        } else if shared > 0.01 {
+            "backends on several nodes use the same data"
+        } else {
+            "all busy data can be next to its backends"
+        };
+        ((1.0 - local).clamp(0.0, 1.0), reason.into())
+    }
+}

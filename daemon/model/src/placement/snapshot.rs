@@ -1,0 +1,139 @@
+//! One second of observation, as plain data.
+
+use std::collections::BTreeMap;
+use std::ops::{Add, AddAssign};
+use std::sync::Arc;
+
+use crate::ids::Oid;
+use crate::{Bytes, NodeId, Pid};
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// Client backends and parallel workers that are at least a second old.
+    pub backends: Vec<Backend>,
+    /// The samples since the last snapshot.
+    pub touches: Vec<Touch>,
+    pub nodes: BTreeMap<NodeId, NodeState>,
+    /// CPUs' worth of time used by backends that ended too young to be placed.
+    pub transient_load: f64,
+    pub segment_bytes: Bytes,
+    /// What a few buffers drawn at random hold, from which relations' sizes are estimated.
+    pub census: Vec<Option<Subject>>,
+    pub databases: BTreeMap<Oid, String>,
+    /// The share of recent data accesses that were remote.
+    pub remote_share: Option<f64>,
+    pub tps: Option<f64>,
+    /// Whether the pages are where the last plan wanted them.
+    pub settled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backend {
+    pub pid: Pid,
+    pub identity: Identity,
+    /// For a parallel worker, the backend that it works for.
+    pub leader: Option<Pid>,
+    /// The node of the pooler that it serves.
+    pub pooler: Option<NodeId>,
+    /// Where it ran when it was first seen, and so where its heap is likely to be.
+    pub born_on: Option<NodeId>,
+    pub load: Load,
+}
+
+/// All unknown without SQL access.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Identity {
+    pub database: Option<Arc<str>>,
+    pub role: Option<Arc<str>>,
+    pub application: Option<Arc<str>>,
+}
+
+/// In CPUs' worth of time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Load {
+    pub running: f64,
+    pub waiting: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct NodeState {
+    /// CPUs' worth of idle time among those of the node's pool.
+    pub idle: f64,
+    /// Memory that may still be moved here.
+    pub room: Bytes,
+    pub segment_bytes: Bytes,
+}
+
+/// One sample: a backend on one node, at work on memory of another or the same.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Touch {
+    pub pid: Pid,
+    pub cpu_node: NodeId,
+    pub memory_node: NodeId,
+    pub target: Target,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    Data(Subject),
+    /// A structure that every backend shares, by its place among the segment's named regions.
+    Shared(Option<usize>),
+}
+
+/// What is given a home.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Subject {
+    Relation(Relation),
+    /// A numbered part of the segment, where buffers cannot be told apart.
+    Range(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Relation {
+    /// Zero for the catalogs that all databases share.
+    pub database: Oid,
+    pub file: Oid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Buffer {
+    pub relation: Relation,
+    /// False once the server has marked it as next to be evicted.
+    pub in_use: bool,
+}
+
+impl Subject {
+    pub fn database(self) -> Option<Oid> {
+        match self {
+            Self::Relation(relation) => Some(relation.database),
+            Self::Range(_) => None,
+        }
+    }
+}
+
+impl Load {
+    /// The CPUs that it would use if it never had to wait.
+    pub fn demand(self) -> f64 {
+        self.running + self.waiting
+    }
+}
+
+impl Add for Load {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { running: self.running + other.running, waiting: self.waiting + other.waiting }
+    }
+}
+
+impl AddAssign for Load {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl std::iter::Sum for Load {
+    fn sum<I: Iterator<Item = Self>>(loads: I) -> Self {
+        loads.fold(Self::default(), Add::add)
+    }
+}
