@@ -70,7 +70,7 @@ def _apt_sources() -> list[str]:
 
 
 def _build(directory: Path) -> None:
-    for tool in ("mmdebstrap", "busybox", "cpio", "mke2fs", "xz"):
+    for tool in ("mmdebstrap", "cpio", "mke2fs", "xz"):
         find_tool(tool)
     partial = directory.with_suffix(".partial")
     log_path = directory.with_suffix(".log")
