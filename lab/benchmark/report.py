@@ -37,21 +37,24 @@ Each cell is the median of the runs, with their range.
 
 ## Method
 
-Every run boots a new guest with one CPU and one database for each node, and puts {clients} read-only
-pgbench clients on each database. A run with a failed transaction is not recorded.
+Every run boots a new guest with one CPU and one database for each node, and puts {clients}
+read-only pgbench clients on each database. A run with a failed transaction is not recorded.
 
 - All contenders start from the same full buffers. On small pages the databases are read in
   together, by turns. On huge pages they are read in one after another, which for numasteer is
   `engine.prewarm`.
 - numasteer runs `postgres-oltp` with no rules. numad runs as Debian's unit starts it. The kernel's
   balancing is off in every row but its own. Debian's kernels turn it on by default, so
-  `numa_balancing=1` is what an untouched Debian host does, and first touch is the kernel with it off.
-- Contenders that can move things run for {run_seconds} s. First touch and `numactl` move nothing, so they stop
-  once the mean of {flat_readings} readings is within {flat_tolerance} of the {flat_readings} before.
+  `numa_balancing=1` is what an untouched Debian host does; first touch is the kernel with it off.
+- Contenders that can move things run for {run_seconds} s. First touch and `numactl` move nothing,
+  so they stop once the mean of {flat_readings} readings is within {flat_tolerance} of the
+  {flat_readings} before.
+- The oracle watches for {watch} s in every {period}. Watching all the time makes the scheduler move
+  backends, which would handicap the kernel's balancing.
 - **Remote share** is the mean of the oracle's readings over a run's last {final_seconds} s.
-- **Time to settle** runs from the start of the load until the mean of {smoothing} successive readings stays
-  within {band} of that final share, however high it is. A reading takes 5 to 10 s. "never" means
-  that it did not settle before the last {final_seconds} s.
+- **Time to settle** runs from the start of the load until the mean of {smoothing} successive
+  readings stays within {band} of that final share, however high it is.
+  "never" means that it did not settle before the last {final_seconds} s.
 - **Moved** is `pgmigrate_success` in /proc/vmstat, from before the server starts. It counts every
   page that the guest's kernel migrated, private ones included.
 
@@ -81,6 +84,8 @@ def write_report(runs: Sequence[Run], directory: Path) -> None:
         tables="\n\n".join(map(_table, measured)),
         clients=contest.CLIENTS_PER_TENANT,
         run_seconds=contest.RUN_SECONDS,
+        watch=contest.WATCH_SECONDS,
+        period=contest.READING_PERIOD_SECONDS,
         flat_readings=contest.FLAT_READINGS,
         flat_tolerance=contest.FLAT_TOLERANCE,
         final_seconds=FINAL_SECONDS,

@@ -18,7 +18,10 @@ from guest.shell import run
 
 RUN_SECONDS = 180
 CLIENTS_PER_TENANT = 4
-FLAT_READINGS = 4
+# The guest is left alone between readings, because watching it disturbs the kernel's balancing.
+READING_PERIOD_SECONDS = 10
+WATCH_SECONDS = 3
+FLAT_READINGS = 3
 FLAT_TOLERANCE = 0.05
 
 
@@ -108,8 +111,10 @@ def compete(guest: Guest) -> None:
     guest.load_each(cluster, workload.tenants, clients=CLIENTS_PER_TENANT)
     seconds: list[float] = []
     remote: list[float] = []
-    while time.monotonic() - started < RUN_SECONDS:
-        reading = oracle.read()
+    backends = oracle.backends()
+    for due in range(READING_PERIOD_SECONDS, RUN_SECONDS + 1, READING_PERIOD_SECONDS):
+        time.sleep(max(0, started + due - WATCH_SECONDS - time.monotonic()))
+        reading = oracle.read(WATCH_SECONDS, backends)
         print(reading)
         seconds.append(round(time.monotonic() - started, 1))
         remote.append(round(reading.remote, 4))

@@ -19,6 +19,14 @@ from guest.segment import Segment
 _BUFFER_BYTES = 8192
 # Both halves of a buffer: one probe a buffer would see only every other interleaved page.
 _PROBE_OFFSETS = (2048, 6144)
+# A look at every small page keeps the oracle runnable for seconds, which makes the scheduler move
+# backends and spoils the kernel's own balancing. So each look takes every fourth stripe, in
+# rotation. A stripe is what one page fault maps.
+_STRIPE_PAGES, _STRIPE_ROTATION = 16, 4
+
+Backends = dict[Tenant, list[int]]
+# For each tenant, how many halves of its buffers each page of the segment holds.
+BufferPages = dict[Tenant, Counter[int]]
 
 
 @dataclass(frozen=True)
@@ -79,20 +87,26 @@ class Oracle:
         self.segment = Segment.of(cluster.postmaster_pid())
         self._cluster, self._tenants, self._evicting = cluster, tenants, evicting
         self._relations = {tenant: self._find_relations(tenant) for tenant in tenants}
-        self._settled_pages: dict[Tenant, Counter[int]] | None = None
+        self._settled_samples: list[BufferPages] | None = None
+        self._looks = 0
         # PostgreSQL 15, which the guest has, starts its buffers right at this offset.
         allocation = "SELECT off FROM pg_shmem_allocations WHERE name = 'Buffer Blocks'"
         self._blocks_offset = int(cluster.sql(allocation)[0][0])
 
-    def read(self, seconds: float = 4) -> Reading:
+    def backends(self) -> Backends:
+        with self._cluster.connect() as session:
+            return {tenant: client_backends(session, tenant) for tenant in self._tenants}
+
+    def read(self, seconds: float = 4, backends: Backends | None = None) -> Reading:
         """Watches the backends for `seconds`, then looks where the buffers are."""
-        ticks, use = self.watch_backends(seconds)
+        ticks, use = self.watch_backends(seconds, backends)
         return Reading(self.buffer_nodes(), ticks, use.node_busy, use.waiting)
 
-    def watch_backends(self, seconds: float) -> tuple[dict[Tenant, Counter[int]], cpu.CpuUse]:
-        """The quick half of a reading: each tenant's clock ticks by node, and the CPUs' use."""
-        with self._cluster.connect() as session:
-            backends = {tenant: client_backends(session, tenant) for tenant in self._tenants}
+    def watch_backends(
+        self, seconds: float, backends: Backends | None = None
+    ) -> tuple[dict[Tenant, Counter[int]], cpu.CpuUse]:
+        """Half of a reading: each tenant's clock ticks by node, and the CPUs' use."""
+        backends = backends or self.backends()
         use = cpu.watch([pid for pids in backends.values() for pid in pids], seconds)
         ticks: dict[Tenant, Counter[int]] = {
             tenant: sum((use.ticks[pid] for pid in pids), Counter())
@@ -102,8 +116,10 @@ class Oracle:
         return ticks, use
 
     def buffer_nodes(self) -> dict[Tenant, Counter[int]]:
-        """For each tenant, how many halves of its buffers each node holds."""
-        pages = self._settled_pages or self._buffer_pages()
+        """For each tenant, how many halves of its sampled buffers each node holds."""
+        samples = self._settled_samples or self._find_samples()
+        pages = samples[self._looks % len(samples)]
+        self._looks += 1
         nodes = self.segment.page_nodes(set[int]().union(*pages.values()))
         found: dict[Tenant, Counter[int]] = {tenant: Counter() for tenant in pages}
         for tenant, halves_by_page in pages.items():
@@ -123,14 +139,15 @@ class Oracle:
         )
         return {(database, file) for database, file, _ in rows}, sum(int(row[2]) for row in rows)
 
-    def _buffer_pages(self) -> dict[Tenant, Counter[int]]:
-        """For each tenant, how many halves of its buffers each page of the segment holds."""
+    def _find_samples(self) -> list[BufferPages]:
+        """The tenants' pages, dealt into the samples that successive looks take."""
         rows = self._cluster.sql(
             "SELECT reldatabase, relfilenode, json_agg(bufferid - 1) FROM pg_buffercache"
             " WHERE relforknumber = 0 GROUP BY 1, 2",
             database="oracle",
         )
-        pages: dict[Tenant, Counter[int]] = {}
+        rotation = 1 if self.segment.huge else _STRIPE_ROTATION
+        samples: list[BufferPages] = [{} for _ in range(rotation)]
         fully_loaded = True
         for tenant, (files, blocks) in self._relations.items():
             buffers = [
@@ -140,11 +157,13 @@ class Oracle:
                 for buffer in json.loads(encoded)
             ]
             fully_loaded &= len(buffers) >= blocks
-            pages[tenant] = Counter(
+            pages = [
                 (self._blocks_offset + buffer * _BUFFER_BYTES + probe) // self.segment.page_bytes
                 for buffer in buffers
                 for probe in _PROBE_OFFSETS
-            )
+            ]
+            for turn, sample in enumerate(samples):
+                sample[tenant] = Counter(p for p in pages if p // _STRIPE_PAGES % rotation == turn)
         if fully_loaded and not self._evicting:
-            self._settled_pages = pages
-        return pages
+            self._settled_samples = samples
+        return samples
