@@ -1,0 +1,61 @@
+# Every path here is relative, so the checkout may be anywhere.
+
+NODES ?= 1
+APPLY ?= 0
+KERNEL ?= both
+SCENARIOS ?= all
+BENCH ?=
+
+# The lab and the demo look for the binaries here.
+export CARGO_TARGET_DIR := target
+
+.PHONY: help build demo test lab bench lint deb
+.NOTPARALLEL:
+
+help:
+	@echo 'make demo          run pgbench on a private cluster under numasteer; the host is not tuned'
+	@echo 'make demo APPLY=1  the same with the host plan applied, and rolled back afterwards'
+	@echo 'make demo NODES=2  the same in a QEMU guest with 2 (or 4) NUMA nodes'
+	@echo 'make build         build numasteerd and numasteerctl in target/release'
+	@echo 'make test          run the Rust tests, and the main scenarios in the guest'
+	@echo 'make lab           run every scenario on both kernels (SCENARIOS=..., KERNEL=6.12|6.1)'
+	@echo 'make bench         run the peer benchmark into docs/benchmarks (BENCH=--fresh for all of it)'
+	@echo 'make lint          run rustfmt, clippy, shellcheck, ruff and mypy'
+	@echo 'make deb           build the Debian package in target/debian'
+	@echo 'Each installs the Debian packages that it lacks, through sudo unless you are root.'
+
+build:
+	@scripts/install-packages build
+	cargo build --release --locked --workspace
+
+demo: build
+ifeq ($(NODES),1)
+	@scripts/install-packages engine
+	@scripts/demo $(if $(filter 1,$(APPLY)),--apply)
+else
+	@scripts/install-packages lab
+	@lab/run --nodes '$(NODES)' --script scripts/demo-in-guest
+endif
+
+test: build
+	@scripts/install-packages engine pooler lab
+	scripts/with-postgresql-18 cargo test --workspace --locked
+	lab/run ci
+
+lab: deb
+	@scripts/install-packages lab
+	lab/run --kernel '$(KERNEL)' --deb "$$(ls -t target/debian/*.deb | head -n 1)" $(SCENARIOS)
+
+bench: build
+	@scripts/install-packages lab
+	lab/bench $(BENCH)
+
+lint:
+	@scripts/install-packages build lint
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	scripts/lint
+
+deb: build
+	@scripts/install-packages deb
+	units/build-deb
