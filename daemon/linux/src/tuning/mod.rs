@@ -1,12 +1,25 @@
 //! Reads the host, and tunes it as a policy says.
 
+mod apply;
+mod disks;
 mod facts;
+mod files;
+mod host;
+pub mod hugetlb_limit;
 mod hwloc;
+mod journal;
+pub mod latency;
+mod mounts;
 mod names;
 pub mod policy_files;
+mod pool;
+mod probe;
+mod rollback;
 mod root;
+mod survey;
 pub mod topology;
 
+pub use host::Host;
 pub use root::Root;
 
 use numasteer_model::policy::PolicyError;
@@ -16,6 +29,12 @@ use numasteer_model::policy::PolicyError;
 pub enum TuningError {
     #[error(transparent)]
     BadPolicy(#[from] PolicyError),
+    /// The host cannot take the policy now; nothing was changed.
+    #[error("refused, and nothing was changed: {0}")]
+    Refused(String),
+    /// A write failed; the message says whether the earlier ones were undone.
+    #[error("{0}")]
+    Failed(String),
     #[error(transparent)]
     System(#[from] crate::Error),
 }

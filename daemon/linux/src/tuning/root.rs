@@ -60,7 +60,6 @@ impl Root {
     }
 
     /// Writes to a file that exists, and that is in `sys/` or `proc/` once links are followed.
-    #[allow(dead_code)]
     pub(crate) fn write(&self, file: &str, value: &str) -> Result<()> {
         let path = self.path(file);
         let write = || {

@@ -146,7 +146,13 @@ pub const SETTINGS: &[Setting] = &[
         key: "sched_min_granularity_ns",
         place: Place::Sysctl("kernel/sched_min_granularity_ns"),
         kind: COUNT,
-        why: "A longer time slice preempts fewer backends while they hold a lock.",
+        why: "A longer time slice preempts fewer backends while they hold a lock. Up to Linux 6.5.",
+    },
+    Setting {
+        key: "sched_base_slice_ns",
+        place: Place::Sysctl("kernel/sched_base_slice_ns"),
+        kind: COUNT,
+        why: "A longer time slice preempts fewer backends while they hold a lock. From Linux 6.6.",
     },
     Setting {
         key: "sched_wakeup_granularity_ns",

@@ -1,9 +1,16 @@
 //! Host tuning: which settings there are, and what to do about them.
 
 pub mod catalog;
+pub mod drift;
+pub mod hugepages;
+pub mod journal;
+pub mod knob;
+pub mod memory;
+pub mod report;
 pub mod sysctls;
 mod target;
 pub mod value;
 
+pub use report::{ApplyReport, Plan, RollbackReport, Verification};
 pub use target::Target;
 pub use value::Wanted;

@@ -27,19 +27,19 @@ const KNOWN: &str = "
     vm/page_lock_unfairness vm/panic_on_oom vm/stat_interval vm/user_reserve_kbytes
     vm/vfs_cache_pressure vm/watermark_boost_factor vm/watermark_scale_factor";
 
-/// Where scheduler knobs went in Linux 5.13, under /sys/kernel/debug/sched; 6.6 renamed one.
-const MOVED: &[(&str, &[&str])] = &[
-    ("kernel/sched_migration_cost_ns", &["migration_cost_ns"]),
-    ("kernel/sched_min_granularity_ns", &["min_granularity_ns", "base_slice_ns"]),
-    ("kernel/sched_base_slice_ns", &["base_slice_ns"]),
-    ("kernel/sched_wakeup_granularity_ns", &["wakeup_granularity_ns"]),
-    ("kernel/sched_latency_ns", &["latency_ns"]),
-    ("kernel/sched_nr_migrate", &["nr_migrate"]),
-    ("kernel/sched_tunable_scaling", &["tunable_scaling"]),
-    ("kernel/numa_balancing_scan_delay_ms", &["numa_balancing/scan_delay_ms"]),
-    ("kernel/numa_balancing_scan_period_min_ms", &["numa_balancing/scan_period_min_ms"]),
-    ("kernel/numa_balancing_scan_period_max_ms", &["numa_balancing/scan_period_max_ms"]),
-    ("kernel/numa_balancing_scan_size_mb", &["numa_balancing/scan_size_mb"]),
+/// Where scheduler knobs went in Linux 5.13, under /sys/kernel/debug/sched.
+const MOVED: &[(&str, &str)] = &[
+    ("kernel/sched_migration_cost_ns", "migration_cost_ns"),
+    ("kernel/sched_min_granularity_ns", "min_granularity_ns"),
+    ("kernel/sched_base_slice_ns", "base_slice_ns"),
+    ("kernel/sched_wakeup_granularity_ns", "wakeup_granularity_ns"),
+    ("kernel/sched_latency_ns", "latency_ns"),
+    ("kernel/sched_nr_migrate", "nr_migrate"),
+    ("kernel/sched_tunable_scaling", "tunable_scaling"),
+    ("kernel/numa_balancing_scan_delay_ms", "numa_balancing/scan_delay_ms"),
+    ("kernel/numa_balancing_scan_period_min_ms", "numa_balancing/scan_period_min_ms"),
+    ("kernel/numa_balancing_scan_period_max_ms", "numa_balancing/scan_period_max_ms"),
+    ("kernel/numa_balancing_scan_size_mb", "numa_balancing/scan_size_mb"),
 ];
 
 const TWINS: [(&str, &str); 3] = [
@@ -69,7 +69,7 @@ pub fn known() -> impl Iterator<Item = Target> {
 pub(super) fn is_known(path: &str) -> bool {
     let general = for_all_interfaces(path);
     let path = general.as_deref().unwrap_or(path);
-    KNOWN.split_whitespace().any(|known| known == path) || !in_debugfs(path).is_empty()
+    KNOWN.split_whitespace().any(|known| known == path) || in_debugfs(path).is_some()
 }
 
 /// For a sysctl of one network interface, which may come and go, the one that is always there.
@@ -80,9 +80,9 @@ pub fn for_all_interfaces(path: &str) -> Option<String> {
     }
 }
 
-/// The names that the knob may have under /sys/kernel/debug/sched.
-pub fn in_debugfs(path: &str) -> &'static [&'static str] {
-    MOVED.iter().find(|(old, _)| *old == path).map_or(&[], |(_, names)| names)
+/// The knob's name under /sys/kernel/debug/sched.
+pub fn in_debugfs(path: &str) -> Option<&'static str> {
+    MOVED.iter().find(|(old, _)| *old == path).map(|(_, name)| *name)
 }
 
 /// Of such a pair the kernel uses the one written last, and shows 0 for the other.

@@ -1,0 +1,118 @@
+//! Puts back what the journal records, newest first.
+
+use std::io::ErrorKind;
+
+use numasteer_model::host::hugepages::{self, total};
+use numasteer_model::host::journal::{Entry, PageCounts, PoolEntry};
+use numasteer_model::host::report::{RollbackReport, Undone};
+
+use super::journal::{Locked, STALE};
+use super::survey::shown;
+use super::{Root, files, pool};
+use crate::Result;
+
+const CHANGED_SINCE: &str = "something else changed it after numasteer did";
+
+enum Outcome {
+    AlreadyOriginal,
+    Restored(Undone),
+    LeftAlone(Undone),
+    Failed(Undone),
+}
+
+pub(super) fn run(root: &Root, mut locked: Locked) -> Result<RollbackReport> {
+    let mut report = RollbackReport::default();
+    report.notes.extend(locked.was_stale.then(|| STALE.into()));
+    // A pool may be part way back when we are killed, and must still count as ours then.
+    for entry in &mut locked.journal.pools {
+        entry.pending = entry.accounts_for(total(&pool::read(root, entry.page_size).pages));
+    }
+    // A full disk must not stop a rollback.
+    let _ = locked.save();
+    let journal = &mut locked.journal;
+    journal.pools.retain(|entry| note(&mut report, restore_pool(root, entry)));
+    // Some settings give way only after another has: an energy preference after its governor.
+    let mut first_try = RollbackReport::default();
+    journal.settings.reverse();
+    journal.settings.retain(|entry| note(&mut first_try, restore(root, entry, false)));
+    report.restored.extend(first_try.restored);
+    report.left_alone.extend(first_try.left_alone);
+    journal.settings.retain(|entry| note(&mut report, restore(root, entry, true)));
+    journal.settings.reverse();
+    journal.immovable.clear();
+    locked.save()?;
+    Ok(report)
+}
+
+/// Whether the entry stays in the journal.
+fn note(report: &mut RollbackReport, outcome: Outcome) -> bool {
+    let stays = matches!(outcome, Outcome::Failed(_));
+    match outcome {
+        Outcome::AlreadyOriginal => {}
+        Outcome::Restored(row) => report.restored.push(row),
+        Outcome::LeftAlone(row) => report.left_alone.push(row),
+        Outcome::Failed(row) => report.failed.push(row),
+    }
+    stays
+}
+
+fn restore(root: &Root, entry: &Entry, is_last_try: bool) -> Outcome {
+    let found = files::state(root, &entry.written.path);
+    let row = |note: Option<String>| Undone {
+        key: entry.key.clone(),
+        found: found.as_ref().ok().map(|found| shown(entry, found)),
+        original: shown(entry, &entry.original),
+        note,
+    };
+    let failed = |error: &crate::Error| {
+        let why = files::missing_permission(root, &entry.original.path, error);
+        Outcome::Failed(row(why.or_else(|| Some(error.to_string()))))
+    };
+    match &found {
+        Ok(found) if found.is(&entry.original) => Outcome::AlreadyOriginal,
+        Ok(found) if !entry.accounts_for(found) => {
+            Outcome::LeftAlone(row(Some(CHANGED_SINCE.into())))
+        }
+        Ok(_) => match files::put(root, &entry.original) {
+            Ok(()) => Outcome::Restored(row(None)),
+            Err(error) => failed(&error),
+        },
+        // An unmounted debugfs hides its knobs, but they keep their values.
+        Err(error)
+            if error.kind() == ErrorKind::NotFound
+                && is_last_try
+                && !entry.written.path.starts_with(files::DEBUGFS) =>
+        {
+            Outcome::LeftAlone(row(Some("it no longer exists".into())))
+        }
+        Err(error) => failed(error),
+    }
+}
+
+fn restore_pool(root: &Root, entry: &PoolEntry) -> Outcome {
+    let found = pool::read(root, entry.page_size).pages;
+    let by_node = |counts: &PageCounts| {
+        counts.iter().map(|(node, pages)| format!("N{node}={pages}")).collect::<Vec<_>>().join(" ")
+    };
+    let row = |note: Option<String>| Undone {
+        key: hugepages::key(entry.page_size),
+        found: Some(by_node(&found)),
+        original: by_node(&entry.original),
+        note,
+    };
+    if found == entry.original {
+        return Outcome::AlreadyOriginal;
+    } else if !entry.pending {
+        return Outcome::LeftAlone(row(Some(CHANGED_SINCE.into())));
+    }
+    if let Err(error) = pool::resize(root, entry.page_size, &entry.original) {
+        return Outcome::Failed(row(Some(error.to_string())));
+    }
+    let in_use = pool::read(root, entry.page_size).surplus;
+    Outcome::Restored(row((in_use > 0).then(|| {
+        format!(
+            "{in_use} pages are in use, and go back to the kernel when their server stops; \
+             with huge_pages=on it cannot then start again"
+        )
+    })))
+}
