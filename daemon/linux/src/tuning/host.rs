@@ -12,6 +12,7 @@ use numasteer_model::status::EngineNeeds;
 
 use super::apply::{Apply, conclude};
 use super::journal::Store;
+use super::rivals::Rivals;
 use super::survey::Survey;
 use super::{Root, TuningError, files, pool, rollback};
 
@@ -33,7 +34,13 @@ impl Host {
         let survey = Survey::take(&self.root, policy, needs, &self.store.peek())?;
         let settings = survey.knobs.iter().map(Knob::row);
         let rows = survey.dropped_rows().into_iter().chain(settings).chain(survey.pool_rows());
+        let rivals = Rivals::find(&self.root);
+        let rows = rows.map(|row| rivals.named_in(row));
         let mut plan = Plan::new(policy, &survey.layout, rows.collect());
+        if let Some(numad) = rivals.programs.get("numad") {
+            plan.warnings
+                .push(format!("{numad}: it moves the same processes and pages; turn it off"));
+        }
         plan.hugepages = survey.resize().map(|resize| resize.summary());
         plan.refusals = survey.refusals;
         Ok(plan)
@@ -63,8 +70,9 @@ impl Host {
     ) -> Result<Verification, TuningError> {
         let journal = self.store.peek();
         let survey = Survey::take(&self.root, policy, needs, &journal)?;
+        let rivals = Rivals::find(&self.root);
         let setting = |knob: &Knob| {
-            let mut row = knob.row();
+            let mut row = rivals.named_in(knob.row());
             let verdict = row.verdict();
             if verdict == Verdict::Differs
                 && journal.entry(&knob.path).is_some_and(|entry| {
@@ -83,7 +91,7 @@ impl Host {
             Verdict::Differs if has_only_moved => row
                 .because(Effect::Unchanged, "pages have moved between nodes; the total is right")
                 .checked(Verdict::Ok),
-            verdict => row.checked(verdict),
+            verdict => rivals.named_in(row).checked(verdict),
         };
         let rows = survey.knobs.iter().map(setting).chain(survey.pool_rows().into_iter().map(pool));
         Ok(Verification::new(rows.collect()))

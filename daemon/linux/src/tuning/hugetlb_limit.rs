@@ -18,7 +18,7 @@ pub fn check(root: &Root, segment_bytes: Bytes, page_size: impl Into<Option<Byte
     let needed = Bytes(segment_bytes.0.next_multiple_of(page_size.0.max(1)));
     let files =
         [("max", "current"), ("rsvd.max", "rsvd.current"), ("limit_in_bytes", "usage_in_bytes")];
-    for group in own_cgroups(root) {
+    for group in own_cgroups(root, "hugetlb") {
         for (limit_file, usage_file) in files {
             let path = |file| format!("{}/hugetlb.{page_size}.{file}", group.display());
             let Some(limit) = root.parse(&path(limit_file)).map(Bytes) else { continue };
@@ -38,22 +38,22 @@ pub fn check(root: &Root, segment_bytes: Bytes, page_size: impl Into<Option<Byte
     Ok(())
 }
 
-/// The directories of our cgroup and those above it, in each hierarchy that can limit huge pages.
-fn own_cgroups(root: &Root) -> Vec<PathBuf> {
+/// The directories of our cgroup and those above it, in each hierarchy that may have `controller`.
+pub(super) fn own_cgroups(root: &Root, controller: &str) -> Vec<PathBuf> {
     let mounts = mounts::read(root);
-    let has_hugetlb = |list: &str| list.split(',').any(|name| name == "hugetlb");
+    let is_listed = |list: &str| list.split(',').any(|name| name == controller);
     let directories = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
         let (usual, fits): (_, &dyn Fn(&&Mount) -> bool) = match controllers {
-            "" => ("/sys/fs/cgroup", &|mount| mount.kind == "cgroup2"),
-            _ if has_hugetlb(controllers) => ("/sys/fs/cgroup/hugetlb", &|mount| {
-                mount.kind == "cgroup" && has_hugetlb(&mount.options)
+            "" => ("/sys/fs/cgroup".into(), &|mount| mount.kind == "cgroup2"),
+            _ if is_listed(controllers) => (format!("/sys/fs/cgroup/{controller}"), &|mount| {
+                mount.kind == "cgroup" && is_listed(&mount.options)
             }),
             _ => return None,
         };
         let (top, subtree) = match mounts.iter().rfind(fits) {
             Some(mount) => (mount.point.as_path(), mount.subtree.as_path()),
-            None => (Path::new(usual), Path::new("/")),
+            None => (Path::new(&usual), Path::new("/")),
         };
         let inside = Path::new(group).strip_prefix(subtree).unwrap_or(Path::new(""));
         Some(inside.ancestors().map(|dir| top.join(dir).components().collect()).collect::<Vec<_>>())

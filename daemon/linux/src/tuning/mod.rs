@@ -2,6 +2,7 @@
 
 mod apply;
 mod disks;
+pub mod evidence;
 mod facts;
 mod files;
 mod host;
@@ -14,10 +15,13 @@ mod names;
 pub mod policy_files;
 mod pool;
 mod probe;
+mod rivals;
 mod rollback;
 mod root;
+pub mod snapshot;
 mod survey;
 pub mod topology;
+pub mod tuned;
 
 pub use host::Host;
 pub use root::Root;

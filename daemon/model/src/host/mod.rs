@@ -1,6 +1,7 @@
 //! Host tuning: which settings there are, and what to do about them.
 
 pub mod catalog;
+pub mod doctor;
 pub mod drift;
 pub mod hugepages;
 pub mod journal;
@@ -9,6 +10,7 @@ pub mod memory;
 pub mod report;
 pub mod sysctls;
 mod target;
+pub mod tuned;
 pub mod value;
 
 pub use report::{ApplyReport, Plan, RollbackReport, Verification};

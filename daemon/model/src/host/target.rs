@@ -18,16 +18,22 @@ pub enum Target {
 }
 
 impl Target {
-    /// As for sysctl(8): if the first separator is a dot, dots and slashes swap roles.
     pub fn sysctl(name: &str) -> Result<Self, String> {
+        match Self::sysctl_pattern(name) {
+            Self::Sysctl(path) if is_confined(&path) && !path.contains('*') => {
+                Ok(Self::Sysctl(path))
+            }
+            _ => Err(format!("`{name}` is not the name of a sysctl")),
+        }
+    }
+
+    /// Unchecked, and only for comparing. As for sysctl(8): if the first separator is a dot,
+    /// dots and slashes swap roles.
+    pub fn sysctl_pattern(name: &str) -> Self {
         let name = name.trim();
         let name = name.strip_prefix("/proc/sys/").unwrap_or(name);
         let dotted = name.chars().find(|c| matches!(c, '.' | '/')) == Some('.');
-        let path = if dotted { swap_separators(name) } else { name.into() };
-        if !is_confined(&path) || path.contains('*') {
-            return Err(format!("`{name}` is not the name of a sysctl"));
-        }
-        Ok(Self::Sysctl(path))
+        Self::Sysctl(if dotted { swap_separators(name) } else { name.into() })
     }
 
     pub fn sysfs(path: &str) -> Result<Self, String> {

@@ -1,0 +1,68 @@
+//! `plan`
+
+use anyhow::Result;
+use numasteer_model::host::Plan;
+use numasteer_model::host::report::Effect;
+use numasteer_model::policy::Strategy;
+
+use super::Session;
+use super::render::{self, NotedTable, wrapped};
+use super::session::failure;
+use crate::output;
+
+/// Whether an apply would go ahead.
+pub fn run(session: &Session, source: &str) -> Result<bool> {
+    let policy = session.load(source)?.policy;
+    let plan = session.host.plan(&policy, &session.needs(&policy)?).map_err(failure)?;
+    output::show(session.options, &plan, text)?;
+    Ok(plan.refusals.is_empty())
+}
+
+fn text(plan: &Plan) -> String {
+    let rows = [&plan.changes, &plan.unchanged, &plan.unsupported]
+        .map(|rows| render::folded(rows))
+        .concat();
+    let mut table = NotedTable::new(["KEY", "CURRENT", "WANTED", "EFFECT"]);
+    for (index, row) in rows.iter().enumerate() {
+        let is_repeated = rows.get(index + 1).is_some_and(|next| {
+            next.why == row.why && next.key.contains('[') && next.effect == row.effect
+        });
+        let why = (!is_repeated && row.effect != Effect::Unsupported).then(|| row.why.clone());
+        let cells =
+            [&row.key, render::or_dash(&row.current), &row.wanted, render::effect(row.effect)];
+        table
+            .row(cells, why.into_iter().chain(row.note.clone()).chain(render::owners(&row.owners)));
+    }
+    let counts = match [&plan.changes, &plan.unchanged, &plan.unsupported].map(Vec::len) {
+        [0, 0, 0] => "the policy sets nothing".into(),
+        [changes, same, lacking] => {
+            format!("{changes} to change, {same} unchanged, {lacking} unsupported")
+        }
+    };
+    table.render()
+        + &wrapped("Host:       ", &counts)
+        + &huge_pages(plan)
+        + &layout(plan)
+        + &render::each("Warning:    ", &plan.warnings)
+        + &render::each("Refused:    ", &plan.refusals)
+}
+
+fn huge_pages(plan: &Plan) -> String {
+    let Some(pool) = &plan.hugepages else { return String::new() };
+    let size = format!("{} in {} pages", pool.total_bytes.human(), pool.page_size_bytes);
+    let restart = pool.restart.as_ref().map(|restart| format!(". {restart}")).unwrap_or_default();
+    wrapped("Huge pages: ", &(size + &restart))
+}
+
+fn layout(Plan { pools, placement, .. }: &Plan) -> String {
+    let pool = |(node, cpus)| match pools.memory_node.get(node).filter(|memory| *memory != node) {
+        Some(memory) => format!("node {node} (CPUs {cpus}; memory of node {memory})"),
+        None => format!("node {node} (CPUs {cpus})"),
+    };
+    let pools: Vec<String> = pools.cpus.iter().map(pool).collect();
+    let placement = match placement.strategy {
+        Strategy::Off => "off".into(),
+        strategy => format!("{strategy:?}, on nodes {}", placement.nodes).to_lowercase(),
+    };
+    wrapped("Pools:      ", &pools.join(", ")) + &wrapped("Placement:  ", &placement)
+}

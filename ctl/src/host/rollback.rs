@@ -1,0 +1,50 @@
+//! `rollback`
+
+use anyhow::Result;
+use numasteer_model::host::RollbackReport;
+use numasteer_model::protocol::Request;
+
+use super::Session;
+use super::render::{self, NotedTable};
+use super::session::failure;
+use crate::live::client;
+use crate::output;
+
+/// Whether nothing is left to restore.
+pub fn run(session: &Session) -> Result<bool> {
+    session.refuse_archive()?;
+    let by_daemon = match session.root.is_live() {
+        true => client::call_if_running(&session.options.socket, &Request::Rollback)?,
+        false => None,
+    };
+    let report = by_daemon.map_or_else(|| session.host.rollback().map_err(failure), Ok)?;
+    output::show(session.options, &report, text)?;
+    Ok(report.is_complete())
+}
+
+fn text(report: &RollbackReport) -> String {
+    let mut table = NotedTable::new(["KEY", "FOUND", "ORIGINAL", "RESULT"]);
+    let groups = [
+        (&report.restored, "restored"),
+        (&report.left_alone, "left alone"),
+        (&report.failed, "FAILED"),
+    ];
+    for (rows, result) in groups {
+        for row in rows {
+            table.row(
+                [&row.key, render::or_dash(&row.found), &row.original, result],
+                row.note.clone(),
+            );
+        }
+    }
+    let summary = match groups.map(|(rows, _)| rows.len()) {
+        [0, 0, 0] => "Nothing to roll back.".into(),
+        [restored, left, 0] => format!("{restored} restored, {left} left alone."),
+        [restored, left, failed] => {
+            format!(
+                "{restored} restored, {left} left alone, {failed} failed; those stay on record."
+            )
+        }
+    };
+    format!("{}{summary}\n{}", table.render(), render::each("Note: ", &report.notes))
+}

@@ -1,0 +1,85 @@
+//! `doctor`'s review of a host and its servers: each finding has its evidence and a remedy.
+
+mod host;
+mod server;
+
+pub use host::HostEvidence;
+use serde::Serialize;
+pub use server::{Checkpoints, ServerEvidence};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Review {
+    /// Warnings first.
+    pub findings: Vec<Finding>,
+    /// Checks that found nothing.
+    pub passed: Vec<String>,
+    pub unavailable: Vec<Unavailable>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    /// `host`, or a cluster's data directory.
+    pub subject: String,
+    pub severity: Severity,
+    pub summary: &'static str,
+    pub evidence: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Warning,
+    /// It costs on some loads only.
+    Advice,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Unavailable {
+    pub check: &'static str,
+    pub subject: String,
+    pub reason: String,
+}
+
+enum Outcome {
+    Passed,
+    Found { severity: Severity, summary: &'static str, evidence: String, remedy: String },
+    Unavailable(String),
+}
+
+impl Severity {
+    fn found(self, summary: &'static str, evidence: String, remedy: impl Into<String>) -> Outcome {
+        Outcome::Found { severity: self, summary, evidence, remedy: remedy.into() }
+    }
+}
+
+impl Review {
+    pub fn of(host: &HostEvidence, servers: &[ServerEvidence]) -> Self {
+        let mut review = Self::default();
+        for (check, judge) in host::CHECKS {
+            review.add(check, "host", judge(host));
+        }
+        for server in servers {
+            for (check, judge) in server::CHECKS {
+                review.add(check, &server.name, judge(server, host));
+            }
+        }
+        review.findings.sort_by_key(|finding| finding.severity);
+        review
+    }
+
+    fn add(&mut self, check: &'static str, subject: &str, outcome: Outcome) {
+        let subject = subject.to_string();
+        match outcome {
+            Outcome::Passed if subject == "host" => self.passed.push(check.into()),
+            Outcome::Passed => self.passed.push(format!("{check} ({subject})")),
+            Outcome::Found { severity, summary, evidence, remedy } => {
+                self.findings.push(Finding { check, subject, severity, summary, evidence, remedy });
+            }
+            Outcome::Unavailable(reason) => {
+                self.unavailable.push(Unavailable { check, subject, reason })
+            }
+        }
+    }
+}
