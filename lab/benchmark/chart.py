@@ -7,9 +7,8 @@ from benchmark.summary import Panel
 from guest.contest import CONTENDERS, RUN_SECONDS
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = dict(
-    zip(CONTENDERS, ("#999999", "#e69f00", "#56b4e9", "#cc79a7", "#00694c"), strict=True)
-)
+_PALETTE = ("#999999", "#e69f00", "#d55e00", "#56b4e9", "#cc79a7", "#009e73")
+_COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
 _COLUMNS = 2
 _PLOT_WIDTH, _PLOT_HEIGHT = 380, 240
 _LEFT, _TOP, _RIGHT, _BOTTOM = 60, 36, 20, 50
@@ -49,12 +48,12 @@ def _text(x: float, y: float, content: str, anchor: str = "middle", attributes: 
 
 
 def _legend(contenders: Sequence[str]) -> Iterator[str]:
-    x = _LEFT
+    x = 12
     for name in contenders:
         title = CONTENDERS[name].title
         yield f'<path d="M{x} 18h20" stroke="{_COLOURS[name]}" stroke-width="3"/>'
         yield _text(x + 26, 22, title, "start")
-        x += 46 + 7 * len(title)
+        x += 40 + 6 * len(title)
 
 
 def _axes(panel: Panel) -> Iterator[str]:

@@ -24,7 +24,8 @@ def main() -> int:
     options.output.mkdir(parents=True, exist_ok=True)
     path = options.output / "results.json"
     kernels = KERNELS if options.kernel == "both" else [options.kernel]
-    cells = list(product(kernels, options.workload or WORKLOADS, options.contender or CONTENDERS))
+    chosen = product(kernels, options.workload or WORKLOADS, options.contender or CONTENDERS)
+    cells = [cell for cell in chosen if CONTENDERS[cell[2]].enters(WORKLOADS[cell[1]])]
 
     runs = results.load(path)
     if options.fresh and not options.report:

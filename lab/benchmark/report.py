@@ -8,7 +8,6 @@ from statistics import median
 from benchmark import chart
 from benchmark.results import Run
 from benchmark.summary import (
-    FINAL_SECONDS,
     SETTLED_BAND,
     SMOOTHING_READINGS,
     Panel,
@@ -49,8 +48,9 @@ read-only pgbench clients on each database. A run with a failed transaction is n
 - Contenders that can move things run for {run_seconds} s. First touch and `numactl` move nothing,
   so they stop once the mean of {flat_readings} readings is within {flat_tolerance} of the
   {flat_readings} before.
-- The oracle watches for {watch} s in every {period}. Watching all the time makes the scheduler move
-  backends, which would handicap the kernel's balancing.
+- The oracle watches for {watch} s in every {period}. Its own CPU use can make the scheduler move
+  backends, which would handicap the kernel's balancing. So on small pages that also runs
+  "unwatched", with no reading before the last {final_seconds} s.
 - **Remote share** is the mean of the oracle's readings over a run's last {final_seconds} s.
 - **Time to settle** runs from the start of the load until the mean of {smoothing} successive
   readings stays within {band} of that final share, however high it is.
@@ -88,7 +88,7 @@ def write_report(runs: Sequence[Run], directory: Path) -> None:
         period=contest.READING_PERIOD_SECONDS,
         flat_readings=contest.FLAT_READINGS,
         flat_tolerance=contest.FLAT_TOLERANCE,
-        final_seconds=FINAL_SECONDS,
+        final_seconds=contest.FINAL_SECONDS,
         smoothing=SMOOTHING_READINGS,
         band=SETTLED_BAND,
         hosts="; ".join(sorted({run.host for run in runs})),
@@ -108,16 +108,24 @@ def _table(panel: Panel) -> str:
     ]
     for name, runs in panel.runs.items():
         contender = contest.CONTENDERS[name]
-        settling = (math.inf if (at := seconds_to_settle(run)) is None else at for run in runs)
         cells = [
             contender.title,
             str(len(runs)),
             _median_and_range(map(final_remote, runs), "{:.2f}".format),
-            _median_and_range(settling, _seconds) if contender.moves_things else "moves nothing",
+            _settling(contender, runs),
             _median_and_range((run.moved_bytes / 2**20 for run in runs), "{:.0f}".format),
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def _settling(contender: contest.Contender, runs: Sequence[Run]) -> str:
+    if not contender.moves_things:
+        return "moves nothing"
+    if not contender.watched:
+        return "not measured"
+    times = (math.inf if (at := seconds_to_settle(run)) is None else at for run in runs)
+    return _median_and_range(times, _seconds)
 
 
 def _seconds(value: float) -> str:

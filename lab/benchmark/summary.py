@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from benchmark.results import Run
-from guest.contest import CONTENDERS, WORKLOADS
+from guest.contest import CONTENDERS, FINAL_SECONDS, WORKLOADS
 
-FINAL_SECONDS = 30
 SETTLED_BAND = 0.05
 SMOOTHING_READINGS = 3
 

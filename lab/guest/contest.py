@@ -17,8 +17,9 @@ from guest.postgres import BILLING, CRM, SHOP, WIKI, Cluster, Tenant
 from guest.shell import run
 
 RUN_SECONDS = 180
+FINAL_SECONDS = 30
 CLIENTS_PER_TENANT = 4
-# The guest is left alone between readings, because watching it disturbs the kernel's balancing.
+# The guest is left alone between readings, since watching can disturb the kernel's balancing.
 READING_PERIOD_SECONDS = 10
 WATCH_SECONDS = 3
 FLAT_READINGS = 3
@@ -48,6 +49,11 @@ class Contender:
     # Returns a running, preloaded server.
     start: Callable[[Guest, Workload], Cluster]
     moves_things: bool
+    # An unwatched run is read only at its end, as a check on the oracle's own effect.
+    watched: bool = True
+
+    def enters(self, workload: Workload) -> bool:
+        return self.watched or not workload.huge_pages
 
 
 def _peer(
@@ -91,6 +97,9 @@ WORKLOADS = {
 CONTENDERS = {
     "first-touch": Contender("first touch (numa_balancing=0)", _peer(), False),
     "balancing": Contender("numa_balancing=1", _peer(balancing=True), True),
+    "balancing-unwatched": Contender(
+        "numa_balancing=1, unwatched", _peer(balancing=True), True, watched=False
+    ),
     "interleave": Contender(
         "numactl --interleave=all", _peer(prefix=("numactl", "--interleave=all")), False
     ),
@@ -112,7 +121,8 @@ def compete(guest: Guest) -> None:
     seconds: list[float] = []
     remote: list[float] = []
     backends = oracle.backends()
-    for due in range(READING_PERIOD_SECONDS, RUN_SECONDS + 1, READING_PERIOD_SECONDS):
+    first_due = READING_PERIOD_SECONDS if contender.watched else RUN_SECONDS - FINAL_SECONDS
+    for due in range(first_due, RUN_SECONDS + 1, READING_PERIOD_SECONDS):
         time.sleep(max(0, started + due - WATCH_SECONDS - time.monotonic()))
         reading = oracle.read(WATCH_SECONDS, backends)
         print(reading)

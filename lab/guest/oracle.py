@@ -19,9 +19,9 @@ from guest.segment import Segment
 _BUFFER_BYTES = 8192
 # Both halves of a buffer: one probe a buffer would see only every other interleaved page.
 _PROBE_OFFSETS = (2048, 6144)
-# A look at every small page keeps the oracle runnable for seconds, which makes the scheduler move
-# backends and spoils the kernel's own balancing. So each look takes every fourth stripe, in
-# rotation. A stripe is what one page fault maps.
+# A look at every small page keeps the oracle runnable for seconds, which can make the scheduler
+# move backends. So each look takes every fourth stripe, in rotation. A stripe is what one page
+# fault maps.
 _STRIPE_PAGES, _STRIPE_ROTATION = 16, 4
 
 Backends = dict[Tenant, list[int]]

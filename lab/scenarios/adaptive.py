@@ -30,7 +30,7 @@ _INTERLEAVED_REMOTE = 0.5
 _NOISE = 0.03
 _WIDENING_SECONDS = 15
 # A small part of one emulated CPU.
-_LIGHT = ["--rate=80"]
+_LIGHT = ["--rate=40"]
 # One pgbench thread could not keep both nodes' backends fed.
 _SATURATING = ["--jobs=2"]
 
@@ -217,7 +217,8 @@ def dominant_tenant_gets_the_cpus(guest: Guest) -> None:
     guest.load(cluster, BILLING, clients=2, options=[f"--rate={minor_rate:.1f}"]).wait_connected()
 
     def wastes_cpu(reading: Reading) -> bool:
-        return reading.waiting > 0.5 and min(reading.node_busy.values()) < 0.85
+        # With shop held on one node, pgbench keeps the other 80 to 90% busy.
+        return reading.waiting > 0.5 and min(reading.node_busy.values()) < 0.92
 
     # Doing nothing passes at first, so watch for long enough that the daemon acts on two tenants.
     readings: list[Reading] = []
