@@ -6,7 +6,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use numasteer_linux::Context;
-use numasteer_linux::steering::process;
+use numasteer_linux::steering::{load, process};
+use numasteer_linux::tuning::{Root, hugetlb_limit};
 use numasteer_model::Bytes;
 use numasteer_model::policy::Policy;
 
@@ -98,6 +99,7 @@ impl Launch {
         if self.private && !self.data_dir.exists() {
             self.create_cluster()?;
         }
+        self.check_hugetlb_limit()?;
         if let Some(dir) = &self.socket_dir {
             self.account.create_dir(dir, 0o755)?;
         }
@@ -151,11 +153,32 @@ impl Launch {
     }
 
     fn ask_segment_size(&self, arguments: Vec<OsString>) -> Result<Bytes> {
-        let mut server = self.account.command(self.installation.program("postgres"));
-        let megabytes = output_of(server.args(["-C", "shared_memory_size"]).args(arguments))?;
+        let megabytes = self.ask("shared_memory_size", arguments)?;
         (megabytes.parse().map(Bytes::mib)).map_err(|_| {
             Error::Refused(format!("PostgreSQL gave {megabytes:?} as its segment size"))
         })
+    }
+
+    fn ask(&self, setting: &str, arguments: Vec<OsString>) -> Result<String> {
+        let mut server = self.account.command(self.installation.program("postgres"));
+        output_of(server.args(["-C", setting]).args(arguments))
+    }
+
+    /// Only a server that would get huge pages is at risk; `try` with too few takes small ones.
+    fn check_hugetlb_limit(&self) -> Result<()> {
+        let root = Root::live();
+        let page_size = self.settings.get("huge_page_size").and_then(|size| size.parse().ok());
+        if hugetlb_limit::check(&root, Bytes::gib(1 << 20), page_size).is_ok() {
+            return Ok(());
+        }
+        let size = self.segment_size()?;
+        let gets_huge_pages = match self.ask("huge_pages", self.arguments(&self.data_dir))?.as_str()
+        {
+            "off" => false,
+            "try" => load::huge_page_pools()? >= size,
+            _ => true,
+        };
+        Ok(if gets_huge_pages { hugetlb_limit::check(&root, size, page_size) } else { Ok(()) }?)
     }
 
     /// The policy keys in which `server` differs from what would be launched now.
@@ -202,6 +225,17 @@ impl Launch {
 /// Whether numasteer started this server, as opposed to another manager or a person.
 pub fn is_ours(server: &Postmaster) -> bool {
     launch_settings(server).is_some_and(|settings| settings.contains_key(MARK))
+}
+
+/// Whether a server that is gone ended with a clean shutdown, as opposed to dying.
+pub fn was_shut_down(server: &Postmaster) -> bool {
+    let mut control = server.owner.command(server.bin_dir.join("pg_controldata"));
+    let report = output_of(control.env("LC_ALL", "C").arg("-D").arg(&server.data_dir));
+    let state = |line: &str| Some(line.strip_prefix("Database cluster state:")?.trim().to_owned());
+    report
+        .ok()
+        .and_then(|report| report.lines().find_map(state))
+        .is_some_and(|state| state.starts_with("shut down"))
 }
 
 fn launch_settings(server: &Postmaster) -> Option<BTreeMap<String, String>> {

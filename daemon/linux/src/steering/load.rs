@@ -51,6 +51,11 @@ pub fn node_memory(node: NodeId) -> Result<NodeMemory> {
     })
 }
 
+/// The memory set aside as huge pages, of every size.
+pub fn huge_page_pools() -> Result<Bytes> {
+    meminfo_field("/proc/meminfo", "Hugetlb")
+}
+
 pub(super) fn meminfo_field(path: &str, name: &str) -> Result<Bytes> {
     field_in(path, &fs::read_to_string(path).at(path)?, name)
 }

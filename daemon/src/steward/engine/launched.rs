@@ -1,0 +1,271 @@
+//! Launching, adopting, prewarming, restarting and stopping our own server.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use numasteer_linux::durable;
+use numasteer_linux::steering::process::Process;
+use numasteer_model::policy::Policy;
+use numasteer_model::status::EngineState;
+use numasteer_postgres::discover::{Phase, Postmaster};
+use numasteer_postgres::launch::{self, Launch};
+use numasteer_postgres::prewarm;
+use numasteer_postgres::service::Started;
+use serde::{Deserialize, Serialize};
+
+use super::{Sighting, refreshed};
+use crate::steward::board::Board;
+
+const RECORD_VERSION: u32 = 1;
+const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// A server that stays up this long has its earlier failures forgiven.
+const STABLE: Duration = Duration::from_secs(60);
+/// The longest that a start waits for the segment to be spread before data is loaded into it.
+const PREPARING: Duration = Duration::from_secs(10);
+
+/// For the next daemon. It can do without: a launched server is known by its command line.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Record {
+    /// Where it runs, should the policy name another cluster by then.
+    data_dir: Option<PathBuf>,
+    prewarmed: Option<Process>,
+}
+
+enum Life {
+    Down { why: Option<String>, next_try: Instant },
+    Due,
+    Launching(Started),
+    Up(Box<Up>),
+}
+
+struct Up {
+    server: Postmaster,
+    started: Option<Started>,
+    ready_since: Option<Instant>,
+    prewarming: Option<JoinHandle<Vec<String>>>,
+    running: bool,
+    limitations: Vec<String>,
+    /// For the policy that it was worked out under.
+    pending_restart: Option<(Arc<Policy>, Vec<String>)>,
+}
+
+pub struct Launched {
+    board: Arc<Board>,
+    record: Record,
+    life: Life,
+    wanted: bool,
+    failures: u32,
+    restarts: u32,
+}
+
+impl Launched {
+    pub fn new(board: Arc<Board>) -> Self {
+        let loaded = durable::load(&board.state_dir.join("engine.json"), RECORD_VERSION);
+        let record =
+            loaded.inspect_err(|why| log::warn!("{why}")).ok().flatten().unwrap_or_default();
+        Self { board, record, life: Life::Due, wanted: true, failures: 0, restarts: 0 }
+    }
+
+    pub fn want(&mut self, run: bool) {
+        (self.wanted, self.failures) = (run, 0);
+        if matches!(self.life, Life::Down { .. }) {
+            self.life = Life::Due;
+        }
+    }
+
+    pub fn look(&mut self, policy: &Arc<Policy>) -> Sighting {
+        self.life = match std::mem::replace(&mut self.life, Life::Due) {
+            Life::Down { next_try, .. } if self.wanted && Instant::now() >= next_try => Life::Due,
+            Life::Due => self.adopt_or_launch(policy).unwrap_or_else(|why| self.failed(why)),
+            Life::Launching(started) => self.await_lock_file(started),
+            Life::Up(up) => self.tend(up, policy),
+            down => down,
+        };
+        let sighting = match &self.life {
+            Life::Down { why, .. } if !self.wanted => {
+                Sighting { state: EngineState::Stopped, detail: why.clone(), ..Sighting::default() }
+            }
+            Life::Down { why, .. } => {
+                Sighting { state: EngineState::Failed, detail: why.clone(), ..Sighting::default() }
+            }
+            Life::Due | Life::Launching(_) => {
+                Sighting { state: EngineState::Starting, ..Sighting::default() }
+            }
+            Life::Up(up) => up.sighting(self.wanted),
+        };
+        Sighting { restarts: self.restarts, ..sighting }
+    }
+
+    fn adopt_or_launch(&mut self, policy: &Policy) -> Result<Life, String> {
+        let data_dir = launch::data_dir(policy, &self.board.state_dir);
+        let recorded =
+            self.record.data_dir.as_deref().and_then(|dir| Postmaster::of(dir).ok().flatten());
+        let running = match recorded.filter(launch::is_ours) {
+            None => Postmaster::of(&data_dir).map_err(|why| why.to_string())?,
+            ours => ours,
+        };
+        match running {
+            Some(server) if launch::is_ours(&server) => {
+                log::info!("adopted the running engine, process {}", server.pid);
+                Ok(Life::Up(Up::new(server, None)))
+            }
+            _ if !self.wanted => Ok(Life::Down { why: None, next_try: Instant::now() }),
+            Some(server) => Err(format!(
+                "process {} already runs {} and numasteer did not launch it; use engine.mode: attach",
+                server.pid,
+                data_dir.display()
+            )),
+            None => {
+                self.board.engine.with(|view| view.status.state = EngineState::Starting);
+                let launch =
+                    Launch::plan(policy, &self.board.state_dir).map_err(|why| why.to_string())?;
+                self.store(Record { data_dir: Some(data_dir), prewarmed: None });
+                launch.start().map(Life::Launching).map_err(|why| why.to_string())
+            }
+        }
+    }
+
+    fn await_lock_file(&mut self, started: Started) -> Life {
+        let server =
+            self.record.data_dir.as_deref().and_then(|dir| Postmaster::of(dir).ok().flatten());
+        match server.filter(launch::is_ours) {
+            Some(server) => Life::Up(Up::new(server, Some(started))),
+            None if started.is_alive() => Life::Launching(started),
+            None => self.failed(format!("PostgreSQL did not start: {}", started.last_words())),
+        }
+    }
+
+    fn tend(&mut self, mut up: Box<Up>, policy: &Arc<Policy>) -> Life {
+        let Some(server) = refreshed(up.server.clone()) else { return self.ended(&up) };
+        up.server = server;
+        if !self.wanted {
+            // A fast shutdown; asking again changes nothing.
+            if let Err(why) = up.server.process.signal(Signal::SIGINT) {
+                log::warn!("{why}");
+            }
+        } else if up.server.phase == Phase::Ready {
+            let ready_for = up.ready_since.get_or_insert_with(Instant::now).elapsed();
+            if ready_for >= STABLE {
+                self.failures = 0;
+            }
+            if !up.running
+                && (self.board.prepared.get() == Some(up.server.process) || ready_for >= PREPARING)
+            {
+                self.prewarm(&mut up, policy);
+            }
+        }
+        if !up.pending_restart.as_ref().is_some_and(|(under, _)| Arc::ptr_eq(under, policy)) {
+            let keys = match Launch::plan(policy, &self.board.state_dir) {
+                Ok(launch) => launch.pending_restart(&up.server),
+                Err(why) => vec![format!("engine (a restart would fail: {why})")],
+            };
+            up.pending_restart = Some((policy.clone(), keys));
+        }
+        Life::Up(up)
+    }
+
+    fn prewarm(&mut self, up: &mut Up, policy: &Policy) {
+        let process = up.server.process;
+        match up.prewarming.take() {
+            None if policy.engine.prewarm.is_empty() || self.record.prewarmed == Some(process) => {
+                up.running = true
+            }
+            None => {
+                // Only a superuser may define the function, so this is the owner, not `sql_user`.
+                let (endpoint, databases) = (up.server.endpoint(), policy.engine.prewarm.clone());
+                let load = move || prewarm::load(&endpoint, &databases, &|| process.is_alive());
+                up.prewarming = Some(std::thread::spawn(load));
+            }
+            Some(loading) if !loading.is_finished() => up.prewarming = Some(loading),
+            Some(loaded) => {
+                (up.limitations, up.running) = (loaded.join().unwrap_or_default(), true)
+            }
+        }
+        if up.running && self.record.prewarmed != Some(process) {
+            self.store(Record {
+                data_dir: Some(up.server.data_dir.clone()),
+                prewarmed: Some(process),
+            });
+        }
+    }
+
+    fn ended(&mut self, up: &Up) -> Life {
+        let next_try = Instant::now();
+        if !self.wanted {
+            return Life::Down { why: None, next_try };
+        }
+        let last_words = up.started.as_ref().map(Started::last_words).unwrap_or_default();
+        if up.ready_since.is_none() {
+            return self.failed(format!("PostgreSQL did not start: {last_words}"));
+        }
+        // Somebody meant that, be it a person with pg_ctl or systemd at power-off.
+        if launch::was_shut_down(&up.server) {
+            self.wanted = false;
+            return Life::Down {
+                why: Some("it was shut down from outside; `engine start` starts it".into()),
+                next_try,
+            };
+        }
+        self.restarts += 1;
+        self.failed(format!("PostgreSQL died. {last_words}").trim_end().into())
+    }
+
+    fn failed(&mut self, why: String) -> Life {
+        let pause = (BACK_OFF.0 * 2u32.pow(self.failures.min(10))).min(BACK_OFF.1);
+        self.failures += 1;
+        Life::Down { why: Some(why), next_try: Instant::now() + pause }
+    }
+
+    /// A full disk must not keep the database down.
+    fn store(&mut self, record: Record) {
+        if let Err(why) =
+            durable::store(&self.board.state_dir.join("engine.json"), RECORD_VERSION, &record)
+        {
+            log::warn!("{why}");
+        }
+        self.record = record;
+    }
+}
+
+impl Up {
+    fn new(server: Postmaster, started: Option<Started>) -> Box<Self> {
+        Box::new(Self {
+            server,
+            started,
+            ready_since: None,
+            prewarming: None,
+            running: false,
+            limitations: Vec::new(),
+            pending_restart: None,
+        })
+    }
+
+    fn sighting(&self, wanted: bool) -> Sighting {
+        let seen = Sighting::of(self.server.clone());
+        let state = match seen.state {
+            _ if !wanted => EngineState::Stopping,
+            EngineState::Running if self.prewarming.is_some() => EngineState::Prewarming,
+            EngineState::Running if !self.running => EngineState::Starting,
+            state => state,
+        };
+        let pending_restart =
+            self.pending_restart.as_ref().map(|(_, keys)| keys.clone()).unwrap_or_default();
+        Sighting { state, pending_restart, limitations: self.limitations.clone(), ..seen }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_of_format_1_opens() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/engine-v1.json");
+        let record: Record = durable::load(path.as_ref(), RECORD_VERSION).unwrap().unwrap();
+        let prewarmed = Some(Process { pid: 812.into(), start_ticks: 4096 });
+        assert_eq!(record, Record { data_dir: Some("/srv/pg/main".into()), prewarmed });
+    }
+}

@@ -1,0 +1,202 @@
+//! The thread that knows which server is the engine, and what state it is in.
+
+mod attached;
+mod launched;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use numasteer_model::policy::EngineMode;
+use numasteer_model::status::{EngineState, EngineStatus};
+use numasteer_model::text::printable;
+use numasteer_postgres::discover::{self, Phase, Postmaster};
+
+use self::attached::Attached;
+use self::launched::Launched;
+use super::board::{Board, EngineView};
+use super::steering;
+
+pub type Reply = Sender<Result<(), String>>;
+
+pub enum Order {
+    Start(Reply),
+    Stop(Reply),
+    Look(Sender<()>),
+    Quit,
+}
+
+/// One look at the engine.
+#[derive(Default)]
+struct Sighting {
+    state: EngineState,
+    detail: Option<String>,
+    server: Option<Postmaster>,
+    restarts: u32,
+    pending_restart: Vec<String>,
+    limitations: Vec<String>,
+}
+
+struct Supervisor {
+    board: Arc<Board>,
+    steering: Sender<steering::Order>,
+    launched: Launched,
+    attached: Attached,
+    starting: Vec<Reply>,
+    stopping: Vec<Reply>,
+}
+
+pub fn spawn(board: Arc<Board>, steering: Sender<steering::Order>) -> Sender<Order> {
+    let (orders, inbox) = mpsc::channel();
+    super::spawn_named("engine", move || {
+        let (launched, attached) = (Launched::new(board.clone()), Attached::default());
+        Supervisor {
+            board,
+            steering,
+            launched,
+            attached,
+            starting: Vec::new(),
+            stopping: Vec::new(),
+        }
+        .run(&inbox);
+    });
+    orders
+}
+
+impl Supervisor {
+    fn run(mut self, inbox: &Receiver<Order>) {
+        let mut looked: Option<Sender<()>> = None;
+        loop {
+            let state = self.look();
+            if let Some(looked) = looked.take() {
+                let _ = looked.send(());
+            }
+            let changing = matches!(
+                state,
+                EngineState::Starting | EngineState::Prewarming | EngineState::Stopping
+            );
+            match inbox.recv_timeout(Duration::from_millis(if changing { 100 } else { 1000 })) {
+                Ok(Order::Start(reply)) => self.obey(true, reply),
+                Ok(Order::Stop(reply)) => self.obey(false, reply),
+                Ok(Order::Look(done)) => looked = Some(done),
+                Ok(Order::Quit) | Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+        }
+    }
+
+    fn obey(&mut self, run: bool, reply: Reply) {
+        let refusal = match self.board.policy.get().engine.mode {
+            EngineMode::Launch => {
+                self.launched.want(run);
+                let (ours, overruled) = if run {
+                    (&mut self.starting, &mut self.stopping)
+                } else {
+                    (&mut self.stopping, &mut self.starting)
+                };
+                answer(overruled, &Err("a later command overruled this one".into()));
+                return ours.push(reply);
+            }
+            EngineMode::Attach => "an attached cluster is started and stopped by its own manager",
+            EngineMode::None => "the policy has no engine: set engine.mode to launch",
+        };
+        let _ = reply.send(Err(refusal.into()));
+    }
+
+    fn look(&mut self) -> EngineState {
+        let policy = self.board.policy.get();
+        let sighting = match policy.engine.mode {
+            EngineMode::Launch => self.launched.look(&policy),
+            EngineMode::Attach => self.attached.look(policy.engine.data_dir.as_deref()),
+            EngineMode::None => Sighting::default(),
+        };
+        let (state, detail) = (sighting.state, sighting.detail.clone().unwrap_or_default());
+        self.publish(policy.engine.mode, sighting);
+        match state {
+            EngineState::Running => answer(&mut self.starting, &Ok(())),
+            EngineState::Stopped => answer(&mut self.stopping, &Ok(())),
+            EngineState::Failed | EngineState::None => {
+                answer(&mut self.starting, &Err(detail.clone()));
+                answer(&mut self.stopping, &Err(detail));
+            }
+            _ => {}
+        }
+        state
+    }
+
+    fn publish(&self, mode: EngineMode, sighting: Sighting) {
+        let earlier = self.board.engine.get();
+        let server = sighting.server.as_ref();
+        let known = server.is_some_and(|server| earlier.status.pid == Some(server.pid));
+        let status = EngineStatus {
+            mode,
+            state: sighting.state,
+            detail: sighting.detail,
+            pid: server.map(|server| server.pid),
+            major_version: match known {
+                true => earlier.status.major_version,
+                false => server.and_then(|server| discover::cluster_version(&server.data_dir).ok()),
+            },
+            data_dir: server.map(|server| server.data_dir.clone()),
+            bin_dir: server.map(|server| server.bin_dir.clone()),
+            user: server.map(|server| server.owner.name.clone()),
+            socket_dir: server
+                .map(|server| server.socket_dir.clone())
+                .filter(|dir| dir.is_absolute()),
+            port: server.map(|server| server.port),
+            restarts: sighting.restarts,
+            pending_restart: sighting.pending_restart,
+        };
+        if (status.state, &status.detail) != (earlier.status.state, &earlier.status.detail) {
+            log_state(&status);
+        }
+        let was_ready = known && earlier.server.is_some();
+        let server = sighting.server.filter(|server| was_ready || server.phase == Phase::Ready);
+        let changed = server.as_ref().map(|server| server.process)
+            != earlier.server.map(|server| server.process);
+        self.board.engine.set(EngineView { status, server, limitations: sighting.limitations });
+        if changed {
+            let _ = self.steering.send(steering::Order::Look);
+        }
+    }
+}
+
+fn log_state(status: &EngineStatus) {
+    let level =
+        if status.state == EngineState::Failed { log::Level::Error } else { log::Level::Info };
+    let state = format!("{:?}", status.state).to_lowercase();
+    let detail = status
+        .detail
+        .as_deref()
+        .map(|detail| format!(": {}", printable(detail)))
+        .unwrap_or_default();
+    log::log!(level, engine_state = state.as_str(); "engine {state}{detail}");
+}
+
+fn answer(waiting: &mut Vec<Reply>, outcome: &Result<(), String>) {
+    for reply in waiting.drain(..) {
+        let _ = reply.send(outcome.clone());
+    }
+}
+
+impl Sighting {
+    fn of(server: Postmaster) -> Self {
+        let state = match server.phase {
+            Phase::Starting => EngineState::Starting,
+            Phase::Ready => EngineState::Running,
+            Phase::Stopping => EngineState::Stopping,
+        };
+        Self { state, server: Some(server), ..Self::default() }
+    }
+
+    fn without_server(state: EngineState, detail: impl ToString) -> Self {
+        Self { state, detail: Some(detail.to_string()), ..Self::default() }
+    }
+}
+
+/// A known server as it is now. Its lock file may be mid-rewrite, or gone just before it is.
+fn refreshed(known: Postmaster) -> Option<Postmaster> {
+    let now =
+        Postmaster::of(&known.data_dir).ok().flatten().filter(|now| now.process == known.process);
+    now.or_else(|| known.process.is_alive().then_some(known))
+}

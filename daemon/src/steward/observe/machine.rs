@@ -1,0 +1,141 @@
+//! The machine as the engine may use it, and how busy and full it is.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use numasteer_linux::steering::load::{self, CpuTicks};
+use numasteer_linux::tuning::{Root, topology};
+use numasteer_model::layout::Layout;
+use numasteer_model::placement::Setting;
+use numasteer_model::policy::{Policy, Selection};
+use numasteer_model::topology::Topology;
+use numasteer_model::{Bytes, CpuId, CpuSet, NodeId};
+
+/// The share of time that tasks may stall for memory before moves stop, and for how long they do.
+const PRESSURE: f64 = 0.10;
+const AFTER_PRESSURE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Machine {
+    pub topology: Topology,
+    pub online: CpuSet,
+    node_of: BTreeMap<CpuId, NodeId>,
+    ticks: BTreeMap<CpuId, CpuTicks>,
+    /// The share of the last interval that each CPU idled.
+    idle: BTreeMap<CpuId, f64>,
+    memory: BTreeMap<NodeId, load::NodeMemory>,
+    stall: Option<(Duration, Instant)>,
+    pressed_at: Option<Instant>,
+}
+
+impl Machine {
+    /// Returns whether the topology has changed.
+    pub fn refresh(&mut self) -> numasteer_linux::Result<bool> {
+        let online = load::online_cpus()?;
+        let changed = online != self.online;
+        if changed {
+            self.topology = topology::read(&Root::live())?;
+            let nodes = self.topology.nodes.iter();
+            self.node_of =
+                nodes.flat_map(|node| node.cpus.iter().map(|cpu| (cpu, node.id))).collect();
+            self.online = online;
+        }
+        self.read_cpus()?;
+        let nodes = self.topology.nodes.iter();
+        self.memory =
+            nodes.filter_map(|node| Some((node.id, load::node_memory(node.id).ok()?))).collect();
+        self.read_pressure();
+        Ok(changed)
+    }
+
+    /// The policy on the CPUs that the engine's own manager allows it. If CPUs that the policy
+    /// names have gone, it is resolved without what can no longer hold, and says so.
+    pub fn setting(
+        &self,
+        policy: &Policy,
+        allowed: Option<&CpuSet>,
+    ) -> Result<(Setting, Option<String>), String> {
+        let mut topology = self.topology.clone();
+        for node in &mut topology.nodes {
+            node.allowed_cpus = node.allowed_cpus.intersection(allowed.unwrap_or(&node.cpus));
+        }
+        let (layout, compromise) = match Layout::resolve(policy, &topology) {
+            Ok(layout) => (layout, None),
+            Err(why) => {
+                let mut loose = policy.clone();
+                (loose.pools.nodes, loose.pools.reserve) = (Selection::All, 0);
+                loose.pools.rules.clear();
+                let layout = Layout::resolve(&loose, &topology).map_err(|_| why.to_string())?;
+                (layout, Some(format!("the pools use the CPUs that are left: {why}")))
+            }
+        };
+        Ok((
+            Setting {
+                pools: policy.pools.clone(),
+                placement: policy.placement.clone(),
+                layout,
+                topology,
+            },
+            compromise,
+        ))
+    }
+
+    pub fn node_of(&self, cpu: CpuId) -> Option<NodeId> {
+        self.node_of.get(&cpu).copied()
+    }
+
+    /// CPUs' worth of idle time among `cpus`; `None` until there are two readings.
+    pub fn idle(&self, cpus: &CpuSet) -> Option<f64> {
+        cpus.iter().map(|cpu| self.idle.get(&cpu)).sum()
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.idle(&self.online).is_some_and(|idle| self.online.len() as f64 - idle < 0.03)
+    }
+
+    pub fn free(&self, node: NodeId) -> Option<Bytes> {
+        self.memory.get(&node).map(|memory| memory.free)
+    }
+
+    /// What can be moved to a node without bringing it near its watermarks.
+    pub fn room(&self, node: NodeId) -> Bytes {
+        let (Some(memory), Some(about)) = (self.memory.get(&node), self.topology.node(node)) else {
+            return Bytes::ZERO;
+        };
+        let reserve = Bytes(about.memory_bytes.0 / 32).max(Bytes::mib(64));
+        (memory.free + Bytes(memory.reclaimable.0 / 2)).saturating_sub(reserve)
+    }
+
+    pub fn under_memory_pressure(&self) -> bool {
+        self.pressed_at.is_some_and(|at| at.elapsed() < AFTER_PRESSURE)
+    }
+
+    fn read_cpus(&mut self) -> numasteer_linux::Result<()> {
+        let ticks = load::cpu_ticks()?;
+        let idle_share = |(cpu, now): (&CpuId, &CpuTicks)| {
+            let before = self.ticks.get(cpu)?;
+            match now.total.saturating_sub(before.total) {
+                0 => self.idle.get(cpu).map(|share| (*cpu, *share)),
+                total => Some((
+                    *cpu,
+                    (now.idle.saturating_sub(before.idle) as f64 / total as f64).min(1.0),
+                )),
+            }
+        };
+        self.idle = ticks.iter().filter_map(idle_share).collect();
+        self.ticks = ticks;
+        Ok(())
+    }
+
+    /// A kernel without pressure figures leaves the free memory on each node as the only brake.
+    fn read_pressure(&mut self) {
+        let now = load::memory_stall().ok().map(|stall| (stall, Instant::now()));
+        if let (Some((before, then)), Some((stall, at))) =
+            (std::mem::replace(&mut self.stall, now), now)
+            && stall.saturating_sub(before).as_secs_f64()
+                > PRESSURE * (at - then).as_secs_f64().max(1.0)
+        {
+            self.pressed_at = Some(at);
+        }
+    }
+}

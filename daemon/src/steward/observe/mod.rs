@@ -1,0 +1,20 @@
+//! Turning what the kernel and PostgreSQL say into a snapshot.
+
+pub mod backends;
+pub mod inquiry;
+pub mod machine;
+pub mod observer;
+pub mod private_locality;
+pub mod survey;
+pub mod touches;
+
+/// A cheap, evenly spread sequence for choosing what to look at: the multiples of the golden ratio.
+#[derive(Default)]
+pub struct Draws(u64);
+
+impl Draws {
+    pub fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        ((u128::from(self.0) * u128::from(bound)) >> 64) as u64
+    }
+}

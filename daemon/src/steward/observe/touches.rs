@@ -1,0 +1,113 @@
+//! From raw samples to touches: which node the page is on, and whose page it is.
+
+use std::collections::BTreeMap;
+
+use numasteer_linux::steering::maps::Segment;
+use numasteer_linux::steering::nodes_of;
+use numasteer_linux::steering::sampler::Sample;
+use numasteer_model::placement::{Subject, Target, Touch, range_of};
+use numasteer_model::{NodeId, Pid};
+use numasteer_postgres::buffers::{BufferMap, SegmentLayout};
+
+use super::Draws;
+use super::machine::Machine;
+
+/// Pages that their backend no longer maps are dearer to find, so only some are.
+const ORPHANS_A_TICK: usize = 48;
+const CENSUS_A_TICK: usize = 128;
+
+/// How well the segment is understood.
+pub enum Map {
+    /// The server has not been asked yet.
+    Awaited,
+    Buffers {
+        layout: SegmentLayout,
+        buffers: BufferMap,
+    },
+    Ranges {
+        why: String,
+    },
+}
+
+impl Map {
+    pub fn from_answer(layout: Result<SegmentLayout, String>, segment: &Segment) -> Self {
+        let checked = layout.and_then(|layout| {
+            let buffers = BufferMap::new(&layout, segment).map_err(|why| why.to_string())?;
+            Ok(Self::Buffers { layout, buffers })
+        });
+        checked.unwrap_or_else(|why| Self::Ranges { why })
+    }
+
+    pub fn buffers(&self) -> Option<&BufferMap> {
+        if let Self::Buffers { buffers, .. } = self { Some(buffers) } else { None }
+    }
+
+    pub fn touches(&self, samples: &[Sample], segment: &Segment, machine: &Machine) -> Vec<Touch> {
+        let located =
+            samples.iter().zip(memory_nodes(samples, segment)).zip(self.targets(samples, segment));
+        let touch =
+            |((sample, memory_node), target): ((&Sample, Option<NodeId>), Option<Target>)| {
+                Some(Touch {
+                    pid: sample.pid,
+                    cpu_node: machine.node_of(sample.cpu)?,
+                    memory_node: memory_node?,
+                    target: target?,
+                })
+            };
+        located.filter_map(touch).collect()
+    }
+
+    pub fn census(&self, segment: &Segment, draws: &mut Draws) -> Vec<Option<Subject>> {
+        let Some(buffers) = self.buffers() else { return Vec::new() };
+        let indexes: Vec<u64> =
+            (0..CENSUS_A_TICK).map(|_| draws.below(buffers.buffers())).collect();
+        let held = buffers.read(segment, &indexes).unwrap_or_default();
+        held.into_iter().map(|buffer| Some(Subject::Relation(buffer?.relation))).collect()
+    }
+
+    fn targets(&self, samples: &[Sample], segment: &Segment) -> Vec<Option<Target>> {
+        let (layout, buffers) = match self {
+            Self::Awaited => return Vec::new(),
+            Self::Ranges { .. } => {
+                let range =
+                    |sample: &Sample| range_of(sample.offset, segment.size(), segment.page_size).0;
+                return samples.iter().map(|sample| Some(Target::Data(range(sample)))).collect();
+            }
+            Self::Buffers { layout, buffers } => (layout, buffers),
+        };
+        let indexes: Vec<u64> =
+            samples.iter().filter_map(|sample| buffers.buffer_at(sample.offset)).collect();
+        let mut held = buffers.read(segment, &indexes).unwrap_or_default().into_iter();
+        let target = |sample: &Sample| match buffers.buffer_at(sample.offset) {
+            Some(_) => Some(Target::Data(Subject::Relation(held.next()??.relation))),
+            None if sample.offset == buffers.offsets_of(0).start => None,
+            None => Some(Target::Shared(layout.region_at(sample.offset))),
+        };
+        samples.iter().map(target).collect()
+    }
+}
+
+/// Asked of the backend that was sampled, which has the page mapped already.
+fn memory_nodes(samples: &[Sample], segment: &Segment) -> Vec<Option<NodeId>> {
+    let page_of = |at: usize| samples[at].offset / segment.page_size.0;
+    let mut by_backend: BTreeMap<Pid, Vec<usize>> = BTreeMap::new();
+    for (at, sample) in samples.iter().enumerate() {
+        by_backend.entry(sample.pid).or_default().push(at);
+    }
+    let mut nodes = vec![None; samples.len()];
+    for (pid, places) in by_backend {
+        let addresses: Vec<u64> = places
+            .iter()
+            .map(|&at| segment.addresses.start + page_of(at) * segment.page_size.0)
+            .collect();
+        for (at, node) in places.into_iter().zip(nodes_of(pid, &addresses).unwrap_or_default()) {
+            nodes[at] = node;
+        }
+    }
+    let orphans: Vec<usize> = (0..samples.len()).filter(|&at| nodes[at].is_none()).collect();
+    for &at in orphans.iter().step_by(orphans.len().div_ceil(ORPHANS_A_TICK).max(1)) {
+        let found = segment.slice(page_of(at)..page_of(at) + 1).and_then(|slice| slice.nodes());
+        nodes[at] = found.ok().and_then(|found| found[0]);
+    }
+    nodes
+}
