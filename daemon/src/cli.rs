@@ -1,0 +1,37 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::Parser;
+use log::LevelFilter;
+
+/// Tune this host for PostgreSQL, and keep the server's workers near their memory.
+///
+/// Runs in the foreground. SIGHUP reloads the policy. SIGTERM and SIGINT free the backends' CPUs
+/// and stop the daemon; PostgreSQL keeps running, and host settings stay.
+#[derive(Parser, Clone, Debug)]
+#[command(name = "numasteerd", version)]
+#[command(after_help = "Exit status: 0 stopped; 1 failed; 2 bad usage or a bad policy.")]
+pub struct Cli {
+    /// A policy file, or the name of a shipped policy
+    #[arg(long, value_name = "FILE|NAME", default_value = "/etc/numasteer/policy.yaml")]
+    pub(crate) policy: String,
+    /// Where the undo journal, the overrides and the private cluster are kept
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/numasteer")]
+    pub(crate) state_dir: PathBuf,
+    /// The control socket
+    #[arg(long, value_name = "PATH", default_value = "/run/numasteer/control.sock")]
+    pub(crate) socket: PathBuf,
+    /// Skip the policy's host section: change no kernel setting
+    #[arg(long)]
+    pub(crate) no_host: bool,
+    /// error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info", env = "NUMASTEER_LOG")]
+    pub(crate) log_level: LevelFilter,
+    /// Free the CPUs of backends that an earlier daemon left pinned, and exit
+    #[arg(long)]
+    pub(crate) release: bool,
+    /// With --release: also give the shared segment its default memory policy back
+    #[arg(long, requires = "release")]
+    pub(crate) reset_segment: bool,
+}

@@ -1,0 +1,166 @@
+//! The host section while the daemon runs: applying it, watching for drift, rolling back.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use numasteer_linux::tuning::{Host, Root, latency};
+use numasteer_model::host::drift::BackOff;
+use numasteer_model::host::{ApplyReport, RollbackReport};
+use numasteer_model::policy::{Drift, Policy};
+use numasteer_model::protocol::{HostState, HostStatus, Refusal, RefusalKind};
+use numasteer_model::status::EngineNeeds;
+use numasteer_postgres::needs::engine_needs;
+
+use super::loading::refusal;
+
+/// How long PostgreSQL may take to say what it needs.
+const ENGINE_PATIENCE: Duration = Duration::from_secs(40);
+
+pub struct HostKeeper {
+    host: Host,
+    state_dir: PathBuf,
+    status: HostStatus,
+    needs: EngineNeeds,
+    applied: ApplyReport,
+    latency_limit: Option<latency::Held>,
+    back_off: BackOff,
+    started: Instant,
+}
+
+impl HostKeeper {
+    pub fn new(state_dir: &Path, state: HostState) -> Self {
+        let detail = (state == HostState::Unmanaged).then(|| "started with --no-host".into());
+        Self {
+            host: Host::new(Root::live(), state_dir),
+            state_dir: state_dir.into(),
+            status: HostStatus { state, detail, ..HostStatus::default() },
+            needs: EngineNeeds::default(),
+            applied: ApplyReport::default(),
+            latency_limit: None,
+            back_off: BackOff::default(),
+            started: Instant::now(),
+        }
+    }
+
+    pub fn status(&self) -> &HostStatus {
+        &self.status
+    }
+
+    pub fn state(&self) -> HostState {
+        self.status.state
+    }
+
+    /// Whether the last apply lacked something that a running engine can tell.
+    pub fn awaits_engine(&self, policy: &Policy) -> bool {
+        self.state() == HostState::Applied
+            && policy.host.depends_on_engine()
+            && self.needs.data_dir.is_none()
+    }
+
+    /// On a failure the host, and its status, are as they were.
+    pub fn apply(&mut self, policy: &Policy) -> Result<ApplyReport, Refusal> {
+        let needs = self.ask_engine(policy)?;
+        let report = self.host.apply(policy, &needs).map_err(refusal)?;
+        let mut skipped = report.skipped_reasons();
+        let held = latency::hold(&Root::live(), policy);
+        skipped.extend(held.as_ref().err().map(ToString::to_string));
+        self.latency_limit = held.ok().flatten();
+        for row in &report.changed {
+            let was = row.current.as_deref().unwrap_or("unknown");
+            log::info!(
+                event = "setting", key = row.key, before = was, after = row.wanted;
+                "set {} to {}; it was {was}", row.key, row.wanted
+            );
+        }
+        for why in skipped.iter().filter(|why| !self.status.skipped.contains(why)) {
+            log::warn!(event = "skipped"; "skipped {why}");
+        }
+        let detail = (!report.notes.is_empty()).then(|| report.notes.join("; "));
+        let corrections = self.status.corrections;
+        self.status =
+            HostStatus { state: HostState::Applied, detail, skipped, corrections, drift: vec![] };
+        (self.needs, self.applied, self.back_off) = (needs, report.clone(), BackOff::default());
+        Ok(report)
+    }
+
+    /// Records that the running policy's host section is not in force.
+    pub fn note_failure(&mut self, why: &Refusal) {
+        log::error!(event = "host_failed"; "the host settings were not applied: {why}");
+        self.leave(HostState::Failed, Some(why.to_string()));
+    }
+
+    pub fn roll_back(&mut self) -> Result<RollbackReport, Refusal> {
+        let report = self.host.rollback().map_err(refusal)?;
+        for row in &report.restored {
+            log::info!(
+                event = "restored", key = row.key, after = row.original;
+                "restored {} to {}", row.key, row.original
+            );
+        }
+        if self.state() != HostState::Unmanaged {
+            self.leave(HostState::RolledBack, None);
+        }
+        self.latency_limit = None;
+        Ok(report)
+    }
+
+    fn leave(&mut self, state: HostState, detail: Option<String>) {
+        let corrections = self.status.corrections;
+        self.status = HostStatus { state, detail, corrections, ..HostStatus::default() };
+    }
+
+    pub fn check_drift(&mut self, policy: &Policy) {
+        if self.state() != HostState::Applied {
+            return;
+        }
+        let found = self.host.drift(&self.applied);
+        for drift in found.iter().filter(|drift| !self.status.drift.contains(drift)) {
+            let now = drift.current.as_deref().unwrap_or("unknown");
+            log::warn!(
+                event = "drift", key = drift.key;
+                "something set {} to {now}; the policy wants {}", drift.key, drift.wanted
+            );
+        }
+        self.status.drift = found;
+        if policy.host.drift == Drift::Correct {
+            self.correct_drift(policy);
+        }
+    }
+
+    fn correct_drift(&mut self, policy: &Policy) {
+        let drifted = self.status.drift.iter().map(|drift| drift.key.as_str());
+        let keys = self.back_off.due(drifted, self.started.elapsed());
+        if keys.is_empty() {
+            return;
+        }
+        let listed = keys.join(", ");
+        match self.host.correct(policy, &self.needs, &keys) {
+            Ok(report) if report.changed.is_empty() => {}
+            Ok(_) => {
+                self.status.corrections += 1;
+                log::info!(event = "corrected"; "corrected {listed}");
+            }
+            Err(error) => log::warn!(event = "host_failed"; "cannot correct {listed}: {error}"),
+        }
+        for key in keys.iter().filter(|key| self.back_off.has_given_up(key)) {
+            log::warn!(event = "drift", key; "{key} keeps changing; from now on it is only reported");
+        }
+        self.status.drift = self.host.drift(&self.applied);
+    }
+
+    fn ask_engine(&self, policy: &Policy) -> Result<EngineNeeds, Refusal> {
+        if !policy.host.depends_on_engine() {
+            return Ok(EngineNeeds::default());
+        }
+        let (answer, answered) = mpsc::channel();
+        let (policy, state_dir) = (policy.clone(), self.state_dir.clone());
+        let ask = move || _ = answer.send(engine_needs(&policy, &state_dir));
+        thread::Builder::new().spawn(ask).map_err(|error| RefusalKind::Failed.because(error))?;
+        let needs = answered.recv_timeout(ENGINE_PATIENCE).map_err(|_| {
+            RefusalKind::Failed.because("PostgreSQL did not say in time how much memory it needs")
+        })?;
+        needs.map_err(|error| RefusalKind::Failed.because(error))
+    }
+}

@@ -1,0 +1,119 @@
+//! The opt-in Prometheus endpoint: `GET /metrics`, and nothing else.
+
+mod series;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use nix::sys::socket::{Shutdown, shutdown};
+use numasteer_model::protocol::Status;
+
+use crate::bounds::{self, ACCEPT_RETRY, Crew};
+
+const MOST_SCRAPERS: usize = 16;
+const MOST_REQUEST_BYTES: usize = 8 * 1024;
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Gives `None` while the daemon starts or stops.
+pub type Source = Arc<dyn Fn() -> Option<Status> + Send + Sync>;
+
+pub struct Endpoint {
+    source: Source,
+    server: Option<Server>,
+    trouble: Option<String>,
+}
+
+impl Endpoint {
+    pub fn new(source: Source) -> Self {
+        Self { source, server: None, trouble: None }
+    }
+
+    /// An address that cannot be had, as at boot before the network is up, is tried again at
+    /// the next call.
+    pub fn listen(&mut self, wanted: Option<SocketAddr>) {
+        if self.server.as_ref().map(|server| server.address) != wanted {
+            self.server = None;
+        }
+        let mut trouble = None;
+        if let (Some(address), None) = (wanted, &self.server) {
+            match Server::start(address, self.source.clone()) {
+                Ok(server) => self.server = Some(server),
+                Err(error) => trouble = Some(format!("no metrics at {address}: {error}")),
+            }
+        }
+        if let Some(why) = trouble.as_ref().filter(|_| trouble != self.trouble) {
+            log::warn!(event = "metrics_failed"; "{why}");
+        }
+        self.trouble = trouble;
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        self.trouble.clone()
+    }
+}
+
+/// Listens until it is dropped.
+struct Server {
+    address: SocketAddr,
+    listener: Arc<TcpListener>,
+    acceptor: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    fn start(address: SocketAddr, source: Source) -> io::Result<Self> {
+        let listener = Arc::new(TcpListener::bind(address)?);
+        let accepting = listener.clone();
+        let work = move || accept_all(&accepting, &source);
+        let acceptor = thread::Builder::new().name("metrics".into()).spawn(work)?;
+        Ok(Self { address, listener, acceptor: Some(acceptor) })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // This fails the blocked `accept` with EINVAL.
+        if shutdown(self.listener.as_raw_fd(), Shutdown::Both).is_ok() {
+            let _ = self.acceptor.take().map(JoinHandle::join);
+        }
+    }
+}
+
+fn accept_all(listener: &TcpListener, source: &Source) {
+    let crew = Crew::new("scrape", MOST_SCRAPERS);
+    for accepted in listener.incoming() {
+        match accepted {
+            Ok(stream) => {
+                let source = source.clone();
+                crew.try_spawn(move || _ = answer(&stream, &source));
+            }
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+            Err(_) => thread::sleep(ACCEPT_RETRY),
+        }
+    }
+}
+
+fn answer(stream: &TcpStream, source: &Source) -> io::Result<()> {
+    let head = bounds::read_message(stream, b"\r\n\r\n", MOST_REQUEST_BYTES)?;
+    let head = String::from_utf8_lossy(&head);
+    let mut words = head.split([' ', '?']);
+    let (method, path) = (words.next(), words.next());
+    let plain = |status, text: &str| (status, "text/plain", format!("{text}\n"));
+    let (status, content_type, body) = match (method, path) {
+        (Some("GET" | "HEAD"), Some("/metrics")) => match source().map(series::render) {
+            Some(Ok(body)) => ("200 OK", OPEN_METRICS, body),
+            _ => plain("503 Service Unavailable", "try again"),
+        },
+        (Some("GET" | "HEAD"), _) => plain("404 Not Found", "see /metrics"),
+        _ => plain("405 Method Not Allowed", "use GET"),
+    };
+    let response = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
+         Allow: GET, HEAD\r\nConnection: close\r\n\r\n{}",
+        body.len(),
+        if method == Some("HEAD") { "" } else { &body }
+    );
+    bounds::write_message(stream, response.as_bytes())
+}

@@ -1,0 +1,252 @@
+//! The metrics. Labels hold node ids and fixed words, never a name that a user chose, so the
+//! number of series depends on the machine alone. What is unknown is left out, never 0.
+
+use std::fmt;
+
+use numasteer_model::protocol::{HostState, Status};
+use numasteer_model::status::{EngineState, Report, Shape};
+use numasteer_model::{Bytes, NodeId};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use serde::Serialize;
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Debug)]
+struct Metric {
+    name: &'static str,
+    help: &'static str,
+    is_counter: bool,
+    samples: Vec<(Labels, f64)>,
+}
+
+pub fn render(status: Status) -> Result<String, fmt::Error> {
+    let mut registry = Registry::with_prefix("numasteer");
+    for metric in all(&status).filter(|metric| !metric.samples.is_empty()) {
+        registry.register_collector(Box::new(metric));
+    }
+    let mut body = String::new();
+    text::encode(&mut body, &registry)?;
+    Ok(body)
+}
+
+fn all(status: &Status) -> impl Iterator<Item = Metric> {
+    let report = &status.report;
+    [daemon(status), engine(report), locality(report), nodes(report)].into_iter().flatten()
+}
+
+fn daemon(status: &Status) -> Vec<Metric> {
+    use HostState::*;
+    let host = &status.host;
+    vec![
+        gauge("build_info", "The daemon's release.")
+            .samples([(vec![("version", status.version.clone())], Some(1.0))]),
+        gauge("paused", "Whether steering is paused.").flag(status.paused),
+        gauge("policy_load_failed", "Whether the policy files were refused at the last reload.")
+            .flag(status.last_reload_error.is_some()),
+        gauge("overrides", "Overrides and pins in force.")
+            .count(status.overrides.len() + status.pins.len()),
+        gauge("limitations", "Things that status lists as not possible here.")
+            .count(status.report.limitations.len()),
+        gauge("host_state", "The state of the host settings.").one_of(
+            "state",
+            [Unmanaged, Applied, Failed, RolledBack],
+            host.state,
+        ),
+        gauge("host_drifted_settings", "Settings that changed after they were applied.")
+            .value((host.state == Applied).then_some(host.drift.len() as f64)),
+        counter("host_corrections", "Times that drift was corrected.")
+            .value(host.corrections as f64),
+    ]
+}
+
+fn engine(report: &Report) -> Vec<Metric> {
+    use EngineState as State;
+    let states = [
+        State::None,
+        State::Stopped,
+        State::Starting,
+        State::Prewarming,
+        State::Running,
+        State::Stopping,
+        State::Failed,
+    ];
+    let (engine, segment) = (&report.engine, report.segment.as_ref());
+    let poolers = || report.poolers.iter();
+    vec![
+        gauge("engine_state", "The engine's state.").one_of("state", states, engine.state),
+        counter("engine_restarts", "Restarts of a launched engine that had died.")
+            .value(f64::from(engine.restarts)),
+        gauge("engine_pending_restart", "Policy keys that wait for an engine restart.")
+            .count(engine.pending_restart.len()),
+        gauge("segment_bytes", "The size of the shared segment.")
+            .value(segment.map(|segment| bytes(segment.size_bytes))),
+        gauge("segment_page_bytes", "The segment's page size.")
+            .value(segment.map(|segment| bytes(segment.page_size_bytes))),
+        gauge("pooler_up", "Whether the node's pooler runs.")
+            .by_node(poolers().map(|pooler| (pooler.node, Some(f64::from(pooler.pid.is_some()))))),
+        counter("pooler_restarts", "Restarts of the node's pooler.")
+            .by_node(poolers().map(|pooler| (pooler.node, Some(f64::from(pooler.restarts))))),
+    ]
+}
+
+fn locality(report: &Report) -> Vec<Metric> {
+    use Shape::*;
+    let placement = &report.placement;
+    let accesses = report.accesses.iter().map(|pair| {
+        let (from, to) = (pair.cpu_node.to_string(), pair.memory_node.to_string());
+        (vec![("cpu_node", from), ("memory_node", to)], Some(pair.share))
+    });
+    vec![
+        gauge("remote_ratio", "Sampled time on buffer pages of another node; not DRAM traffic.")
+            .value(report.remote_share),
+        gauge("remote_segment_ratio", "The same for the whole segment.")
+            .value(report.remote_share_all),
+        gauge("remote_floor_ratio", "The lowest remote ratio that moving pages can reach.")
+            .value(report.remote_share_floor),
+        gauge("private_local_ratio", "Sampled private pages on their backend's node.")
+            .value(report.private_local_share),
+        gauge("access_ratio", "Buffer accesses from node to node.").samples(accesses),
+        gauge("placement_shape", "How the segment is laid out.").one_of(
+            "shape",
+            [Unmanaged, Interleaved, Confined, Partitioned],
+            placement.shape,
+        ),
+        gauge("placement_settled", "Whether nothing is left to move.").flag(placement.settled),
+        counter("moved_bytes", "Memory that the kernel confirmed moving.")
+            .value(bytes(report.moved_bytes)),
+        counter("move_failed_pages", "Pages that the kernel refused to move.")
+            .value(placement.batches.failed_pages as f64),
+    ]
+}
+
+fn nodes(report: &Report) -> Vec<Metric> {
+    let (nodes, pools) = (|| report.nodes.iter(), || report.pools.iter());
+    vec![
+        gauge("node_busy_ratio", "The node's CPU time in use, by any process.")
+            .by_node(nodes().map(|node| (node.id, node.busy))),
+        gauge("node_free_bytes", "The node's free memory.")
+            .by_node(nodes().map(|node| (node.id, node.free_bytes.map(bytes)))),
+        gauge("node_segment_bytes", "The part of the segment on the node.")
+            .by_node(nodes().map(|node| (node.id, node.segment_bytes.map(bytes)))),
+        gauge("pool_cpus", "CPUs in the node's pool.")
+            .by_node(pools().map(|pool| (pool.node, Some(pool.cpus.len() as f64)))),
+        gauge("pool_backends", "Backends held in the pool.")
+            .by_node(pools().map(|pool| (pool.node, Some(pool.pids.len() as f64)))),
+        gauge("pool_running_cpus", "CPUs' worth of time that the pool's backends ran.")
+            .by_node(pools().map(|pool| (pool.node, pool.running))),
+        gauge("pool_waiting_cpus", "CPUs' worth of time that they waited to run.")
+            .by_node(pools().map(|pool| (pool.node, pool.waiting))),
+    ]
+}
+
+fn bytes(size: Bytes) -> f64 {
+    size.0 as f64
+}
+
+fn gauge(name: &'static str, help: &'static str) -> Metric {
+    Metric { name, help, is_counter: false, samples: Vec::new() }
+}
+
+fn counter(name: &'static str, help: &'static str) -> Metric {
+    Metric { is_counter: true, ..gauge(name, help) }
+}
+
+impl Metric {
+    fn samples(mut self, samples: impl IntoIterator<Item = (Labels, Option<f64>)>) -> Self {
+        let known = samples.into_iter().filter_map(|(labels, value)| Some((labels, value?)));
+        self.samples.extend(known);
+        self
+    }
+
+    fn value(self, value: impl Into<Option<f64>>) -> Self {
+        self.samples([(Labels::new(), value.into())])
+    }
+
+    fn flag(self, is_set: bool) -> Self {
+        self.value(f64::from(is_set))
+    }
+
+    fn count(self, count: usize) -> Self {
+        self.value(count as f64)
+    }
+
+    fn by_node(self, values: impl Iterator<Item = (NodeId, Option<f64>)>) -> Self {
+        self.samples(values.map(|(node, value)| (vec![("node", node.to_string())], value)))
+    }
+
+    /// One series a choice, spelt as in JSON; the current one is 1.
+    fn one_of<T: Serialize + PartialEq>(
+        self,
+        label: &'static str,
+        choices: impl IntoIterator<Item = T>,
+        current: T,
+    ) -> Self {
+        self.samples(choices.into_iter().filter_map(|choice| {
+            let word = serde_json::to_value(&choice).ok()?.as_str()?.to_owned();
+            Some((vec![(label, word)], Some(f64::from(choice == current))))
+        }))
+    }
+}
+
+impl Collector for Metric {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let kind = if self.is_counter { MetricType::Counter } else { MetricType::Gauge };
+        let mut family = encoder.encode_descriptor(self.name, self.help, None, kind)?;
+        let sample = |value: f64, encoder: MetricEncoder| match self.is_counter {
+            true => ConstCounter::new(value).encode(encoder),
+            false => ConstGauge::new(value).encode(encoder),
+        };
+        match &self.samples[..] {
+            [(labels, value)] if labels.is_empty() => sample(*value, family),
+            samples => (samples.iter())
+                .try_for_each(|(labels, value)| sample(*value, family.encode_family(labels)?)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names() -> Vec<String> {
+        let name = |metric: Metric| {
+            format!("numasteer_{}{}", metric.name, if metric.is_counter { "_total" } else { "" })
+        };
+        all(&Status::default()).map(name).collect()
+    }
+
+    #[test]
+    fn an_unknown_share_is_absent_and_a_known_one_is_given() {
+        let mut status = Status::default();
+        assert!(!render(status.clone()).unwrap().contains("numasteer_remote_ratio"));
+        status.report.remote_share = Some(0.25);
+        let body = render(status).unwrap();
+        for line in [
+            "numasteer_remote_ratio 0.25",
+            "numasteer_engine_state{state=\"none\"} 1.0",
+            "numasteer_moved_bytes_total 0.0",
+        ] {
+            assert!(body.lines().any(|sample| sample == line), "no {line} in\n{body}");
+        }
+        assert!(body.ends_with("# EOF\n"));
+    }
+
+    #[test]
+    fn the_manual_has_every_metric_and_the_alerts_use_no_other() {
+        let names = names();
+        let manual = include_str!("../../../docs/metrics.md");
+        for name in &names {
+            assert!(manual.contains(&format!("`{name}`")), "{name} is not documented");
+        }
+        let words = include_str!("../../../units/alerts.yaml")
+            .split(|c: char| !c.is_ascii_lowercase() && c != '_');
+        for used in words.filter(|word| word.starts_with("numasteer_")) {
+            assert!(names.iter().any(|name| name == used), "an alert uses {used}");
+        }
+    }
+}

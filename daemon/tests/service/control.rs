@@ -1,0 +1,90 @@
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+
+use serde_json::Value;
+
+use crate::harness::{PLAIN, Site, complaint, wait_until};
+
+fn connect(site: &Site) -> UnixStream {
+    UnixStream::connect(site.path("socket")).unwrap()
+}
+
+fn refusal(stream: &UnixStream) -> Value {
+    let mut line = String::new();
+    BufReader::new(stream).read_line(&mut line).unwrap();
+    serde_json::from_str::<Value>(&line).unwrap()["error"].take()
+}
+
+#[test]
+fn bad_requests_are_refused_with_a_reason() {
+    let site = Site::running(PLAIN);
+    for (request, kind, words) in [
+        (b"{\"version\":2,\"command\":\"pause\"}\n".to_vec(), "version", "protocol 2"),
+        (b"{\"version\":1,\"command\":\"dance\"}\n".to_vec(), "bad_input", "dance"),
+        ([&[b'['; 50_000][..], b"\n"].concat(), "bad_input", "bad message"),
+        (vec![b' '; 100_000], "bad_input", "longer than"),
+    ] {
+        let mut stream = connect(&site);
+        let _ = stream.write_all(&request);
+        let refusal = refusal(&stream);
+        assert_eq!(refusal["kind"], kind);
+        assert!(refusal["message"].as_str().unwrap().contains(words), "{refusal}");
+    }
+    assert_eq!(site.status()["paused"], false);
+}
+
+#[test]
+fn stuck_clients_hold_up_nobody_and_are_dropped() {
+    let site = Site::running(PLAIN);
+    let stuck: Vec<UnixStream> = (0..10).map(|_| connect(&site)).collect();
+    site.ctl(&["pause"]);
+    let mut dripping = connect(&site);
+    wait_until("a client that never finishes is cut off", || dripping.write(b" ").is_err());
+    for stream in &stuck {
+        assert!(refusal(stream)["message"].as_str().unwrap().contains("timed out"));
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_no_failure() {
+    let site = Site::running(PLAIN);
+    for arguments in [&["status"][..], &["history", "--json"], &["top", "--json"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = site.ctl_command();
+        let output =
+            command.args(arguments).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{}", complaint(&output));
+    }
+}
+
+fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
+    let mut stream = TcpStream::connect(address)?;
+    write!(stream, "GET {path} HTTP/1.1\r\nHost: test\r\n\r\n")?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response).map(|_| response)
+}
+
+#[test]
+fn metrics_are_served_only_while_the_policy_asks() {
+    let site = Site::running(PLAIN);
+    let squatter = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = squatter.local_addr().unwrap();
+    let reply = site.ctl(&["set", "metrics.listen", &address.to_string()]);
+    assert!(reply.contains("no metrics at"), "{reply}");
+    drop(squatter);
+    site.wait_for("the port is ours", |status| !status.to_string().contains("no metrics at"));
+
+    let _stuck = TcpStream::connect(address).unwrap();
+    site.ctl(&["pause"]);
+    let response = get(address, "/metrics").unwrap();
+    assert!(response.starts_with("HTTP/1.1 200") && response.ends_with("# EOF\n"), "{response}");
+    assert!(response.contains("\nnumasteer_paused 1.0\n"), "{response}");
+    assert!(!response.contains("numasteer_remote_ratio"), "{response}");
+    assert!(get(address, "/").unwrap().starts_with("HTTP/1.1 404"));
+
+    site.ctl(&["reset"]);
+    assert!(TcpListener::bind(address).is_ok(), "the daemon still listens");
+}

@@ -1,0 +1,169 @@
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Output};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use numasteer_postgres::discover::Postmaster;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const DAEMON: &str = env!("CARGO_BIN_EXE_numasteerd");
+pub const PLAIN: &str = "version: 1\n";
+
+/// A directory with a policy, and the daemon that runs there. Dropping it ends the daemon and
+/// any server in the directory.
+pub struct Site {
+    dir: TempDir,
+    daemon: Option<Child>,
+}
+
+impl Site {
+    pub fn new(policy: &str) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        // As root, the server runs as another user.
+        fs::set_permissions(dir.path(), Permissions::from_mode(0o755)).unwrap();
+        let site = Self { dir, daemon: None };
+        site.write("policy.yaml", policy);
+        site
+    }
+
+    pub fn running(policy: &str) -> Self {
+        let mut site = Self::new(policy);
+        site.start();
+        site
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Replaces a file as an editor does.
+    pub fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(".draft"), text).unwrap();
+        fs::set_permissions(self.path(".draft"), Permissions::from_mode(0o644)).unwrap();
+        fs::rename(self.path(".draft"), self.path(name)).unwrap();
+    }
+
+    pub fn daemon_command(&self) -> Command {
+        let mut command = self.command(Path::new(DAEMON));
+        command.args(["--no-host", "--policy", "policy.yaml"]);
+        command
+    }
+
+    pub fn ctl_command(&self) -> Command {
+        self.command(&Path::new(DAEMON).with_file_name("numasteerctl"))
+    }
+
+    fn command(&self, program: &Path) -> Command {
+        assert!(program.exists(), "{} is not built: test with --workspace", program.display());
+        let mut command = Command::new(program);
+        command.current_dir(self.dir.path()).args(["--state-dir", "state", "--socket", "socket"]);
+        command
+    }
+
+    pub fn start(&mut self) {
+        self.start_with(self.daemon_command());
+    }
+
+    pub fn start_with(&mut self, mut command: Command) {
+        let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
+        self.daemon = Some(command.stderr(log).spawn().unwrap());
+        wait_until("the daemon answers", || self.try_ctl(&["status"]).status.success());
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        send(self.daemon.as_ref().unwrap().id().into(), signal);
+    }
+
+    pub fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        self.daemon.take().unwrap().wait().unwrap()
+    }
+
+    pub fn try_ctl(&self, arguments: &[&str]) -> Output {
+        self.ctl_command().args(arguments).output().unwrap()
+    }
+
+    #[track_caller]
+    pub fn ctl(&self, arguments: &[&str]) -> String {
+        let output = self.try_ctl(arguments);
+        assert!(output.status.success(), "{arguments:?}: {}", complaint(&output));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.ctl(&[arguments, &["--json"]].concat())).unwrap()
+    }
+
+    pub fn status(&self) -> Value {
+        self.json(&["status"])
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        let mut status = Value::Null;
+        wait_until(what, || {
+            status = self.status();
+            holds(&status)
+        });
+        status
+    }
+
+    #[track_caller]
+    pub fn wait_for_strategy(&self, strategy: &str) -> Value {
+        self.wait_for(strategy, |status| status["placement"]["strategy"] == strategy)
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap_or_default()
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "{}{}",
+                self.log(),
+                String::from_utf8_lossy(&self.try_ctl(&["status"]).stdout)
+            );
+        }
+        if self.daemon.is_some() {
+            self.stop(Signal::SIGKILL);
+        }
+        for data_dir in ["state/cluster", "theirs/data"] {
+            if let Ok(Some(server)) = Postmaster::of(&self.path(data_dir)) {
+                send(server.pid.0.into(), Signal::SIGQUIT);
+                send(server.pid.0.into(), Signal::SIGCONT);
+                wait_until("the server has ended", || !server.process.is_alive());
+            }
+        }
+    }
+}
+
+pub fn send(pid: u64, signal: Signal) {
+    let _ = kill(Pid::from_raw(pid.try_into().unwrap()), signal);
+}
+
+pub fn complaint(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+#[track_caller]
+pub fn assert_fails(output: &Output, status: i32, words: &str) {
+    assert_eq!(output.status.code(), Some(status), "{}", complaint(output));
+    assert!(complaint(output).contains(words), "no {words:?} in: {}", complaint(output));
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    while !holds() {
+        assert!(Instant::now() < deadline, "waited in vain until: {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}

@@ -1,0 +1,7 @@
+//! The real daemon, driven by the real `numasteerctl`. It always runs with `--no-host`.
+
+mod adjusting;
+mod control;
+mod engine;
+mod harness;
+mod starting;
