@@ -74,8 +74,9 @@ impl Confinement {
         active: &NodeSet,
     ) -> Option<Change> {
         let demand = evidence.demand().max(evidence.load().demand());
-        let worthwhile =
-            demand >= IDLE && !mostly_transient(world, evidence) && self.back_off.allows(world.now);
+        let worthwhile = (IDLE..LIGHT * world.setting.capacity_of(active)).contains(&demand)
+            && !mostly_transient(world, evidence)
+            && self.back_off.allows(world.now);
         let fewer =
             worthwhile.then(|| fewest(world, demand)).filter(|nodes| nodes.len() < active.len());
         // A lull must outlast the moving that it causes.

@@ -1,0 +1,331 @@
+//! An imaginary host for the controller: tenants with noisy loads, a fair scheduler, a sampler,
+//! and pages that move as fast as the budget allows.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use numasteer_model::ids::Oid;
+use numasteer_model::layout::Layout;
+use numasteer_model::placement::{
+    Backend, Controller, Event, Identity, Load, NodeState, Pacing, Plan, Relation, Setting,
+    Snapshot, Subject, Target, Touch,
+};
+use numasteer_model::policy::Policy;
+use numasteer_model::topology::Topology;
+use numasteer_model::{Bytes, NodeId, NodeSet, Pid};
+
+/// Pages move in lumps of this size, which keeps a terabyte cheap to simulate.
+const LUMP: Bytes = Bytes::mib(32);
+const FILES_A_TENANT: u32 = 6;
+
+/// SplitMix64.
+pub struct Dice(pub u64);
+
+impl Dice {
+    pub fn unit(&mut self) -> f64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ mixed >> 31) >> 11) as f64 / (1u64 << 53) as f64
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        (self.unit() * bound as f64) as usize
+    }
+}
+
+pub struct Tenant {
+    pub database: u32,
+    pub pids: Vec<Pid>,
+    /// The CPUs that its backends want in all.
+    pub demand: f64,
+    identity: Identity,
+}
+
+pub struct Host {
+    pub setting: Setting,
+    pub tenants: Vec<Tenant>,
+    /// The share of every tenant's accesses that go to one table in database 1.
+    pub common_share: f64,
+    /// Samples a second on data, when every CPU is busy.
+    pub sample_rate: f64,
+    /// Multiplies throughput, by the plan in force.
+    pub speed: fn(&Plan) -> f64,
+    pub plan: Plan,
+    pub events: Vec<(u64, Event)>,
+    pub second: u64,
+    pub moved: Bytes,
+    pub remote: f64,
+    /// CPUs' worth of waiting that idle CPUs could have served.
+    pub wasted: f64,
+    pub lumps: BTreeMap<Subject, Vec<NodeId>>,
+    controller: Controller,
+    pacing: Pacing,
+    settled: bool,
+    dice: Dice,
+    next_pid: u32,
+}
+
+fn subject(database: u32, file: u32) -> Subject {
+    Subject::Relation(Relation { database: Oid(database), file: Oid(file) })
+}
+
+impl Host {
+    pub fn new(topology: Topology, policy: &Policy, seed: u64) -> Self {
+        let layout = Layout::resolve(policy, &topology).unwrap();
+        let setting = Setting {
+            pools: policy.pools.clone(),
+            placement: policy.placement.clone(),
+            layout,
+            topology,
+        };
+        let lumps = BTreeMap::from([(subject(1, 1), setting.layout.memory_nodes.iter().collect())]);
+        Self {
+            setting,
+            tenants: Vec::new(),
+            common_share: 0.0,
+            sample_rate: 800.0,
+            speed: |_| 1.0,
+            plan: Plan::default(),
+            events: Vec::new(),
+            second: 0,
+            moved: Bytes::ZERO,
+            remote: 1.0,
+            wasted: 0.0,
+            lumps,
+            controller: Controller::default(),
+            pacing: Pacing::default(),
+            settled: true,
+            dice: Dice(seed),
+            next_pid: 100,
+        }
+    }
+
+    /// Its pages start out interleaved.
+    pub fn add_tenant(&mut self, database: u32, backends: usize, demand: f64, size: Bytes) {
+        let nodes = &self.setting.layout.memory_nodes;
+        let first_file = 100 + FILES_A_TENANT * self.tenants.len() as u32;
+        let lumps = (size.0 / LUMP.0).div_ceil(FILES_A_TENANT.into()) as usize;
+        for file in 0..FILES_A_TENANT {
+            let spread = nodes.iter().cycle().skip(self.dice.below(nodes.len())).take(lumps);
+            self.lumps.insert(subject(database, first_file + file), spread.collect());
+        }
+        let identity = Identity {
+            database: Some(format!("db{database}").into()),
+            role: Some("app".into()),
+            application: None,
+        };
+        self.tenants.push(Tenant { database, pids: vec![Pid(0); backends], demand, identity });
+        self.reconnect(self.tenants.len() - 1);
+    }
+
+    pub fn reconnect(&mut self, tenant: usize) {
+        for pid in &mut self.tenants[tenant].pids {
+            (*pid, self.next_pid) = (Pid(self.next_pid), self.next_pid + 1);
+        }
+    }
+
+    pub fn size(&self) -> Bytes {
+        Bytes(self.lumps.values().map(|lumps| lumps.len() as u64 * LUMP.0).sum())
+    }
+
+    pub fn pools_of(&self, tenant: usize) -> NodeSet {
+        self.tenants[tenant]
+            .pids
+            .iter()
+            .filter_map(|pid| self.plan.pools.get(pid).copied())
+            .collect()
+    }
+
+    pub fn run(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            let snapshot = self.snapshot();
+            self.decide(&snapshot);
+            self.move_pages();
+        }
+    }
+
+    pub fn decide(&mut self, snapshot: &Snapshot) {
+        self.second += 1;
+        self.plan =
+            self.controller.decide(&self.setting, snapshot, Duration::from_secs(self.second));
+        self.events.extend(self.plan.events.iter().map(|event| (self.second, event.clone())));
+    }
+
+    pub fn snapshot(&mut self) -> Snapshot {
+        let mut wants = Vec::new();
+        for (tenant, about) in self.tenants.iter().enumerate() {
+            let each = about.demand / about.pids.len() as f64 * (0.85 + 0.3 * self.dice.unit());
+            for &pid in &about.pids {
+                wants.push((
+                    tenant,
+                    pid,
+                    self.plan.pools.get(&pid).copied(),
+                    each * (0.5 + self.dice.unit()),
+                ));
+            }
+        }
+        let schedule = Schedule::of(self, wants.iter().map(|&(_, _, pool, want)| (pool, want)));
+        let capacity = self.setting.layout.engine_cpus.len() as f64;
+        let mut snapshot =
+            Snapshot { segment_bytes: self.size(), settled: self.settled, ..Snapshot::default() };
+        for (tenant, pid, pool, want) in wants {
+            let running = want * schedule.served(pool);
+            let (identity, load) =
+                (self.tenants[tenant].identity.clone(), Load { running, waiting: want - running });
+            snapshot.backends.push(Backend {
+                pid,
+                identity,
+                leader: None,
+                pooler: None,
+                born_on: None,
+                load,
+            });
+            for _ in 0..(self.sample_rate * running / capacity + self.dice.unit()) as usize {
+                let cpu_node = schedule.draw_node(pool, &mut self.dice);
+                snapshot.touches.push(self.touch(tenant, pid, cpu_node));
+            }
+        }
+        let load: Load = snapshot.backends.iter().map(|backend| backend.load).sum();
+        self.wasted = load.waiting.min(capacity - load.running);
+        let remote =
+            snapshot.touches.iter().filter(|touch| touch.cpu_node != touch.memory_node).count();
+        self.remote = remote as f64 / snapshot.touches.len().max(1) as f64;
+        (snapshot.remote_share, snapshot.tps) =
+            (Some(self.remote), Some(1000.0 * load.running * (self.speed)(&self.plan)));
+        self.describe_memory(&mut snapshot, &schedule);
+        snapshot
+    }
+
+    fn touch(&mut self, tenant: usize, pid: Pid, cpu_node: NodeId) -> Touch {
+        let file = (self.dice.unit().powi(2) * f64::from(FILES_A_TENANT)) as u32;
+        let own =
+            subject(self.tenants[tenant].database, 100 + FILES_A_TENANT * tenant as u32 + file);
+        let touched = if self.dice.unit() < self.common_share { subject(1, 1) } else { own };
+        let lumps = &self.lumps[&touched];
+        Touch {
+            pid,
+            cpu_node,
+            memory_node: lumps[self.dice.below(lumps.len())],
+            target: Target::Data(touched),
+        }
+    }
+
+    fn describe_memory(&mut self, snapshot: &mut Snapshot, schedule: &Schedule) {
+        let all: Vec<(Subject, NodeId)> = self
+            .lumps
+            .iter()
+            .flat_map(|(&subject, lumps)| lumps.iter().map(move |&node| (subject, node)))
+            .collect();
+        for node in &self.setting.topology.nodes {
+            let state = NodeState {
+                idle: schedule.idle(node.id),
+                room: node.memory_bytes,
+                segment_bytes: Bytes::ZERO,
+            };
+            snapshot.nodes.insert(node.id, state);
+        }
+        for (_, node) in &all {
+            let state = snapshot.nodes.get_mut(node).unwrap();
+            (state.room, state.segment_bytes) =
+                (state.room.saturating_sub(LUMP), state.segment_bytes + LUMP);
+        }
+        snapshot.census = (0..128).map(|_| Some(all[self.dice.below(all.len())].0)).collect();
+    }
+
+    fn move_pages(&mut self) {
+        let Some(pages) = &self.plan.pages else { return };
+        self.pacing.refill(self.setting.placement.move_budget, Duration::from_secs(self.second));
+        self.settled = true;
+        for (&subject, lumps) in &mut self.lumps {
+            let homes = vec![Some(pages.home_of(subject)); lumps.len()];
+            let nodes: Vec<_> = lumps.iter().copied().map(Some).collect();
+            for one in numasteer_model::placement::moves_in_slice(0, &homes, &nodes) {
+                self.settled = false;
+                if self.pacing.pages_allowed(LUMP, Duration::ZERO) == 0 {
+                    return;
+                }
+                self.pacing.record_call(1, 0, LUMP, Duration::ZERO, Duration::ZERO);
+                lumps[one.page as usize] = one.to;
+                self.moved += LUMP;
+            }
+        }
+    }
+}
+
+/// How a fair scheduler spreads each pool's demand over the nodes that it may use.
+struct Schedule {
+    /// For each pool, and for the unpinned as `None`: its share on each node.
+    shares: BTreeMap<Option<NodeId>, Vec<(NodeId, f64)>>,
+    /// For each node: the demand on it, and its CPUs.
+    nodes: BTreeMap<NodeId, (f64, f64)>,
+}
+
+impl Schedule {
+    fn of(host: &Host, wants: impl Iterator<Item = (Option<NodeId>, f64)>) -> Self {
+        let mut demands: BTreeMap<Option<NodeId>, f64> = BTreeMap::new();
+        wants.for_each(|(pool, want)| *demands.entry(pool).or_default() += want);
+        let reach = |pool: Option<NodeId>| match pool {
+            Some(pool) => host
+                .plan
+                .borrowed
+                .get(&pool)
+                .cloned()
+                .unwrap_or_default()
+                .union(&NodeSet::single(pool)),
+            None => host.setting.pool_nodes(),
+        };
+        let even =
+            |nodes: NodeSet| nodes.iter().map(|node| (node, 1.0 / nodes.len() as f64)).collect();
+        let shares = demands.keys().map(|&pool| (pool, even(reach(pool)))).collect();
+        let nodes = host
+            .setting
+            .layout
+            .pools
+            .iter()
+            .map(|pool| (pool.node, (0.0, pool.cpus.len() as f64)))
+            .collect();
+        let mut schedule = Self { shares, nodes };
+        for _ in 0..6 {
+            schedule.add_up(&demands);
+            for shares in schedule.shares.values_mut() {
+                shares.iter_mut().for_each(|(node, share)| {
+                    *share *= schedule.nodes[node].1 / (schedule.nodes[node].0 + 1e-9)
+                });
+                let total: f64 = shares.iter().map(|(_, share)| share).sum();
+                shares.iter_mut().for_each(|(_, share)| *share /= total);
+            }
+        }
+        schedule.add_up(&demands);
+        schedule
+    }
+
+    fn add_up(&mut self, demands: &BTreeMap<Option<NodeId>, f64>) {
+        self.nodes.values_mut().for_each(|(demand, _)| *demand = 0.0);
+        for (pool, shares) in &self.shares {
+            shares.iter().for_each(|(node, share)| {
+                self.nodes.get_mut(node).unwrap().0 += share * demands[pool]
+            });
+        }
+    }
+
+    fn served(&self, pool: Option<NodeId>) -> f64 {
+        self.shares[&pool]
+            .iter()
+            .map(|(node, share)| share * (self.nodes[node].1 / self.nodes[node].0).min(1.0))
+            .sum()
+    }
+
+    fn idle(&self, node: NodeId) -> f64 {
+        self.nodes.get(&node).map_or(0.0, |(demand, cpus)| (cpus - demand).max(0.0))
+    }
+
+    fn draw_node(&self, pool: Option<NodeId>, dice: &mut Dice) -> NodeId {
+        let (shares, mut left) = (&self.shares[&pool], dice.unit());
+        let drawn = shares.iter().find(|(_, share)| {
+            left -= share;
+            left < 0.0
+        });
+        drawn.unwrap_or(&shares[0]).0
+    }
+}
