@@ -60,7 +60,7 @@ impl Memory {
             CommitRule::Percent(ratio) => {
                 let outside = self.host.total.saturating_sub(pooled);
                 let how = format!("{ratio}% of the {} outside huge pages", outside.human());
-                (Bytes((outside.0 / 100).saturating_mul(ratio)), how)
+                (Bytes(outside.0.saturating_mul(ratio) / 100), how)
             }
         };
         let limit = share + self.swap;

@@ -62,9 +62,9 @@ pub fn import(
     let mut importer = Importer { profile, check, by_arch: BTreeMap::new(), import };
     profile.sections.iter().for_each(|section| importer.section(section));
     let Importer { by_arch, mut import, .. } = importer;
-    import.policy = format!("# Imported from the TuneD profile {}.\n", printable(name));
+    import.policy = comment(&format!("Imported from the TuneD profile {name}."));
     for left_out in &import.left_out {
-        import.policy += &format!("# Left out: {}\n", printable(&left_out.to_string()));
+        import.policy += &comment(&format!("Left out: {left_out}"));
     }
     import.policy += &document(&by_arch);
     import
@@ -193,6 +193,11 @@ fn document(by_arch: &BTreeMap<Option<&str>, Settings>) -> String {
         policy["when"] = when.into();
     }
     serde_yaml::to_string(&policy).expect("maps with text keys always serialise")
+}
+
+/// YAML allows no control character in a comment, and no byte order mark.
+fn comment(text: &str) -> String {
+    format!("# {}\n", printable(text).replace(['\u{feff}', '\u{fffe}', '\u{ffff}'], "?"))
 }
 
 fn parse(text: &str) -> Result<Policy, PolicyError> {
