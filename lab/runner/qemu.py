@@ -18,9 +18,10 @@ GUEST_LOCK = Path("/tmp/numasteer-lab.lock")
 _EMULATION = ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]
 _KVM = ["-accel", "kvm", "-cpu", "host"]
 _KVM_PROBE_SECONDS = 3
+_PANIC_CHECK_SECONDS = 2
 _BARE_MACHINE = ["-M", "q35", "-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"]
 _KERNEL_ARGUMENTS = (
-    "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"
+    "console=ttyS0 quiet mitigations=off cryptomgr.notests"
     # A busy host stalls emulated CPUs, which the kernel would take for faulty clocks and lockups.
     " no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1"
 )
@@ -29,16 +30,19 @@ _KERNEL_ARGUMENTS = (
 class Serial:
     """The agent's output."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, console: Path) -> None:
+        self._descriptor, self._console = descriptor, console
         self._buffer = b""
 
     def read_line(self, deadline: float) -> str | None:
-        """None when QEMU has ended or the deadline has passed."""
+        """None when QEMU has ended, the kernel has panicked or the deadline has passed."""
         while b"\n" not in self._buffer:
-            remaining = deadline - time.monotonic()
-            if remaining <= 0 or not select.select([self._descriptor], [], [], remaining)[0]:
+            if time.monotonic() > deadline:
                 return None
+            if not select.select([self._descriptor], [], [], _PANIC_CHECK_SECONDS)[0]:
+                if self._console.exists() and b"Kernel panic" in self._console.read_bytes():
+                    return None
+                continue
             chunk = os.read(self._descriptor, 65536)
             if not chunk:
                 return None
@@ -71,7 +75,7 @@ def boot(image: Image, kernel: str, shape: Shape, payload: Path, console: Path) 
         with qemu:
             assert qemu.stdout is not None
             try:
-                yield Serial(qemu.stdout.fileno())
+                yield Serial(qemu.stdout.fileno(), console)
             finally:
                 qemu.kill()
 

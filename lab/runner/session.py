@@ -63,7 +63,7 @@ def _follow(serial: qemu.Serial, steps: Sequence[Step], console: Path) -> list[O
             print(f"  {time.monotonic() - started:4.0f}s  {text}", flush=True)
         event: Json = json.loads(encoded) if marker else {"event": None}
         if event["event"] == "start" and current:
-            break  # The kernel panicked, and the job has begun again.
+            break  # The guest was reset unasked, and the job has begun again.
         if event["event"] == "start":
             current, started = Outcome(event["name"]), time.monotonic()
             deadline = started + steps[len(outcomes)].timeout + _OVERHEAD_SECONDS
