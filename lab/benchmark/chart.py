@@ -13,7 +13,7 @@ _COLUMNS = 2
 _PLOT_WIDTH, _PLOT_HEIGHT = 380, 240
 _LEFT, _TOP, _RIGHT, _BOTTOM = 60, 36, 20, 50
 _CELL_WIDTH, _CELL_HEIGHT = _LEFT + _PLOT_WIDTH + _RIGHT, _TOP + _PLOT_HEIGHT + _BOTTOM
-_LEGEND_HEIGHT = 30
+_LEGEND_COLUMNS, _LEGEND_HEIGHT = 3, 50
 # The last reading ends a little after the run's nominal end.
 _AXIS_SECONDS = RUN_SECONDS + 15
 
@@ -48,12 +48,11 @@ def _text(x: float, y: float, content: str, anchor: str = "middle", attributes: 
 
 
 def _legend(contenders: Sequence[str]) -> Iterator[str]:
-    x = 12
-    for name in contenders:
-        title = CONTENDERS[name].title
-        yield f'<path d="M{x} 18h20" stroke="{_COLOURS[name]}" stroke-width="3"/>'
-        yield _text(x + 26, 22, title, "start")
-        x += 40 + 6 * len(title)
+    for index, name in enumerate(contenders):
+        row, column = divmod(index, _LEGEND_COLUMNS)
+        x, y = _LEFT + 270 * column, 18 + 20 * row
+        yield f'<path d="M{x} {y}h20" stroke="{_COLOURS[name]}" stroke-width="3"/>'
+        yield _text(x + 26, y + 4, CONTENDERS[name].title, "start")
 
 
 def _axes(panel: Panel) -> Iterator[str]:
