@@ -9,10 +9,12 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use numasteer_model::Pid;
+use numasteer_model::policy::EngineMode;
 use numasteer_model::protocol::{
     Backends, Done, EngineAction, History, Refusal, RefusalKind, Request, Status,
 };
 use numasteer_model::status::EngineState;
+use numasteer_postgres::launch::Launch;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -227,6 +229,10 @@ impl Daemon {
 
     fn run_engine(&self, action: EngineAction) -> Result<Value, Refusal> {
         let failed = |error| RefusalKind::Failed.because(error);
+        let launches = self.steward.report().engine.mode == EngineMode::Launch;
+        if launches && action == EngineAction::Restart {
+            self.rehearse_launch()?;
+        }
         if action != EngineAction::Start {
             self.steward.stop_engine().map_err(failed)?;
         }
@@ -234,10 +240,20 @@ impl Daemon {
             return self.done("the engine is stopped", Vec::new());
         }
         // Whatever becomes of the tuning, the server gets its chance to start.
-        let tuned = self.change(|manager| Ok(manager.tune_for_engine()));
+        let tuned = self.change(|manager| Ok(manager.tune_for_launch()));
         let notes = tuned.unwrap_or_else(|why| vec![why.message]);
         self.steward.start_engine().map_err(failed)?;
         self.done("the engine is running", notes)
+    }
+
+    /// A working server is not stopped for settings that PostgreSQL would then refuse.
+    fn rehearse_launch(&self) -> Result<(), Refusal> {
+        let policy = self.change(|manager| Ok(manager.policy().clone()))?;
+        let tried = Launch::plan(&policy, &self.state_dir).and_then(|launch| launch.segment_size());
+        tried.map(drop).map_err(|why| {
+            RefusalKind::Failed
+                .because(format!("nothing was stopped, since it would not start: {why}"))
+        })
     }
 
     fn done(&self, message: &str, mut notes: Vec<String>) -> Result<Value, Refusal> {

@@ -12,7 +12,7 @@ use std::thread;
 
 use anyhow::{Context, bail};
 use nix::unistd::Gid;
-use numasteer_model::protocol::{self, MAX_REQUEST_BYTES, Refusal, RefusalKind, Request};
+use numasteer_model::protocol::{self, Backends, MAX_REQUEST_BYTES, Refusal, RefusalKind, Request};
 use serde_json::Value;
 
 use self::access::{Access, Peer, READERS};
@@ -122,7 +122,14 @@ fn answer(stream: &UnixStream, peer: Peer, daemon: &Daemon) -> Result<Value, Ref
 fn describe(request: &Request) -> String {
     match request {
         Request::Set { key, .. } => format!("set {key}"),
-        other => serde_json::to_string(other).unwrap_or_default(),
+        Request::Reset { key: Some(key) } => format!("reset {key}"),
+        Request::Reset { key: None } => "reset".into(),
+        Request::Pin { rule } => format!("pin {} to node {}", Backends::from(rule), rule.node),
+        Request::Unpin { backends: Some(backends) } => format!("unpin {backends}"),
+        Request::Unpin { backends: None } => "unpin all".into(),
+        Request::Engine { action } => format!("engine {action:?}").to_lowercase(),
+        Request::Apply { source } => format!("apply {source}"),
+        bare => format!("{bare:?}").to_lowercase(),
     }
 }
 

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use numasteer_model::host::{ApplyReport, RollbackReport};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::{EngineMode, Policy};
 use numasteer_model::protocol::{Applied, HostState, Refusal, RefusalKind, Status};
 
 use self::host::HostKeeper;
@@ -162,9 +162,10 @@ impl Manager {
     }
 
     /// Before the engine starts, when the huge page pool may need another size.
-    pub fn tune_for_engine(&mut self) -> Vec<String> {
+    pub fn tune_for_launch(&mut self) -> Vec<String> {
         let is_ours = matches!(self.host.state(), HostState::Applied | HostState::Failed);
-        if is_ours { self.tune_again() } else { Vec::new() }
+        let launches = self.policy().engine.mode == EngineMode::Launch;
+        if is_ours && launches { self.tune_again() } else { Vec::new() }
     }
 
     pub fn check_host(&mut self, engine_runs: bool) {

@@ -33,6 +33,11 @@ fn a_launched_engine_is_adopted_adjusted_and_revived() {
     site.start();
     assert_eq!(running_pid(&site, 0), first);
 
+    site.ctl(&["set", "engine.settings.wal_level", "plenty"]);
+    assert_fails(&site.try_ctl(&["engine", "restart"]), 1, "nothing was stopped");
+    site.ctl(&["reset"]);
+    assert_eq!(running_pid(&site, 0), first);
+
     let reply = site.ctl(&["set", "engine.settings.shared_buffers", "24MB"]);
     assert!(reply.contains("engine restart`: engine.settings.shared_buffers"), "{reply}");
     assert_eq!(show(&data_dir, "shared_buffers"), "16MB");

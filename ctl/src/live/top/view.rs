@@ -14,7 +14,8 @@ use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
 use super::{Screen, heat_map};
 use crate::live::wording::{self, UNKNOWN, cpus, known, percent};
 
-const SMALLEST_TREND: (u16, u16) = (30, 6);
+const LEAST_TREND_WIDTH: u16 = 30;
+const TREND_HEIGHT: u16 = 8;
 
 pub fn draw(frame: &mut Frame, screen: &Screen) {
     let report = &screen.status.report;
@@ -24,13 +25,13 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
     let heat_width = heat.iter().map(Line::width).max().map_or(0, rows).max(18);
     let [header, middle, nodes, relations, footer] = Layout::vertical([
         Length(3),
-        Length(rows(heat.len() + 1).min(most).max(SMALLEST_TREND.1)),
+        Length(rows(heat.len() + 1).max(TREND_HEIGHT).min(most)),
         Length(rows(report.nodes.len() + 2).min(most)),
         Fill(1),
         Length(1),
     ])
     .areas(frame.area());
-    let heat_width = heat_width.min(middle.width.saturating_sub(SMALLEST_TREND.0));
+    let heat_width = heat_width.min(middle.width.saturating_sub(LEAST_TREND_WIDTH));
     let [trend, heat_area] =
         Layout::horizontal([Fill(1), Length(heat_width)]).spacing(2).areas(middle);
 
