@@ -173,7 +173,9 @@ fn samples_land_on_the_table_being_scanned_or_the_permission_is_named() {
     client.batch_execute("SELECT count(*) FROM t").unwrap();
     sampler.drain(&segment, &|_| false);
     wait_for("samples", || {
-        client.batch_execute("SELECT count(*) FROM generate_series(1, 50) g, LATERAL (SELECT sum(n + g) FROM t OFFSET 0) s").unwrap();
+        client
+            .batch_execute("SELECT (SELECT sum(n + g) FROM t) FROM generate_series(1, 50) g")
+            .unwrap();
         indexes.extend(
             sampler
                 .drain(&segment, &|_| false)

@@ -224,9 +224,9 @@ impl Watch {
         let undecided = setting.placement.strategy == Strategy::Adaptive
             && pages.is_some_and(|pages| !pages.has_homes());
         let held_back = undecided && Instant::now() < self.hands_off_until;
-        let had_work = self.sweep.has_work() && !self.sweep.settled;
+        let had_work = self.sweep.is_hurrying();
         self.sweep.aim(pages.filter(|_| !held_back), segment, astray);
-        if !had_work && self.sweep.has_work() && !self.sweep.settled {
+        if !had_work && self.sweep.is_hurrying() {
             steering.allowance.pacing.relearn();
             self.next_batch = Instant::now();
         }

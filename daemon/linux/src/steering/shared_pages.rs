@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io::IoSliceMut;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use numasteer_model::{NodeId, NodeSet};
@@ -26,15 +26,13 @@ pub struct Slice<'a> {
 
 impl Segment {
     pub fn slice(&self, pages: Range<u64>) -> Result<Slice<'_>> {
-        let mut slice = Slice { segment: self, pages, window: None };
-        if self.has_huge_pages() {
-            self.map_used_huge_pages(&slice)?;
-        } else {
-            let window = Window::map(&self.open()?, slice.pages.clone(), self.page_size.0)?;
-            window.populate_resident()?;
-            slice.window = Some(window);
+        let mut window = None;
+        if !self.has_huge_pages() {
+            window
+                .insert(Window::map(&self.open()?, pages.clone(), self.page_size.0)?)
+                .populate_resident()?;
         }
-        Ok(slice)
+        Ok(Slice { segment: self, pages, window })
     }
 
     /// Has small pages that nobody has touched yet go round `nodes`; with none, to whoever touches
@@ -73,26 +71,10 @@ impl Segment {
         Ok(bytes)
     }
 
-    fn touch(&self, pages: &[u64]) -> Result<()> {
+    /// Maps huge pages into the postmaster, where they can then be found. It allocates an unused one.
+    pub fn touch(&self, pages: &[u64]) -> Result<()> {
         let offsets: Vec<u64> = pages.iter().map(|page| page * self.page_size.0).collect();
         self.read_pieces(&offsets, 1).map(drop)
-    }
-
-    /// Maps into the postmaster the huge pages that only backends have touched. Touching an unused
-    /// one would allocate it, so each is first checked through the file, where a hole reads as zeros.
-    fn map_used_huge_pages(&self, slice: &Slice) -> Result<()> {
-        let unmapped = slice.pages.clone().zip(slice.nodes()?).filter(|(_, node)| node.is_none());
-        let unmapped: Vec<u64> = unmapped.map(|(page, _)| page).collect();
-        if unmapped.is_empty() {
-            return Ok(());
-        }
-        let file = self.open()?;
-        // One buffer's length always takes in a page header, which is not all zeros.
-        let mut start = [0; 8192];
-        let in_use = |page: &u64| {
-            file.read_exact_at(&mut start, page * self.page_size.0).is_ok() && start != [0; 8192]
-        };
-        self.touch(&unmapped.into_iter().filter(in_use).collect::<Vec<_>>())
     }
 
     fn open(&self) -> Result<File> {
@@ -107,7 +89,8 @@ impl Segment {
 }
 
 impl Slice<'_> {
-    /// Each page's node; `None` for one that is untouched or swapped out.
+    /// Each page's node; `None` for one that is untouched or swapped out, and for a huge page that
+    /// is not mapped in the postmaster.
     pub fn nodes(&self) -> Result<Vec<Option<NodeId>>> {
         let addresses: Vec<u64> = self.pages.clone().map(|page| self.address_of(page)).collect();
         nodes_of(self.process(), &addresses)

@@ -37,6 +37,12 @@ impl PagePlan {
         !self.databases.is_empty() || !self.subjects.is_empty()
     }
 
+    /// Whether the two differ at most in the homes of single relations.
+    pub fn has_outline_of(&self, other: &Self) -> bool {
+        (&self.spread, &self.databases, self.has_homes())
+            == (&other.spread, &other.databases, other.has_homes())
+    }
+
     pub fn home_of(&self, subject: Subject) -> &Arc<NodeSet> {
         self.subjects.get(&subject).unwrap_or_else(|| self.inherited_home(subject))
     }

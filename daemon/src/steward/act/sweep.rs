@@ -22,9 +22,11 @@ const SMALL_PAGES_A_SLICE: u64 = 512;
 const HUGE_PAGES_A_SLICE: u64 = 64;
 /// A page with more buffers than this is judged by an even sample of them.
 const BUFFERS_A_PAGE: u64 = 256;
-/// The share of one CPU that a pass may take: for a new plan, to follow eviction, and to check.
+/// The share of one CPU that a pass may take: for a new plan, to follow eviction, for a few
+/// relations' new homes, and to check.
 const BRISK: f64 = 0.6;
 const FOLLOWING: f64 = 0.25;
+const REFINING: f64 = 0.02;
 const CHECKING: f64 = 0.004;
 const REST: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(600));
 const REST_WHILE_ASTRAY: Duration = Duration::from_secs(20);
@@ -71,7 +73,16 @@ impl Sweep {
 
     /// `astray` says that samples show more remote accesses than the plan should leave.
     pub fn aim(&mut self, plan: Option<&Arc<PagePlan>>, segment: &Segment, astray: bool) {
-        if self.plan.as_ref() != plan {
+        let refined = self
+            .plan
+            .as_ref()
+            .zip(plan)
+            .is_some_and(|(old, new)| old != new && old.has_outline_of(new));
+        if refined && self.settled {
+            // Single relations change homes all day, and that is no reason for a brisk pass.
+            (self.plan, self.to_visit) = (plan.cloned(), segment.pages());
+            self.duty = self.duty.max(REFINING);
+        } else if self.plan.as_ref() != plan {
             let mixing = self.mixing.take().filter(|_| plan.is_some_and(|plan| plan.has_homes()));
             let to_visit = if plan.is_some() { segment.pages() } else { 0 };
             *self =
@@ -90,6 +101,10 @@ impl Sweep {
 
     pub fn has_work(&self) -> bool {
         self.to_visit > 0 || !self.queue.is_empty() || !self.untouched.is_empty()
+    }
+
+    pub fn is_hurrying(&self) -> bool {
+        self.has_work() && self.duty >= FOLLOWING
     }
 
     pub fn has_made_a_pass(&self) -> bool {
@@ -126,7 +141,7 @@ impl Sweep {
         self.cursor = pages.end;
         self.to_visit = self.to_visit.saturating_sub(pages.end - pages.start);
 
-        let nodes = segment.slice(pages.clone())?.nodes()?;
+        let nodes = map.nodes_of(segment, pages.clone())?;
         let mut homes = match map {
             _ if !plan.has_homes() => vec![Some(&plan.spread); nodes.len()],
             Map::Buffers { buffers, .. } => {

@@ -112,12 +112,12 @@ impl Launched {
                 log::info!("adopted the running engine, process {}", server.pid);
                 Ok(Life::Up(Up::new(server, None)))
             }
-            _ if !self.wanted => Ok(Life::Down { why: None, next_try: Instant::now() }),
             Some(server) => Err(format!(
                 "process {} already runs {} and numasteer did not launch it; use engine.mode: attach",
                 server.pid,
                 data_dir.display()
             )),
+            None if !self.wanted => Ok(Life::Down { why: None, next_try: Instant::now() }),
             None => {
                 self.board.engine.with(|view| view.status.state = EngineState::Starting);
                 let launch =

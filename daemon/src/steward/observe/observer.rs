@@ -88,7 +88,8 @@ impl Observer {
 
         let several_nodes = setting.topology.nodes.len() > 1;
         if several_nodes && !machine.is_quiet() || self.ticks.is_multiple_of(QUIET_SURVEY_EVERY) {
-            self.survey_failure = self.survey.advance(&segment).err().map(|why| why.to_string());
+            self.survey_failure =
+                self.survey.advance(&segment, &self.map).err().map(|why| why.to_string());
         }
         let backends = self.backends.snapshot(
             &steering.board.pooled.get(),

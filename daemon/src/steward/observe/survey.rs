@@ -7,6 +7,7 @@ use numasteer_linux::steering::maps::Segment;
 use numasteer_model::{Bytes, NodeId};
 
 use super::Draws;
+use super::touches::Map;
 
 const MOST_PARTS: u64 = 256;
 const RUN: u64 = 16;
@@ -20,21 +21,21 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn advance(&mut self, segment: &Segment) -> numasteer_linux::Result<()> {
+    pub fn advance(&mut self, segment: &Segment, map: &Map) -> anyhow::Result<()> {
         let part_length = segment.pages().div_ceil(MOST_PARTS).next_multiple_of(RUN);
         let parts = segment.pages().div_ceil(part_length) as usize;
         let mut look_at = |part: usize| {
             let start = part as u64 * part_length;
             let end = (start + part_length).min(segment.pages());
             let first = start + RUN * self.draws.below((end - start).div_ceil(RUN));
-            let nodes = segment.slice(first..end.min(first + RUN))?.nodes()?;
+            let nodes = map.nodes_of(segment, first..end.min(first + RUN))?;
             let each = Bytes((end - start) * segment.page_size.0 / nodes.len() as u64);
             let mut found: BTreeMap<NodeId, Bytes> = BTreeMap::new();
             nodes.into_iter().flatten().for_each(|node| *found.entry(node).or_default() += each);
             Ok(found)
         };
         if self.parts.is_empty() {
-            self.parts = (0..parts).map(&mut look_at).collect::<numasteer_linux::Result<_>>()?;
+            self.parts = (0..parts).map(&mut look_at).collect::<anyhow::Result<_>>()?;
             return Ok(());
         }
         for _ in 0..PARTS_A_TICK.min(parts) {

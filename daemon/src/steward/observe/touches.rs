@@ -1,6 +1,7 @@
 //! From raw samples to touches: which node the page is on, and whose page it is.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::nodes_of;
@@ -42,9 +43,38 @@ impl Map {
         if let Self::Buffers { buffers, .. } = self { Some(buffers) } else { None }
     }
 
+    /// Each page's node. Huge pages that only backends have touched are mapped into the postmaster
+    /// first; their buffers tell them from unused ones, which that would allocate.
+    pub fn nodes_of(
+        &self,
+        segment: &Segment,
+        pages: Range<u64>,
+    ) -> anyhow::Result<Vec<Option<NodeId>>> {
+        let slice = segment.slice(pages.clone())?;
+        let nodes = slice.nodes()?;
+        let Some(map) =
+            self.buffers().filter(|_| segment.has_huge_pages() && nodes.contains(&None))
+        else {
+            return Ok(nodes);
+        };
+        let unmapped = pages.zip(&nodes).filter(|(_, node)| node.is_none()).map(|(page, _)| page);
+        // The first buffer may straddle the page's start.
+        let second_buffer = |page: u64| {
+            let bytes = page * segment.page_size.0..(page + 1) * segment.page_size.0;
+            Some((page, map.buffers_in(&bytes).nth(1)?))
+        };
+        let (pages, indexes): (Vec<u64>, Vec<u64>) = unmapped.filter_map(second_buffer).unzip();
+        let in_use =
+            pages.into_iter().zip(map.read(segment, &indexes)?).filter(|(_, held)| held.is_some());
+        segment.touch(&in_use.map(|(page, _)| page).collect::<Vec<_>>())?;
+        Ok(slice.nodes()?)
+    }
+
     pub fn touches(&self, samples: &[Sample], segment: &Segment, machine: &Machine) -> Vec<Touch> {
-        let located =
-            samples.iter().zip(memory_nodes(samples, segment)).zip(self.targets(samples, segment));
+        let located = samples
+            .iter()
+            .zip(memory_nodes(samples, segment, self))
+            .zip(self.targets(samples, segment));
         let touch =
             |((sample, memory_node), target): ((&Sample, Option<NodeId>), Option<Target>)| {
                 Some(Touch {
@@ -88,7 +118,7 @@ impl Map {
 }
 
 /// Asked of the backend that was sampled, which has the page mapped already.
-fn memory_nodes(samples: &[Sample], segment: &Segment) -> Vec<Option<NodeId>> {
+fn memory_nodes(samples: &[Sample], segment: &Segment, map: &Map) -> Vec<Option<NodeId>> {
     let page_of = |at: usize| samples[at].offset / segment.page_size.0;
     let mut by_backend: BTreeMap<Pid, Vec<usize>> = BTreeMap::new();
     for (at, sample) in samples.iter().enumerate() {
@@ -106,7 +136,7 @@ fn memory_nodes(samples: &[Sample], segment: &Segment) -> Vec<Option<NodeId>> {
     }
     let orphans: Vec<usize> = (0..samples.len()).filter(|&at| nodes[at].is_none()).collect();
     for &at in orphans.iter().step_by(orphans.len().div_ceil(ORPHANS_A_TICK).max(1)) {
-        let found = segment.slice(page_of(at)..page_of(at) + 1).and_then(|slice| slice.nodes());
+        let found = map.nodes_of(segment, page_of(at)..page_of(at) + 1);
         nodes[at] = found.ok().and_then(|found| found[0]);
     }
     nodes
