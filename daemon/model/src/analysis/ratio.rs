@@ -1,0 +1,174 @@
+//! How much faster one set of runs is than another, and how sure that is.
+//!
+//! Throughput varies by a share of itself, so the intervals are Student's, on logarithms.
+
+use std::f64::consts::FRAC_PI_2;
+
+use serde::Serialize;
+
+/// The chance that all the intervals of one report hold their true ratios.
+pub const CONFIDENCE: f64 = 0.99;
+
+/// The second throughput over the first.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Ratio {
+    pub estimate: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Improvement,
+    NoDifference,
+    Regression,
+}
+
+impl Ratio {
+    /// For runs taken in alternation, where drift hits both of a pair alike.
+    ///
+    /// `among` is the number of ratios in the report: each gets a wider interval, so that
+    /// trying many does not make one look real. Needs two pairs, and throughputs above zero.
+    pub fn of_pairs(first: &[f64], second: &[f64], among: usize) -> Option<Self> {
+        let ratios: Vec<f64> = first.iter().zip(second).map(|(a, b)| b / a).collect();
+        let logs = LogMean::of(&ratios)?;
+        Some(Self::around(logs.mean, logs.variance, logs.freedom, among))
+    }
+
+    /// For runs taken at different times: Welch's interval.
+    pub fn of_groups(first: &[f64], second: &[f64], among: usize) -> Option<Self> {
+        let (a, b) = (LogMean::of(first)?, LogMean::of(second)?);
+        let variance = a.variance + b.variance;
+        let freedom =
+            variance.powi(2) / (a.variance.powi(2) / a.freedom + b.variance.powi(2) / b.freedom);
+        Some(Self::around(b.mean - a.mean, variance, freedom.max(1.0), among))
+    }
+
+    fn around(mean: f64, variance: f64, freedom: f64, among: usize) -> Self {
+        let coverage = 1.0 - (1.0 - CONFIDENCE) / among.max(1) as f64;
+        // Capped, since JSON has no infinity.
+        let margin = (student_bound(coverage, freedom) * variance.sqrt()).min(20.0);
+        Self { estimate: mean.exp(), low: (mean - margin).exp(), high: (mean + margin).exp() }
+    }
+
+    /// A difference counts if the interval leaves out 1 and the estimate is over `threshold` off.
+    pub fn verdict(&self, threshold: f64) -> Verdict {
+        if self.low > 1.0 && self.estimate > 1.0 + threshold {
+            Verdict::Improvement
+        } else if self.high < 1.0 && self.estimate < 1.0 - threshold {
+            Verdict::Regression
+        } else {
+            Verdict::NoDifference
+        }
+    }
+}
+
+/// The mean of some values' logarithms, and the variance of that mean.
+struct LogMean {
+    mean: f64,
+    variance: f64,
+    freedom: f64,
+}
+
+impl LogMean {
+    fn of(values: &[f64]) -> Option<Self> {
+        let count = values.len() as f64;
+        let mean = values.iter().map(|value| value.ln()).sum::<f64>() / count;
+        let squares: f64 = values.iter().map(|value| (value.ln() - mean).powi(2)).sum();
+        let freedom = count - 1.0;
+        (values.len() >= 2 && mean.is_finite()).then(|| Self {
+            mean,
+            variance: squares / freedom / count,
+            freedom,
+        })
+    }
+}
+
+/// The `t` for which Student's distribution has `coverage` between `-t` and `t`.
+///
+/// With `t = √freedom · tan θ` the density is proportional to `cos θ ^ (freedom − 1)` on a
+/// finite range, so a running sum finds the bound for fractional degrees of freedom too.
+fn student_bound(coverage: f64, freedom: f64) -> f64 {
+    const STEPS: usize = 20_000;
+    let step = FRAC_PI_2 / STEPS as f64;
+    let slices: Vec<f64> =
+        (0..STEPS).map(|at| ((at as f64 + 0.5) * step).cos().powf(freedom - 1.0)).collect();
+    let mut left = coverage * slices.iter().sum::<f64>();
+    for (at, slice) in slices.iter().enumerate() {
+        if left <= *slice {
+            return freedom.sqrt() * ((at as f64 + left / slice) * step).tan();
+        }
+        left -= slice;
+    }
+    f64::MAX
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bounds_match_the_printed_tables() {
+        for (coverage, freedom, t) in
+            [(0.95, 1.0, 12.706), (0.95, 10.0, 2.228), (0.99, 4.0, 4.604), (0.99, 120.0, 2.617)]
+        {
+            assert!((student_bound(coverage, freedom) - t).abs() < 0.002, "{coverage} {freedom}");
+        }
+    }
+
+    #[test]
+    fn losing_a_third_is_a_regression() {
+        let (before, after) = ([300.0, 310.0, 295.0, 305.0], [200.0, 207.0, 196.0, 203.0]);
+        let ratio = Ratio::of_groups(&before, &after, 1).unwrap();
+        assert!(ratio.low < 0.666 && 0.666 < ratio.high && ratio.high < 0.72, "{ratio:?}");
+        assert_eq!(ratio.verdict(0.02), Verdict::Regression);
+        assert_eq!(
+            Ratio::of_groups(&after, &before, 1).unwrap().verdict(0.02),
+            Verdict::Improvement
+        );
+    }
+
+    #[test]
+    fn pairing_sees_a_small_gain_through_drift() {
+        let (first, second) = ([100.0, 150.0, 80.0, 120.0], [110.0, 166.0, 87.5, 132.0]);
+        assert_eq!(
+            Ratio::of_groups(&first, &second, 1).unwrap().verdict(0.02),
+            Verdict::NoDifference
+        );
+        assert_eq!(
+            Ratio::of_pairs(&first, &second, 1).unwrap().verdict(0.02),
+            Verdict::Improvement
+        );
+    }
+
+    #[test]
+    fn a_sure_but_tiny_change_is_no_difference() {
+        let ratio = Ratio::of_groups(&[100.0, 100.0], &[99.0, 99.0], 1).unwrap();
+        assert_eq!(
+            (ratio.verdict(0.02), ratio.verdict(0.0)),
+            (Verdict::NoDifference, Verdict::Regression)
+        );
+    }
+
+    #[test]
+    fn one_run_or_no_throughput_gives_no_ratio() {
+        assert_eq!(Ratio::of_groups(&[1.0], &[1.0, 2.0], 1), None);
+        assert_eq!(Ratio::of_pairs(&[1.0, 0.0], &[1.0, 2.0], 1), None);
+    }
+
+    #[test]
+    fn noise_alone_is_called_a_difference_about_once_in_a_hundred() {
+        let mut seed = 7_u64;
+        let mut uniform = || {
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (seed >> 11) as f64 / (1_u64 << 53) as f64
+        };
+        let mut runs = || [(); 5].map(|()| 850.0 + 150.0 * (uniform() + uniform()));
+        let alarms = (0..500)
+            .filter_map(|_| Ratio::of_pairs(&runs(), &runs(), 1))
+            .filter(|ratio| ratio.verdict(0.0) != Verdict::NoDifference)
+            .count();
+        assert!((1..=12).contains(&alarms), "{alarms} false alarms in 500");
+    }
+}
