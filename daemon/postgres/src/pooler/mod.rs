@@ -1,1 +1,20 @@
-//! One PgBouncer a node.
+//! One PgBouncer a node, in front of the engine.
+//!
+//! The engine sees the pooler's address and system user, not the client's, so the pooler must
+//! make the engine's decision for it. [`facts`] asks the server, [`hba`] reads its rules,
+//! [`admission`] turns both into a list of who may come in, and [`config`] into PgBouncer's
+//! settings. [`PoolerSet`] keeps the running programs in step with those.
+
+mod admission;
+mod config;
+mod console;
+mod facts;
+mod files;
+mod hba;
+mod instance;
+mod loaded_rules;
+mod program;
+mod set;
+
+pub use program::PgBouncer;
+pub use set::{PoolerContext, PoolerSet};

@@ -1,0 +1,222 @@
+//! PgBouncer's settings file.
+
+use std::path::Path as FilePath;
+
+use numasteer_model::policy::PoolerPolicy;
+
+use super::admission::{Admission, Path};
+use super::facts::Facts;
+use super::files::{HBA, USERS};
+use crate::sql::Endpoint;
+use crate::{Error, Result};
+
+const BACKENDS_PER_CORE: u32 = 3;
+const FEWEST_BACKENDS: u32 = 4;
+const DEFAULT_MAX_CLIENTS: u32 = 10_000;
+/// Time for the daemon to notice a reload of the server, even on a busy host.
+const GRACE_SECONDS: u32 = 15;
+
+/// What the poolers of all nodes have in common.
+pub struct Common<'a> {
+    pub facts: &'a Facts,
+    pub admission: &'a Admission,
+    pub engine: &'a Endpoint,
+    pub policy: &'a PoolerPolicy,
+    pub dir: &'a FilePath,
+    /// The server's reload that `admission` reflects, in microseconds since 1970.
+    pub loaded_at: i64,
+    pub keeps_prepared_statements: bool,
+    pub poolers: usize,
+}
+
+/// The file is `fixed` and then `reloadable`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// What PgBouncer reads only as it starts.
+    pub fixed: String,
+    pub reloadable: String,
+}
+
+type Settings = Vec<(&'static str, String)>;
+
+impl Common<'_> {
+    pub fn config(&self, port: u16, cores: usize) -> Result<Config> {
+        let fixed = format!(
+            "; Written by numasteer for user {}; edits are overwritten.\n[pgbouncer]\n{}",
+            self.engine.account.uid,
+            lines(self.listening(port))?
+        );
+        let settings = [self.pooling(cores), self.authentication(), self.client_tls()?].concat();
+        let entries = self.admission.paths.iter().map(|(key, path)| (key, self.target(*path)));
+        let reloadable = format!("\n{}\n[databases]\n{}", lines(settings)?, lines(entries)?);
+        Ok(Config { fixed, reloadable })
+    }
+
+    fn listening(&self, port: u16) -> Settings {
+        vec![
+            ("listen_addr", self.facts.listen_addresses().collect::<Vec<_>>().join(",")),
+            ("listen_port", port.to_string()),
+            ("listen_backlog", "4096".into()),
+            ("unix_socket_dir", self.engine.socket_dir.display().to_string()),
+            ("unix_socket_mode", self.facts.setting("unix_socket_permissions").into()),
+            ("unix_socket_group", self.facts.setting("unix_socket_group").into()),
+        ]
+    }
+
+    fn pooling(&self, cores: usize) -> Settings {
+        let by_cores = self.backends(cores);
+        let mut settings = vec![
+            ("pool_mode", "transaction".into()),
+            ("default_pool_size", self.policy.pool_size.unwrap_or(by_cores).to_string()),
+            ("max_db_connections", self.policy.pool_size.map_or(by_cores, |_| 0).to_string()),
+            ("max_client_conn", self.policy.max_clients.unwrap_or(DEFAULT_MAX_CLIENTS).to_string()),
+            // The engine checks each role again this often, with or without a daemon.
+            ("server_lifetime", "300".into()),
+            ("server_idle_timeout", "60".into()),
+            ("server_login_retry", "1".into()),
+            // JDBC sends it with every connection.
+            ("ignore_startup_parameters", "extra_float_digits".into()),
+        ];
+        if self.keeps_prepared_statements {
+            settings.push(("max_prepared_statements", "200".into()));
+        }
+        settings
+    }
+
+    /// One database's pools never take more than half of the server's connections.
+    fn backends(&self, cores: usize) -> u32 {
+        let slots: u32 = self.facts.setting("max_connections").parse().unwrap_or(u32::MAX);
+        let share = slots / 2 / self.poolers.max(1) as u32;
+        (BACKENDS_PER_CORE * cores as u32).max(FEWEST_BACKENDS).min(share).max(1)
+    }
+
+    fn authentication(&self) -> Settings {
+        let secure = |path: &Path| matches!(path, Path::Tcp { tls: true, .. });
+        let server_tls =
+            if self.admission.paths.values().any(secure) { "require" } else { "disable" };
+        // The engine's log shows only the pooler, so an audit trail has to continue here.
+        let audited = !matches!(self.facts.setting("log_connections"), "" | "off");
+        vec![
+            ("auth_type", "hba".into()),
+            ("auth_hba_file", self.dir.join(HBA).display().to_string()),
+            ("auth_file", self.dir.join(USERS).display().to_string()),
+            ("server_tls_sslmode", server_tls.into()),
+            ("log_connections", u8::from(audited).to_string()),
+            ("log_disconnections", u8::from(audited).to_string()),
+            ("log_stats", "0".into()),
+        ]
+    }
+
+    fn client_tls(&self) -> Result<Settings> {
+        let setting = |name| self.facts.setting(name);
+        if !self.facts.has_tls() {
+            return Ok(vec![("client_tls_sslmode", "disable".into())]);
+        }
+        if !setting("ssl_passphrase_command").is_empty() {
+            let why = "PgBouncer cannot read a TLS key that needs ssl_passphrase_command";
+            return Err(Error::Refused(why.into()));
+        }
+        // The names sort in the order of the versions, and an empty limit is no limit.
+        let (oldest, newest) =
+            (setting("ssl_min_protocol_version"), setting("ssl_max_protocol_version"));
+        let allowed = |name: &&str| *name >= oldest && (newest.is_empty() || *name <= newest);
+        let protocols: Vec<&str> = ["TLSv1.2", "TLSv1.3"].into_iter().filter(allowed).collect();
+        if protocols.is_empty() {
+            return Err(Error::Refused("the server allows neither TLS 1.2 nor 1.3".into()));
+        }
+        let file = |name| FilePath::new(setting("data_directory")).join(setting(name));
+        Ok(vec![
+            ("client_tls_sslmode", "allow".into()),
+            ("client_tls_cert_file", file("ssl_cert_file").display().to_string()),
+            ("client_tls_key_file", file("ssl_key_file").display().to_string()),
+            ("client_tls_protocols", protocols.join(",").to_lowercase()),
+            ("client_tls_ciphers", setting("ssl_ciphers").into()),
+        ])
+    }
+
+    fn target(&self, path: Path) -> String {
+        let host = match path {
+            Path::Socket => self.engine.socket_dir.display().to_string(),
+            Path::Tcp { address, .. } => address.to_string(),
+        };
+        let (host, port) = (host.replace('\'', "''"), self.engine.port);
+        format!("host='{host}' port={port} connect_query='{}'", self.staleness_guard())
+    }
+
+    /// A pooler outlives the daemon, and with it the news of a changed pg_hba.conf. So each new
+    /// server connection ends itself if the server has reloaded and nobody has checked since.
+    /// It calls functions, not operators, since a database's owner chooses its `search_path`.
+    fn staleness_guard(&self) -> String {
+        // A millisecond later, for the rounding on the way through a float.
+        let checked = (self.loaded_at + 1000) as f64 / 1e6;
+        format!(
+            "SELECT pg_catalog.pg_terminate_backend(pg_catalog.pg_backend_pid()) \
+             FROM pg_catalog.pg_conf_load_time() AS loaded \
+             WHERE pg_catalog.timestamptz_gt(loaded, pg_catalog.to_timestamp({checked:.6})) \
+             AND pg_catalog.interval_gt(pg_catalog.timestamptz_mi(pg_catalog.now(), loaded), \
+             pg_catalog.make_interval(secs => {GRACE_SECONDS}))"
+        )
+    }
+}
+
+/// The format has no escapes: a value runs to the end of its line.
+fn lines<K: std::fmt::Display>(settings: impl IntoIterator<Item = (K, String)>) -> Result<String> {
+    let line = |(key, value): (K, String)| {
+        if value.contains(char::is_control) || value.trim() != value {
+            return Err(Error::Refused(format!("PgBouncer cannot be given {value:?} as {key}")));
+        }
+        Ok(format!("{key} = {value}\n"))
+    };
+    settings.into_iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::account::Account;
+
+    fn config(settings: &[(&str, &str)], cores: usize) -> Result<String> {
+        let settings = settings.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let facts = Facts { settings, ..Facts::default() };
+        let account = Account::current()?;
+        let common = Common {
+            admission: &Admission::plan(&[], &facts, "postgres"),
+            facts: &facts,
+            engine: &Endpoint { socket_dir: "/run/pg".into(), port: 1, role: "r".into(), account },
+            policy: &PoolerPolicy { port: 2, pool_size: None, max_clients: None },
+            dir: FilePath::new("/state"),
+            loaded_at: 0,
+            keeps_prepared_statements: false,
+            poolers: 4,
+        };
+        common.config(2, cores).map(|config| config.fixed + &config.reloadable)
+    }
+
+    #[test]
+    fn pools_are_sized_by_cores_within_the_servers_connections() {
+        for (slots, cores, size) in [("1000", 16, 48), ("1000", 1, 4), ("100", 16, 12)] {
+            let text = config(&[("max_connections", slots)], cores).unwrap();
+            let expected = format!("default_pool_size = {size}\nmax_db_connections = {size}\n");
+            assert!(text.contains(&expected), "{text}");
+        }
+    }
+
+    #[test]
+    fn tls_is_no_weaker_than_the_engines() {
+        let tls = [
+            ("ssl", "on"),
+            ("ssl_min_protocol_version", "TLSv1.3"),
+            ("data_directory", "/data"),
+            ("ssl_key_file", "server.key"),
+        ];
+        let text = config(&tls, 1).unwrap();
+        assert!(text.contains("key_file = /data/server.key\nclient_tls_protocols = tlsv1.3\n"));
+        assert!(config(&[("ssl", "on"), ("ssl_passphrase_command", "ask")], 1).is_err());
+    }
+
+    #[test]
+    fn a_value_cannot_add_a_line() {
+        let refusal = config(&[("unix_socket_group", "x\nauth_type = any")], 1).unwrap_err();
+        assert!(refusal.to_string().contains("unix_socket_group"));
+    }
+}

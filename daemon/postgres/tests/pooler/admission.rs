@@ -1,0 +1,224 @@
+//! Who gets in.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use crate::site::{PASSWORDS_OVER_TCP, Site, succeed, wait_until};
+
+const APP: &str = "CREATE ROLE app LOGIN PASSWORD 'right'";
+const AS_APP: &str = "user=app password=right";
+
+#[track_caller]
+fn assert_same_answers(site: &Site, cases: &[(&str, bool)]) {
+    for &(keywords, admitted) in cases {
+        assert_eq!(site.admits(site.engine.port, keywords), admitted, "engine: {keywords}");
+        assert_eq!(site.admits(site.pooler_port(), keywords), admitted, "pooler: {keywords}");
+    }
+}
+
+#[test]
+fn the_pooler_answers_each_client_as_the_engine_does() {
+    let hba = r#"
+        local all       all    peer
+        host  all       banned 127.9.9.9/8  reject
+        host  all       "all"  127.0.0.1/32 trust
+        host  all       older  127.0.0.1/32 md5
+        host  sameuser  narrow 127.0.0.1/32 scram-sha-256
+        host  all       narrow all          reject
+        host  all       all    127.0.0.1/32 scram-sha-256
+    "#;
+    let roles = r#"
+        CREATE ROLE "all" LOGIN;
+        CREATE ROLE banned LOGIN PASSWORD 'right';
+        CREATE ROLE narrow LOGIN PASSWORD 'right';
+        CREATE ROLE "odd ""name" LOGIN PASSWORD 'right';
+        CREATE ROLE locked NOLOGIN PASSWORD 'right';
+        CREATE ROLE limited LOGIN CONNECTION LIMIT 0 PASSWORD 'right';
+        CREATE ROLE expired LOGIN PASSWORD 'right' VALID UNTIL '2001-01-01';
+        SET password_encryption = md5;
+        CREATE ROLE older LOGIN PASSWORD 'right';
+        CREATE ROLE weak LOGIN PASSWORD 'right'"#;
+    let databases = [
+        "CREATE DATABASE narrow",
+        "CREATE DATABASE \"caf\u{e9} = 1\"",
+        "CREATE DATABASE private",
+        "REVOKE ALL ON DATABASE private FROM PUBLIC",
+    ];
+    let mut site = Site::new(hba, &[&[APP, roles], &databases[..]].concat());
+    site.start_poolers();
+    assert_same_answers(
+        &site,
+        &[
+            (AS_APP, true),
+            ("user=app password=wrong", false),
+            ("user=app", false),
+            ("user=app password=right dbname='caf\u{e9} = 1'", true),
+            ("user=app password=right dbname=private", false),
+            ("user=app password=right dbname=template0", false),
+            ("user=app password=right dbname=pgbouncer", false),
+            ("user=app password=right host=SOCKET", false),
+            ("user=pgbouncer dbname=pgbouncer", false),
+            ("user=nobody_at_all password=right", false),
+            ("user='odd \"name' password=right", true),
+            ("user=all", true),
+            ("user=banned password=right", false),
+            ("user=locked password=right", false),
+            ("user=limited password=right", false),
+            ("user=expired password=right", false),
+            ("user=older password=right", true),
+            ("user=older password=wrong", false),
+            ("user=weak password=right", false),
+            ("user=narrow password=right dbname=narrow", true),
+            ("user=narrow password=right", false),
+            // The owner has no password, and only its own system user may use `peer`.
+            ("host=SOCKET dbname=private", true),
+            ("dbname=private password=md5", false),
+            ("dbname=private", false),
+        ],
+    );
+    assert!(site.login(site.pooler_port(), &site.engine.role, "").is_err());
+    let secrets = fs::metadata(site.state_dir().join("poolers/users.txt")).unwrap();
+    assert_eq!((secrets.uid(), secrets.mode() & 0o777), (site.engine.account.uid.as_raw(), 0o400));
+}
+
+#[test]
+fn a_trusted_path_to_the_engine_lends_clients_nothing() {
+    let hba = "local all all trust\nhost all all 127.0.0.1/32 scram-sha-256\n";
+    let mut site = Site::new(hba, &[APP, "CREATE ROLE bare LOGIN"]);
+    site.start_poolers();
+    assert_same_answers(
+        &site,
+        &[(AS_APP, true), ("user=app password=wrong", false), ("user=bare", false), ("", false)],
+    );
+    assert!(site.login(site.pooler_port(), "bare", "").is_err());
+
+    // A role that PgBouncer has once seen stays known to it, with an empty password.
+    site.sql("ALTER ROLE app NOLOGIN");
+    site.tend_until("NOLOGIN holds", |site| {
+        site.login(site.pooler_port(), "app", "right").is_err()
+    });
+    assert!(site.login(site.pooler_port(), "app", "").is_err());
+    assert!(!site.admits(site.pooler_port(), "user=app host=SOCKET"));
+}
+
+#[test]
+fn changes_to_a_role_hold_although_its_server_connections_are_open() {
+    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP]);
+    site.start_poolers();
+    for (change, password, admitted) in [
+        ("SELECT", "right", true),
+        ("ALTER ROLE app PASSWORD 'new'", "right", false),
+        ("SELECT", "new", true),
+        ("REVOKE CONNECT ON DATABASE postgres FROM PUBLIC", "new", false),
+        ("GRANT CONNECT ON DATABASE postgres TO app", "new", true),
+        ("ALTER ROLE app VALID UNTIL 'yesterday'", "new", false),
+    ] {
+        site.sql(change);
+        let keywords = format!("user=app password={password}");
+        site.tend_until(change, |site| site.admits(site.pooler_port(), &keywords) == admitted);
+    }
+}
+
+#[test]
+fn tls_is_demanded_where_the_engine_demands_it() {
+    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP, "ALTER SYSTEM SET ssl = on"]);
+    let mut openssl = site.engine.account.command("openssl");
+    openssl.current_dir(site.data_dir()).args(["req", "-x509", "-nodes", "-subj", "/CN=localhost"]);
+    openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]);
+    succeed(openssl.args(["-keyout", "server.key", "-out", "server.crt"]));
+    site.sql("ALTER SYSTEM SET ssl_min_protocol_version = 'TLSv1.3'");
+    site.write_hba("local all all peer\nhostssl all all 127.0.0.1/32 scram-sha-256\n");
+    site.reload();
+    site.start_poolers();
+    assert_same_answers(
+        &site,
+        &[
+            ("user=app password=right sslmode=require", true),
+            ("user=app password=right sslmode=disable", false),
+            ("user=app password=right sslmode=require ssl_max_protocol_version=TLSv1.2", false),
+            // The engine listens on 127.0.0.1 alone.
+            ("user=app password=right sslmode=require host=127.0.0.2", false),
+        ],
+    );
+}
+
+#[test]
+fn a_line_that_pgbouncer_cannot_enforce_is_named_and_checked_again() {
+    let with_group = format!("host all +staff 127.0.0.1/32 reject\n{PASSWORDS_OVER_TCP}");
+    let mut site = Site::new(&with_group, &[APP]);
+    site.tend_until_reason("pg_hba.conf line 1: PgBouncer cannot enforce membership of `+staff`");
+    assert_eq!(site.pids(), []);
+
+    site.write_hba(PASSWORDS_OVER_TCP);
+    site.tend_until_reason("reload the server");
+    assert_eq!(site.pids(), []);
+    site.reload();
+    site.start_poolers();
+    assert!(site.admits(site.pooler_port(), AS_APP));
+
+    site.write_hba(&format!("{PASSWORDS_OVER_TCP}host all all .example.invalid md5\n"));
+    site.reload();
+    site.tend_until_reason("line 3: PgBouncer cannot enforce the address `.example.invalid`");
+    assert_eq!(site.pids(), []);
+    assert!(!site.admits(site.pooler_port(), AS_APP));
+}
+
+#[test]
+fn the_rules_in_force_count_and_not_the_file() {
+    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP]);
+    let pids = site.start_poolers();
+    let sync_through = |site: &mut Site, role: &str| {
+        site.sql(&format!("CREATE ROLE {role} LOGIN PASSWORD 'right'"));
+        let keywords = format!("user={role} password=right");
+        site.tend_until(role, |site| site.admits(site.pooler_port(), &keywords));
+        assert_same_answers(site, &[(AS_APP, true), ("user=app", false)]);
+    };
+    site.write_hba("local all all peer\nhost all all all trust\n");
+    sync_through(&mut site, "before_the_reload");
+    site.write_hba("local all all peer\nhost all all all trust\nnonsense\n");
+    site.reload();
+    sync_through(&mut site, "after_a_failed_reload");
+
+    // Edited again before we saw what the reload read: there is no telling, so nobody new.
+    let mut client = site.login(site.pooler_port(), "app", "right").unwrap();
+    site.write_hba(PASSWORDS_OVER_TCP);
+    site.reload();
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    site.write_hba("local all all peer\nhost all all all trust\n");
+    site.tend_until_reason("reload the server");
+    wait_until("the door is shut", || !site.admits(site.pooler_port(), AS_APP));
+    client.simple_query("SELECT 1").unwrap();
+    assert_eq!(site.pids(), pids);
+}
+
+#[test]
+fn a_line_that_the_server_only_warns_of_does_not_hide_a_new_reject() {
+    let mut site = Site::new("local all all trust\nhost all all all scram-sha-256\n", &[APP]);
+    site.start_poolers();
+    assert!(site.admits(site.pooler_port(), AS_APP));
+    site.write_hba("local all all trust\nhostssl all all all md5\nhost all app all reject\n");
+    site.reload();
+    site.tend_until("it is rejected", |site| {
+        site.login(site.pooler_port(), "app", "right").is_err()
+    });
+    assert_same_answers(&site, &[(AS_APP, false), ("user=app host=SOCKET", true)]);
+}
+
+#[test]
+fn without_a_daemon_a_pooler_stops_serving_after_a_reload() {
+    let mut site = Site::new("local all all trust\nhost all all all scram-sha-256\n", &[APP]);
+    site.start_poolers();
+    site.write_hba("local all all trust\n");
+    site.reload();
+    assert!(!site.admits(site.engine.port, AS_APP));
+    wait_until("the stale pooler serves nobody", || {
+        // In place of waiting for server_lifetime.
+        site.sql(
+            "SELECT pg_terminate_backend(pid, 2000) FROM pg_stat_activity WHERE usename = 'app'",
+        );
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        !site.admits(site.pooler_port(), AS_APP)
+    });
+    let log = fs::read_to_string(site.engine.socket_dir.join("log")).unwrap();
+    assert!(log.contains("STATEMENT:  SELECT pg_catalog.pg_terminate_backend"), "{log}");
+}

@@ -1,0 +1,5 @@
+//! Real PgBouncers in front of a real server.
+
+mod admission;
+mod keeping;
+mod site;
