@@ -8,6 +8,7 @@ mod board;
 mod engine;
 mod history;
 mod observe;
+mod poolers;
 mod report;
 mod steering;
 mod watch;
@@ -104,9 +105,11 @@ impl Steward {
 }
 
 /// Undoes what a daemon that is gone left on the engine: the pinning, and with `reset_segment`
-/// the segment's memory policy too.
+/// the segment's memory policy and the poolers too.
 pub fn release(state_dir: &Path, reset_segment: bool) -> Result<()> {
-    Ok(act::imprint::release(state_dir, reset_segment)?)
+    let poolers = poolers::release(state_dir, reset_segment);
+    act::imprint::release(state_dir, reset_segment)?;
+    Ok(poolers?)
 }
 
 fn spawn_named(name: &str, work: impl FnOnce() + Send + 'static) {

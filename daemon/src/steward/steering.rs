@@ -11,6 +11,7 @@ use numasteer_model::text::printable;
 use super::act::batch::Allowance;
 use super::board::Board;
 use super::observe::machine::Machine;
+use super::poolers::Poolers;
 use super::report;
 use super::watch::Watch;
 
@@ -31,12 +32,14 @@ pub struct Steering {
     pub machine: Machine,
     pub controller: Controller,
     pub allowance: Allowance,
+    poolers: Poolers,
 }
 
 pub fn spawn(board: Arc<Board>, paused: bool) -> Sender<Order> {
     let (orders, inbox) = mpsc::channel();
     super::spawn_named("steering", move || {
         let steering = Steering {
+            poolers: Poolers::spawn(&board.state_dir),
             board,
             started: Instant::now(),
             paused,
@@ -57,7 +60,7 @@ impl Steering {
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + TICK;
                 let report = self.tick(&mut watch);
-                self.publish(report);
+                self.publish(Report { poolers: self.poolers.statuses(), ..report });
                 waiting.take().map(|done| done.send(()));
             }
             let next_batch = watch.as_mut().and_then(|watch| watch.move_pages(&mut self));
@@ -70,6 +73,7 @@ impl Steering {
                 }
                 Ok(Order::Quit(done)) => {
                     watch.iter_mut().for_each(Watch::let_go);
+                    self.poolers.let_go();
                     let _ = done.send(());
                     return;
                 }
@@ -91,6 +95,8 @@ impl Steering {
             Ok(changed) => changed,
             Err(why) => return report::without_engine(self, &policy, why.to_string()),
         };
+        self.poolers.follow(&policy, &self.machine, engine.server.as_ref(), self.paused);
+        self.board.pooled.set(self.poolers.backends());
         let Some(server) = engine.server else {
             return report::without_engine(self, &policy, "no engine is running".into());
         };
