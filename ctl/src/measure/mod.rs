@@ -1,12 +1,63 @@
 //! Commands that measure PostgreSQL: benchmarks and waits.
 
+mod capacity;
+mod commit;
+mod compare;
+mod environment;
+mod flush;
+mod interrupt;
+mod load;
+mod own_daemon;
+mod pgbench;
+mod progress;
+mod render;
+mod results;
+mod rig;
+mod sampler;
+mod scratch;
+mod sweep;
+mod switcher;
+mod target;
+mod tour;
+mod waits;
+
 use std::process::ExitCode;
 
+use anyhow::bail;
+
 use crate::Options;
+use crate::failure::BadInput;
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Benchmark PostgreSQL with pgbench, in a scratch database that is removed afterwards
+    #[command(subcommand)]
+    Bench(Bench),
+    /// Sample what busy sessions wait for, by lock and by node, with the usual remedies
+    Waits(waits::Args),
+}
 
-pub fn run(command: Command, _options: &Options) -> anyhow::Result<ExitCode> {
-    match command {}
+#[derive(clap::Subcommand)]
+pub enum Bench {
+    /// Find where throughput peaks and collapses as clients are added, and what they wait for
+    Sweep(sweep::Args),
+    /// Compare two saved sweeps, or two policies run in turns; exits 1 on a regression
+    Compare(compare::Args),
+    /// Time the WAL device's flush, and try values of commit_delay around half of it
+    Commit(commit::Args),
+    /// Show a saved sweep again
+    Report(results::Args),
+}
+
+pub fn run(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
+    if options.root.is_some() {
+        bail!(BadInput("only the live host can be measured: leave out --root".into()));
+    }
+    match command {
+        Command::Bench(Bench::Sweep(args)) => sweep::run(&args, options),
+        Command::Bench(Bench::Compare(args)) => compare::run(&args, options),
+        Command::Bench(Bench::Commit(args)) => commit::run(&args, options),
+        Command::Bench(Bench::Report(args)) => results::run(&args, options),
+        Command::Waits(args) => waits::run(&args, options),
+    }
 }

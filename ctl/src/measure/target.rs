@@ -1,0 +1,107 @@
+//! Which server is measured.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, bail};
+use numasteer_model::protocol::{Request, Status};
+use numasteer_postgres::discover::{Postmaster, running_clusters};
+use numasteer_postgres::sql::Endpoint;
+use postgres::Client;
+
+use crate::Options;
+use crate::failure::BadInput;
+use crate::live::client;
+
+#[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Server (by default the daemon's engine, or the only one running)")]
+pub struct ServerArgs {
+    /// The data directory of a running cluster
+    #[arg(long, short = 'D', value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The port of a running cluster
+    #[arg(long, short, conflicts_with = "data_dir")]
+    port: Option<u16>,
+    /// The role to connect as, over the Unix socket [default: the cluster's owner]
+    #[arg(long, short = 'U')]
+    role: Option<String>,
+}
+
+pub struct Target {
+    pub server: Postmaster,
+    pub endpoint: Endpoint,
+    /// From the daemon, unless there is none or it tends another server.
+    pub daemon: Option<Status>,
+}
+
+impl Target {
+    pub fn find(args: &ServerArgs, options: &Options) -> anyhow::Result<Self> {
+        Self::beside(args, client::call_if_running(&options.socket, &Request::Status)?)
+    }
+
+    pub fn beside(args: &ServerArgs, daemon: Option<Status>) -> anyhow::Result<Self> {
+        let engine = daemon.as_ref().map(|status| &status.report.engine);
+        let engine_dir = engine.and_then(|engine| engine.data_dir.as_ref());
+        let server = match args.data_dir.as_ref().or(engine_dir.filter(|_| args.port.is_none())) {
+            Some(dir) => Postmaster::of(&std::path::absolute(dir)?)?
+                .with_context(|| format!("no server runs in {}", dir.display()))?,
+            None => only_cluster(args.port)?,
+        };
+        let is_another =
+            engine.is_some_and(|engine| engine.pid.is_some_and(|pid| pid != server.pid));
+        let endpoint = server.endpoint().with_role(args.role.as_deref());
+        Ok(Self { server, endpoint, daemon: daemon.filter(|_| !is_another) })
+    }
+
+    /// A session that may idle, and wait for a server under heavy load.
+    pub fn session(&self) -> anyhow::Result<Client> {
+        let Endpoint { role, port, .. } = &self.endpoint;
+        let connecting = || format!("connecting to port {port} as {role:?}");
+        let mut session = self.endpoint.connect_anywhere().with_context(connecting)?;
+        let patient = "SET idle_session_timeout = 0; SET statement_timeout = '10min'; \
+                       SET lock_timeout = '1min'";
+        session.batch_execute(patient)?;
+        Ok(session)
+    }
+
+    /// One of PostgreSQL's programs, run as the server's owner and aimed at its socket.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = self.endpoint.account.command(self.server.bin_dir.join(program));
+        command.env("LC_ALL", "C").env("PGHOST", &self.endpoint.socket_dir);
+        command.env("PGPORT", self.endpoint.port.to_string()).env("PGUSER", &self.endpoint.role);
+        command
+    }
+
+    /// The ports of the daemon's poolers, or why they cannot be used.
+    pub fn pooler_ports(&self) -> Result<Vec<u16>, String> {
+        let poolers = self.daemon.as_ref().map_or(&[][..], |status| &status.report.poolers);
+        if poolers.is_empty() {
+            return Err("no daemon runs poolers for this server (set pools.pooler)".into());
+        }
+        (poolers.iter())
+            .map(|pooler| match (&pooler.pid, &pooler.reason) {
+                (Some(_), _) => Ok(pooler.port),
+                (None, reason) => Err(format!(
+                    "the pooler of node {} is not running: {}",
+                    pooler.node,
+                    reason.as_deref().unwrap_or("it is starting")
+                )),
+            })
+            .collect()
+    }
+}
+
+fn only_cluster(port: Option<u16>) -> anyhow::Result<Postmaster> {
+    let mut clusters = running_clusters();
+    clusters.retain(|server| port.is_none_or(|port| server.port == port));
+    if clusters.len() > 1 {
+        let line = |server: &Postmaster| {
+            format!("\n  {} (port {})", server.data_dir.display(), server.port)
+        };
+        let listed: String = clusters.iter().map(line).collect();
+        bail!(BadInput(format!("several clusters are running; name one with --data-dir:{listed}")));
+    }
+    clusters
+        .pop()
+        .context("found no such running PostgreSQL; run as root or as the cluster's owner")
+}

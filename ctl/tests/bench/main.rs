@@ -1,0 +1,4 @@
+//! `bench` and `waits`, with real servers, pgbench and daemons.
+
+mod live;
+mod site;
