@@ -94,7 +94,7 @@ fn run_in_turns(args: &Args, options: &Options) -> anyhow::Result<[Sweep; 2]> {
                 let mut tour = Tour::begin(&target, &rig, &stops, args.warm_up)?;
                 sweep.environment = environment::record(&target)?;
                 for stop in &stops {
-                    progress.step(&format!("{turn}: {} clients", stop.clients), duration);
+                    progress.step(&format!("{turn}: {}", render::clients(stop.clients)), duration);
                     tour.visit(stop, duration, sweep)?;
                 }
             }

@@ -8,7 +8,6 @@ use anyhow::bail;
 use numasteer_model::analysis::sweep::{Route, Sweep};
 
 use super::capacity::{free_connections, too_many, usable_poolers};
-use super::environment;
 use super::interrupt::Interrupt;
 use super::load::{self, Load, LoadArgs, RunArgs};
 use super::progress::{Progress, warn};
@@ -16,6 +15,7 @@ use super::results::{self, Destination};
 use super::rig::Rig;
 use super::target::{ServerArgs, Target};
 use super::tour::{Stop, Tour};
+use super::{environment, render};
 use crate::Options;
 use crate::failure::BadInput;
 
@@ -145,8 +145,8 @@ fn measure(
     let mut tour = Tour::begin(target, &rig, stops, duration)?;
     for round in 1..=runs {
         for stop in stops {
-            let Stop { clients, route, .. } = stop;
-            progress.step(&format!("run {round} of {runs}: {clients} clients, {route}"), duration);
+            let (clients, route) = (render::clients(stop.clients), stop.route);
+            progress.step(&format!("run {round} of {runs}: {clients}, {route}"), duration);
             tour.visit(stop, duration, sweep)?;
         }
     }

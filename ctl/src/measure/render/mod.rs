@@ -23,11 +23,18 @@ fn figure(value: f64) -> String {
     digits
 }
 
+pub fn clients(count: u32) -> String {
+    format!("{count} client{}", if count == 1 { "" } else { "s" })
+}
+
 fn percent(share: f64) -> String {
     if share > 0.0 && share < 0.005 { "<1%".into() } else { format!("{:.0}%", share * 100.0) }
 }
 
 fn interval(ratio: &Ratio) -> String {
+    if ratio.high > 100.0 * ratio.low {
+        return "too few runs".into();
+    }
     format!("{} to {}", figure(ratio.low), figure(ratio.high))
 }
 

@@ -5,7 +5,7 @@ use numasteer_model::analysis::wait_class::WaitClass;
 use numasteer_model::analysis::waits::RankedWait;
 use numasteer_model::text::printable;
 
-use super::{UNAVAILABLE, figure, percent};
+use super::{UNAVAILABLE, clients, figure, percent};
 use crate::output::Table;
 
 /// A heading that starts with `>` is over figures.
@@ -60,7 +60,7 @@ pub fn conclusions(sweep: &Sweep, findings: &[Findings]) -> Vec<String> {
         let route = title(found.route);
         sentences.push(format!("{route}: {}", shape(found, sweep.environment.cores)));
         for row in &found.rows {
-            let at = format!("{route}, {} clients", row.clients);
+            let at = format!("{route}, {}", clients(row.clients));
             sentences.extend(row.two_modes.map(|modes| {
                 format!(
                     "{at}: two modes, {} runs near {} tps and {} near {}. Suspect placement; see `doctor`.",
@@ -84,7 +84,7 @@ pub fn conclusions(sweep: &Sweep, findings: &[Findings]) -> Vec<String> {
 
 fn shape(found: &Findings, cores: Option<u32>) -> String {
     let curve = &found.curve;
-    let peak = format!("peak of {} tps at {} clients", figure(curve.peak_tps), curve.peak_clients);
+    let peak = format!("peak of {} tps at {}", figure(curve.peak_tps), clients(curve.peak_clients));
     let knee =
         curve.knee_clients.map_or("no knee in this range".into(), |at| format!("knee at {at}"));
     let rule = cores.map(|cores| format!(" (2 × cores is {})", cores.saturating_mul(2)));

@@ -95,7 +95,7 @@ impl WaitClass {
             ),
             Self::LockManager => (
                 "lock manager",
-                "Each query locks many relations. Prune partitions, drop unused indexes, prepare statements.",
+                "The lock table is contended. Set pools.pooler, or lock less: prune partitions, drop unused indexes.",
             ),
             Self::RowLock => (
                 "row locks",

@@ -75,7 +75,8 @@ impl PoolerSet {
         let Some(engine) = &context.engine else {
             self.rules_before = None;
             self.backends.clear();
-            return self.set_obstacle(Some("the engine is not running".into()));
+            self.obstacle = Some("the engine is not running".into());
+            return;
         };
         if Instant::now() >= self.next_look {
             self.look(context, engine);
