@@ -98,9 +98,12 @@ impl Planner<'_> {
 
     /// The applications' roles that a path serves, and then all the roles.
     fn reach<'d>(&self, path: Path, databases: impl Iterator<Item = &'d Database>) -> [usize; 2] {
-        let served = databases.flat_map(|database| self.served(path, database));
-        served.fold([0, 0], |[others, all], (role, _)| {
-            [others + usize::from(self.roles[role].name != self.system_user), all + 1]
+        let users_of = |database: &'d Database| {
+            let served = self.served(path, database).into_iter().map(|(role, _)| self.roles[role]);
+            served.filter(|role| database.is_meant_for(role))
+        };
+        databases.flat_map(users_of).fold([0, 0], |[others, all], role| {
+            [others + usize::from(role.name != self.system_user), all + 1]
         })
     }
 
@@ -198,10 +201,12 @@ mod tests {
     fn plan(hba: &str, roles: &[&str], databases: &[(&str, Option<&str>)]) -> Admission {
         let role = |&name: &&str| Role {
             name: name.into(),
+            superuser: name == "postgres",
             secret: (name != "postgres").then(|| "SCRAM-SHA-256$4096:a$b:c".into()),
         };
         let database = |&(name, only): &(&str, Option<&str>)| Database {
             name: name.into(),
+            owner: "postgres".into(),
             only: only.map(|role| vec![role.into()]),
         };
         let settings = [("listen_addresses", "localhost"), ("ssl", "on")];

@@ -32,6 +32,7 @@ pub struct Facts {
 #[derive(Clone, Debug)]
 pub struct Role {
     pub name: String,
+    pub superuser: bool,
     /// The stored form of its password, unless it has none or that has expired.
     pub secret: Option<String>,
 }
@@ -39,6 +40,7 @@ pub struct Role {
 #[derive(Clone, Debug)]
 pub struct Database {
     pub name: String,
+    pub owner: String,
     /// The roles that may connect, in order; `None` for every role.
     pub only: Option<Vec<String>>,
 }
@@ -67,8 +69,8 @@ impl Stamp {
 impl Facts {
     pub fn read(session: &mut Client) -> Result<Self> {
         let roles = format!(
-            "SELECT rolname::text, CASE WHEN {PASSWORD_HOLDS} THEN rolpassword END FROM pg_authid
-              WHERE rolcanlogin AND (rolsuper OR rolconnlimit <> 0) ORDER BY 1"
+            "SELECT rolname::text, CASE WHEN {PASSWORD_HOLDS} THEN rolpassword END, rolsuper
+               FROM pg_authid WHERE rolcanlogin AND (rolsuper OR rolconnlimit <> 0) ORDER BY 1"
         );
         // A limit of -2 marks a database whose DROP was interrupted.
         let databases = "
@@ -76,19 +78,21 @@ impl Facts {
                    CASE WHEN datconnlimit = 0 OR NOT has_database_privilege('public', d.oid, 'CONNECT')
                    THEN ARRAY(SELECT rolname::text FROM pg_authid a WHERE rolcanlogin AND (rolsuper
                         OR datconnlimit <> 0 AND has_database_privilege(a.oid, d.oid, 'CONNECT')))
-                   END
+                   END,
+                   pg_get_userbyid(datdba)::text
               FROM pg_database d WHERE datallowconn AND datconnlimit <> -2 ORDER BY 1";
         let settings = "
             SELECT name, setting FROM pg_settings WHERE name ~ '^(ssl|unix_socket_)' OR name IN
                    ('listen_addresses', 'data_directory', 'max_connections', 'log_connections')";
         let mut facts = Self::default();
         for row in session.query(&roles, &[])? {
-            facts.roles.push(Role { name: row.try_get(0)?, secret: row.try_get(1)? });
+            let (name, secret) = (row.try_get(0)?, row.try_get(1)?);
+            facts.roles.push(Role { name, secret, superuser: row.try_get(2)? });
         }
         for row in session.query(databases, &[])? {
             let mut only: Option<Vec<String>> = row.try_get(1)?;
             only.iter_mut().for_each(|roles| roles.sort());
-            facts.databases.push(Database { name: row.try_get(0)?, only });
+            facts.databases.push(Database { name: row.try_get(0)?, owner: row.try_get(2)?, only });
         }
         for row in session.query(settings, &[])? {
             facts.settings.insert(row.try_get(0)?, row.try_get(1)?);
@@ -122,6 +126,11 @@ impl Facts {
 }
 
 impl Database {
+    /// A superuser gets into every database, but one that is closed to the public is not for it.
+    pub fn is_meant_for(&self, role: &Role) -> bool {
+        self.only.is_none() || !role.superuser || role.name == self.owner
+    }
+
     pub fn lets_in(&self, role: &Role) -> bool {
         self.only.as_ref().is_none_or(|roles| roles.binary_search(&role.name).is_ok())
     }

@@ -29,6 +29,7 @@ fn the_pooler_answers_each_client_as_the_engine_does() {
     "#;
     let roles = r#"
         CREATE ROLE "all" LOGIN;
+        CREATE ROLE dba LOGIN SUPERUSER PASSWORD 'right';
         CREATE ROLE banned LOGIN PASSWORD 'right';
         CREATE ROLE narrow LOGIN PASSWORD 'right';
         CREATE ROLE "odd ""name" LOGIN PASSWORD 'right';
@@ -61,6 +62,7 @@ fn the_pooler_answers_each_client_as_the_engine_does() {
             ("user=nobody_at_all password=right", false),
             ("user='odd \"name' password=right", true),
             ("user=all", true),
+            ("user=dba password=right", true),
             ("user=banned password=right", false),
             ("user=locked password=right", false),
             ("user=limited password=right", false),
