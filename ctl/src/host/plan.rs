@@ -39,8 +39,14 @@ fn text(plan: &Plan) -> String {
             format!("{changes} to change, {same} unchanged, {lacking} unsupported")
         }
     };
+    let unknown = plan.changes.iter().filter(|row| row.effect == Effect::Unknown).count();
+    let unknown = if unknown > 0 {
+        format!(" ({unknown} unreadable, counted as changes)")
+    } else {
+        String::new()
+    };
     table.render()
-        + &wrapped("Host:       ", &counts)
+        + &wrapped("Host:       ", &(counts + &unknown))
         + &huge_pages(plan)
         + &layout(plan)
         + &render::each("Warning:    ", &plan.warnings)

@@ -114,6 +114,8 @@ fn each_mistake_is_named_with_its_file_and_line() {
         ("host:\n  autogroup: off\n\tswappiness: 3", 3, "tab"),
         ("host: {swappiness: 3}\npools:\n  nodes: 0,7", 3, "no node 7; it has 0-1"),
         ("version: 1\nextends: postgres-olpt", 2, "did you mean `postgres-oltp`"),
+        ("host:\n  swappiness:\u{a0}3", 2, "line 2 has a no-break space"),
+        ("```yaml\nversion: 1\n```", 1, "Markdown code fence"),
         ("version: 2", 1, "version: 1"),
         ("host:\n  swappiness: 201", 2, "from 0 to 200"),
         ("host:\n  swappiness:\n", 2, "a value is missing"),

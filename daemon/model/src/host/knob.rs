@@ -1,5 +1,6 @@
 //! One kernel file that a policy wants set, as it was found.
 
+use super::catalog::{Kind, SETTINGS, SMT_CONTROL};
 use super::report::{Effect, Row};
 use super::{Target, Wanted, value};
 use crate::policy::nearest;
@@ -45,7 +46,8 @@ impl Knob {
             Reading::Value { current, .. } => Some(current.as_str()),
             _ => None,
         };
-        let wanted = wanted.spelt_like(current);
+        let is_word = matches!(target.kind(), Kind::Choice(_) | Kind::Word);
+        let wanted = if is_word { wanted.clone() } else { wanted.spelt_like(current) };
         Self { target: target.clone(), key, path, wanted, reading, note: None }
     }
 
@@ -87,8 +89,8 @@ impl Knob {
     /// Where it comes in an apply: in the catalogue's order, with the rest before `smt`, which
     /// takes the files of some CPUs away.
     pub fn rank(&self) -> (bool, usize) {
-        let position = super::catalog::SETTINGS.iter().position(|row| row.sets(&self.target));
-        (self.path.ends_with(super::catalog::SMT_CONTROL), position.unwrap_or(usize::MAX))
+        let position = SETTINGS.iter().position(|row| row.sets(&self.target));
+        (self.path.ends_with(SMT_CONTROL), position.unwrap_or(usize::MAX))
     }
 
     fn is_offered(&self, offered: &[String]) -> bool {

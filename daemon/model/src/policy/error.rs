@@ -48,6 +48,19 @@ impl Location {
         PolicyError { message: message.into(), at: Some(self.clone()) }
     }
 
+    /// What a web page left behind on this line or the one before, where a parser notices it.
+    fn pasted_debris(&self) -> Option<String> {
+        let mut nearby =
+            self.source.text.lines().zip(1..).take(self.line).skip(self.line.saturating_sub(2));
+        nearby.find_map(|(text, line): (&str, usize)| {
+            if text.starts_with("```") {
+                Some(format!("line {line} is a Markdown code fence"))
+            } else {
+                text.contains('\u{a0}').then(|| format!("line {line} has a no-break space"))
+            }
+        })
+    }
+
     fn excerpt(&self) -> Option<String> {
         const WIDEST: usize = 400;
         let line = self.source.text.lines().nth(self.line.checked_sub(1)?)?;
@@ -104,6 +117,9 @@ impl fmt::Display for PolicyError {
         let message = printable(&self.message);
         let Some(at) = &self.at else { return f.write_str(&message) };
         write!(f, "{at}: {message}")?;
+        if let Some(debris) = at.pasted_debris() {
+            write!(f, " ({debris})")?;
+        }
         at.excerpt().map_or(Ok(()), |excerpt| write!(f, "\n{excerpt}"))
     }
 }
