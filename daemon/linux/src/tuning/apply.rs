@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 
 use numasteer_model::Bytes;
 use numasteer_model::host::Target;
-use numasteer_model::host::hugepages::{self, Resize, Sizing, total};
+use numasteer_model::host::hugepages::{self, Resize, total};
 use numasteer_model::host::journal::{Entry, Journal, PageCounts, PoolEntry, State};
 use numasteer_model::host::knob::Knob;
-use numasteer_model::host::report::{ApplyReport, Effect, Row, Watch};
+use numasteer_model::host::report::{ApplyReport, Effect, Row};
 use numasteer_model::policy::Policy;
 use numasteer_model::status::EngineNeeds;
 
@@ -56,7 +56,7 @@ impl<'a> Apply<'a> {
             return Err(TuningError::Refused(survey.refusals.join("; ")));
         }
         match self.change(&survey) {
-            Ok(knobs) => Ok(conclude(self.report, &knobs, &survey)),
+            Ok(knobs) => Ok(survey.conclude(self.report, &knobs)),
             Err(error) => Err(TuningError::Failed(self.undo_all(&error))),
         }
     }
@@ -108,10 +108,13 @@ impl<'a> Apply<'a> {
 
     fn restore_dropped(&mut self, survey: &Survey) -> Result<()> {
         for resize in &survey.dropped_pools {
-            let original = self.at_start.pool(resize.page_size).map(|entry| entry.original.clone());
+            // Pages in use stay in the pool, and on record: a server that restarts needs them.
             self.intend_pool(resize)?;
-            pool::resize(self.root, resize.page_size, &original.unwrap_or_default())?;
-            self.locked.journal.forget_pool(resize.page_size);
+            pool::resize(self.root, resize.page_size, &resize.wanted)?;
+            self.locked.journal.record_pool(pool_entry(resize, false));
+            self.locked.journal.pools.retain(|pool| {
+                pool.page_size != resize.page_size || pool.original != resize.wanted
+            });
             self.report.changed.extend(resize.rows(survey::DROPPED));
         }
         for (entry, found) in &survey.dropped {
@@ -273,32 +276,4 @@ fn pool_entry(resize: &Resize, pending: bool) -> PoolEntry {
         written_total: total(wanted),
         pending,
     }
-}
-
-/// Adds the keys that were not written, and what to watch for drift.
-pub(super) fn conclude(mut report: ApplyReport, knobs: &[Knob], survey: &Survey) -> ApplyReport {
-    let is_skipped =
-        |report: &ApplyReport, key: &str| report.skipped.iter().any(|row| row.key == key);
-    for row in knobs.iter().map(Knob::row).chain(survey.pool_rows()) {
-        if is_skipped(&report, &row.key) || report.changed.iter().any(|done| done.key == row.key) {
-            continue;
-        }
-        match row.effect {
-            Effect::Unchanged => report.unchanged.push(row),
-            Effect::Unsupported | Effect::Unknown => report.skipped.push(row),
-            Effect::Live | Effect::NeedsRestart => {}
-        }
-    }
-    let watched = knobs.iter().filter(|knob| !is_skipped(&report, &knob.key)).cloned();
-    report.watched =
-        watched.map(|Knob { key, path, wanted, .. }| Watch::File { key, path, wanted }).collect();
-    if let Some(Sizing::Resize(resize)) = &survey.pool
-        && !is_skipped(&report, &hugepages::key(resize.page_size))
-    {
-        report
-            .watched
-            .push(Watch::Pool { page_size: resize.page_size, pages: total(&resize.wanted) });
-        report.notes.extend(resize.restart.clone());
-    }
-    report
 }

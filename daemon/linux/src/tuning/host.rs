@@ -10,7 +10,7 @@ use numasteer_model::policy::Policy;
 use numasteer_model::protocol::Drift;
 use numasteer_model::status::EngineNeeds;
 
-use super::apply::{Apply, conclude};
+use super::apply::Apply;
 use super::journal::Store;
 use super::rivals::Rivals;
 use super::survey::Survey;
@@ -56,7 +56,7 @@ impl Host {
             let mut rows = survey.knobs.iter().map(Knob::row).chain(survey.pool_rows());
             let writes = rows.any(|row| matches!(row.effect, Effect::Live | Effect::NeedsRestart));
             if !writes && survey.refusals.is_empty() && !self.store.exists().unwrap_or(false) {
-                return Ok(conclude(ApplyReport::default(), &survey.knobs, &survey));
+                return Ok(survey.conclude(ApplyReport::default(), &survey.knobs));
             }
         }
         Apply::new(&self.root, policy, needs, None, self.store.lock()?).run()

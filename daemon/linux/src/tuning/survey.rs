@@ -4,7 +4,7 @@ use numasteer_model::host::hugepages::{self, Resize, Situation, Sizing, total};
 use numasteer_model::host::journal::{Entry, Journal, State};
 use numasteer_model::host::knob::{Knob, Reading};
 use numasteer_model::host::memory::CommitRule;
-use numasteer_model::host::report::{Effect, Row};
+use numasteer_model::host::report::{ApplyReport, Effect, Row, Watch};
 use numasteer_model::host::{Target, Wanted};
 use numasteer_model::layout::Layout;
 use numasteer_model::policy::{Policy, PolicyError};
@@ -85,6 +85,37 @@ impl Survey {
     pub fn dropped_rows(&self) -> Vec<Row> {
         let settings = self.dropped.iter().map(|(entry, found)| dropped_row(entry, found));
         settings.chain(self.dropped_pools.iter().flat_map(|resize| resize.rows(DROPPED))).collect()
+    }
+
+    /// Adds to an apply's report the keys that were not written, and what to watch for drift.
+    pub fn conclude(&self, mut report: ApplyReport, knobs: &[Knob]) -> ApplyReport {
+        let is_skipped =
+            |report: &ApplyReport, key: &str| report.skipped.iter().any(|row| row.key == key);
+        for row in knobs.iter().map(Knob::row).chain(self.pool_rows()) {
+            if is_skipped(&report, &row.key)
+                || report.changed.iter().any(|done| done.key == row.key)
+            {
+                continue;
+            }
+            match row.effect {
+                Effect::Unchanged => report.unchanged.push(row),
+                Effect::Unsupported | Effect::Unknown => report.skipped.push(row),
+                Effect::Live | Effect::NeedsRestart => {}
+            }
+        }
+        let watched = knobs.iter().filter(|knob| !is_skipped(&report, &knob.key)).cloned();
+        report.watched = watched
+            .map(|Knob { key, path, wanted, .. }| Watch::File { key, path, wanted })
+            .collect();
+        if let Some(Sizing::Resize(resize)) = &self.pool
+            && !is_skipped(&report, &hugepages::key(resize.page_size))
+        {
+            report
+                .watched
+                .push(Watch::Pool { page_size: resize.page_size, pages: total(&resize.wanted) });
+            report.notes.extend(resize.restart.clone());
+        }
+        report
     }
 
     fn refusals(&self, root: &Root, pooled: Bytes) -> Vec<String> {

@@ -198,3 +198,15 @@ fn a_pool_that_an_operator_shrank_is_drift_and_is_left_alone() {
     assert_eq!(fake.pages(2048), [7, 100]);
     assert!(fake.apply("host: {hugepages: off}").changed.is_empty());
 }
+
+#[test]
+fn a_policy_that_drops_the_pool_leaves_the_pages_in_use() {
+    let fake = Fake::new();
+    fake.apply("host: {hugepages: 400MB}");
+    [0, 1].iter().for_each(|node| fake.pool(*node, 2048, 100, 60));
+    fake.apply("host: {hugepages: off}");
+    assert_eq!(fake.pages(2048), [60, 60]);
+    [0, 1].iter().for_each(|node| fake.pool(*node, 2048, 60, 0));
+    fake.apply("host: {hugepages: off}");
+    assert_eq!((fake.pages(2048), fake.journal()), ([0, 0], None));
+}

@@ -8,6 +8,7 @@ pub mod journal;
 pub mod knob;
 pub mod memory;
 pub mod report;
+mod resize;
 pub mod sysctls;
 mod target;
 pub mod tuned;
