@@ -175,5 +175,9 @@ fn doctor_finds_each_fault_of_a_server_and_none_of_a_sound_one() {
         checks,
         ["huge_pages", "connections", "wal_buffers", "checkpoints", "track_counts", "smt"]
     );
-    assert!(findings[3].evidence.contains("one every 40 s"), "{:?}", findings[3]);
+    assert!(
+        findings[3].evidence.contains("88 requested and 2 timed in 3600 s"),
+        "{:?}",
+        findings[3]
+    );
 }

@@ -60,6 +60,8 @@ fn auto_without_an_engine_is_skipped_with_the_reason() {
     let mut fake = Fake::new();
     fake.needs.reason = Some("no PostgreSQL is running".into());
     assert_says(&fake.apply(AUTO).skipped_reasons()[0], &["hugepages", "no PostgreSQL is running"]);
+    let attached = fake.policy(&format!("{AUTO}\nengine: {{mode: attach}}"));
+    assert!(!fake.host().verify(&attached, &fake.needs).unwrap().ok);
 }
 
 #[test]

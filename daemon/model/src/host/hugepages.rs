@@ -94,10 +94,10 @@ impl Situation<'_> {
         }
         let Some(size) = size else {
             let reason = self.needs.reason.as_deref().unwrap_or("the policy names no engine");
-            return skipped(
-                Effect::Unsupported,
-                &format!("the engine's need is unknown: {reason}"),
-            );
+            // Where the policy has an engine, `verify` must not pass a pool that it could not judge.
+            let has_engine = self.policy.engine.mode != EngineMode::None;
+            let effect = if has_engine { Effect::Unknown } else { Effect::Unsupported };
+            return skipped(effect, &format!("the engine's need is unknown: {reason}"));
         };
         let mut pages = size.0.div_ceil(page_size.0);
         match request.size {

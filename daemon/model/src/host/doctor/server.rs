@@ -103,9 +103,9 @@ fn wal_buffers(server: &ServerEvidence, _: &HostEvidence) -> Outcome {
 
 fn checkpoints(server: &ServerEvidence, _: &HostEvidence) -> Outcome {
     let Checkpoints { timed, requested, counted_for, timeout } = &server.checkpoints;
-    let apart = counted_for.as_secs() / (timed + requested).max(1);
+    let seconds = counted_for.as_secs();
     let evidence = format!(
-        "{requested} requested and {timed} timed, one every {apart} s; checkpoint_timeout is {} s, \
+        "{requested} requested and {timed} timed in {seconds} s; checkpoint_timeout is {} s, \
          max_wal_size {}",
         timeout.as_secs(),
         server.max_wal_size
