@@ -39,9 +39,9 @@ def attach_separates_two_tenants(guest: Guest) -> None:
     cluster.load_together([SHOP, BILLING])
     oracle = Oracle(cluster, [SHOP, BILLING])
     guest.load_each(cluster, [SHOP, BILLING], clients=4)
-    before, started = checkpointer(cluster), time.monotonic()
+    before = checkpointer(cluster)
     guest.daemon.launch(attach_policy())
-    reach_remote_share(guest, oracle, 0.10, since=started)
+    reach_remote_share(guest, oracle, 0.10)
 
     expect_equal(checkpointer(cluster), before, "the checkpointer")
     for pid in [cluster.postmaster_pid(), *guest.loads[0].backends(), *guest.loads[1].backends()]:
