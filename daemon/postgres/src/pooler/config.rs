@@ -125,8 +125,13 @@ impl Common<'_> {
             return Err(Error::Refused("the server allows neither TLS 1.2 nor 1.3".into()));
         }
         let file = |name| FilePath::new(setting("data_directory")).join(setting(name));
+        // With no authority named, PgBouncer wants the system's, and fails where there is none.
+        let has_own = !setting("ssl_ca_file").is_empty();
+        let authority = file(if has_own { "ssl_ca_file" } else { "ssl_cert_file" });
         Ok(vec![
             ("client_tls_sslmode", "allow".into()),
+            ("client_tls_ca_file", authority.display().to_string()),
+            ("server_tls_ca_file", authority.display().to_string()),
             ("client_tls_cert_file", file("ssl_cert_file").display().to_string()),
             ("client_tls_key_file", file("ssl_key_file").display().to_string()),
             ("client_tls_protocols", protocols.join(",").to_lowercase()),
@@ -208,9 +213,11 @@ mod tests {
             ("ssl_min_protocol_version", "TLSv1.3"),
             ("data_directory", "/data"),
             ("ssl_key_file", "server.key"),
+            ("ssl_cert_file", "/etc/server.crt"),
         ];
         let text = config(&tls, 1).unwrap();
         assert!(text.contains("key_file = /data/server.key\nclient_tls_protocols = tlsv1.3\n"));
+        assert!(text.contains("client_tls_ca_file = /etc/server.crt\n"));
         assert!(config(&[("ssl", "on"), ("ssl_passphrase_command", "ask")], 1).is_err());
     }
 

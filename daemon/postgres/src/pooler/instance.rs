@@ -186,7 +186,7 @@ impl Instance {
 
     pub fn stop(&mut self) {
         self.console = None;
-        let Some(process) = self.process.take() else { return };
+        let Some(process) = self.process.take().filter(Process::is_alive) else { return };
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             if let Err(error) = process.signal(signal) {
                 log::error!("the pooler of node {}: {error}", self.node);
