@@ -17,9 +17,8 @@ from scenarios.host_values import differences, expect_values, values
 JOURNAL = STATE_DIR / "journal.json"
 SWAPPINESS = Path("/proc/sys/vm/swappiness")
 
-EVERY_KIND = f"""
+EVERY_KIND = """
 extends: postgres-oltp
-engine: {{data_dir: {LAUNCH_DATA_DIR}}}
 host:
   transparent_hugepages_defrag: never
   swappiness: 3
@@ -27,10 +26,11 @@ host:
   sched_migration_cost_ns: 5000000
   cpu_latency: 5us
   disk_readahead: 2MB
+  disks: vda
   hugepages: 64MB
   sysctl:
     net.ipv4.tcp_rmem: 8192 262144 8388608
-    vm.min_free_kbytes: {{at_least: 20MB}}
+    vm.min_free_kbytes: {at_least: 20MB}
   sysfs:
     /sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs: 20000
 """
@@ -48,7 +48,11 @@ def _is_confirmed(steps: list[str]) -> bool:
     return not any(entry["pending"] for entry in journal["settings"] + journal["pools"])
 
 
-@scenario()
+def _is_step_or_last(number: int, steps: list[str]) -> bool:
+    return _is_step(number, steps) or _is_confirmed(steps)
+
+
+@scenario(groups=["ci"])
 def rollback_is_exact_after_a_kill_at_each_step(guest: Guest) -> None:
     """The daemon is killed before each write, fsync and rename of an apply."""
     kernel.BALANCING_FILE.write_text("3")
@@ -63,13 +67,18 @@ def rollback_is_exact_after_a_kill_at_each_step(guest: Guest) -> None:
     guest.daemon.ctl("rollback")
     expect_values(original, "after a whole apply and a rollback")
 
-    for number, step in enumerate(steps, start=1):
-        expect_equal(kill_before(daemon, partial(_is_step, number))[-1], step, "the fatal step")
+    number, finished = 0, False
+    while not finished:
+        number += 1
+        steps = kill_before(daemon, partial(_is_step_or_last, number))
+        step, finished = steps[-1], _is_confirmed(steps)
         if number % 4 == 0:
             # A second apply meets half-tuned values, and must keep the first originals.
             guest.daemon.ctl("apply", policy)
         guest.daemon.ctl("rollback")
         expect_values(original, f"after a kill before step {number} ({step}) and a rollback")
+    print(f"killed before each of {number} steps")
+    expect(number > len(changed), "there should be more steps than settings")
 
 
 @scenario()

@@ -77,7 +77,7 @@ def kill_before(command: Sequence[str], is_fatal: Callable[[list[str]], bool]) -
     steps: list[str] = []
     killed = False
     while True:
-        thread, status = os.waitpid(-child, _ALL_THREADS)
+        thread, status = os.waitpid(-1, _ALL_THREADS)
         if not os.WIFSTOPPED(status):
             if thread != child:
                 continue

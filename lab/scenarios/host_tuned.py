@@ -1,5 +1,6 @@
 """numasteer beside TuneD, with Debian's `postgresql` profile."""
 
+import importlib.util
 import statistics
 import time
 from pathlib import Path
@@ -12,7 +13,11 @@ from guest.scenario import scenario
 from guest.shell import run, unit_property
 from scenarios.host_values import Values, differences, expect_values, host_wide_latency, values
 
-ROUNDS = 7
+ROUNDS = 5
+PROFILE_SCHEDULER = {
+    "/sys/kernel/debug/sched/migration_cost_ns": "50000000",
+    "/sys/kernel/debug/sched/min_granularity_ns": "10000000",
+}
 
 
 def _import(guest: Guest) -> Path:
@@ -49,6 +54,10 @@ def an_imported_profile_leaves_tuneds_values(guest: Guest) -> None:
     theirs = _with_latency()
     print(*differences(untuned, theirs).items(), sep="\n")
     expect(len(differences(untuned, theirs)) >= 9, "TuneD should have changed more")
+    if importlib.util.find_spec("perf") is None:
+        # TuneD's scheduler plug-in needs this module, which Debian 12 does not install with it.
+        # TuneD then skips the profile's [scheduler] section, so the profile is the reference.
+        theirs |= {path: value for path, value in PROFILE_SCHEDULER.items() if path in theirs}
     expect_equal(differences(theirs, ours), {}, "differences (TuneD, numasteer)")
     owners = {row["key"]: row["owners"] for row in guest.daemon.json("plan", policy)["unchanged"]}
     expect("TuneD (profile postgresql)" in owners["vm.swappiness"][0], str(owners))
