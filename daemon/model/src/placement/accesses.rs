@@ -10,8 +10,8 @@ use crate::status::Access;
 /// A share is given only from this many samples.
 const FEWEST_SAMPLES: f64 = 20.0;
 /// Counts fade at the pace that keeps about this many data samples, within these seconds.
-const SAMPLES_KEPT: f64 = 500.0;
-const MEMORY_SECONDS: (f64, f64) = (2.0, 10.0);
+const SAMPLES_KEPT: f64 = 400.0;
+const MEMORY_SECONDS: (f64, f64) = (2.0, 6.0);
 const FADED: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -75,8 +75,10 @@ impl<T> Guard<T> {
         }
         self.recent.push_back(reading);
         let trial = self.trial.as_mut()?;
-        if settled || !trial.after.is_empty() || now >= trial.started + LONGEST_SETTLING {
+        if settled || now >= trial.started + LONGEST_SETTLING {
             trial.after.push(reading);
+        } else {
+            trial.after.clear();
         }
         if trial.after.is_empty() || !trial.after.len().is_multiple_of(WINDOW) {
             return None;

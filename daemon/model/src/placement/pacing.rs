@@ -8,9 +8,11 @@ use std::time::Duration;
 use crate::status::BatchStatus;
 use crate::{Bytes, Rate};
 
-pub const BATCH_CAP: Duration = Duration::from_millis(250);
+pub const BATCH_CAP: Duration = Duration::from_millis(500);
 const LAST_CALL: Duration = Duration::from_millis(50);
-const CALL: Duration = Duration::from_millis(20);
+/// Calls are sized to take the first of these. Where even a tiny one is slow, as on a host whose CPUs
+/// are all busy, they may take up to the second, or that fixed cost would be all there is.
+const CALL: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(100));
 const MOST_PAGES_A_CALL: u64 = 512;
 
 #[derive(Clone, Debug)]
@@ -19,13 +21,20 @@ pub struct Pacing {
     credit: f64,
     credited_at: Duration,
     pages_a_call: u64,
+    tiny_call: Duration,
     status: BatchStatus,
 }
 
 impl Default for Pacing {
     fn default() -> Self {
         let status = BatchStatus { cap_ms: milliseconds(BATCH_CAP), ..BatchStatus::default() };
-        Self { credit: 0.0, credited_at: Duration::ZERO, pages_a_call: 1, status }
+        Self {
+            credit: 0.0,
+            credited_at: Duration::ZERO,
+            pages_a_call: 1,
+            tiny_call: Duration::ZERO,
+            status,
+        }
     }
 }
 
@@ -66,10 +75,14 @@ impl Pacing {
     ) {
         self.credit -= (pages * page_size.0) as f64;
         self.status.failed_pages += refused;
+        if pages <= 8 {
+            self.tiny_call = (self.tiny_call + took) / 2;
+        }
+        let aim = (5 * self.tiny_call).clamp(CALL.0, CALL.1);
         // Part of a call's cost is fixed, so one slow call halves the size and no more.
-        if took > 2 * CALL {
+        if took > aim * 3 / 2 {
             self.pages_a_call = (self.pages_a_call / 2).max(1);
-        } else if took < CALL && pages >= self.pages_a_call {
+        } else if took < aim && pages >= self.pages_a_call {
             self.pages_a_call =
                 (self.pages_a_call + self.pages_a_call.div_ceil(2)).min(MOST_PAGES_A_CALL);
         }
@@ -131,6 +144,19 @@ mod tests {
                 "{page_size}: {moved}"
             );
         }
+    }
+
+    #[test]
+    fn a_high_fixed_cost_does_not_shrink_calls_to_nothing() {
+        let mut pacing = Pacing::default();
+        pacing.refill(Rate(Bytes::gib(1)), Duration::from_secs(1));
+        let page_size = Bytes::kib(4);
+        for _ in 0..50 {
+            let pages = pacing.pages_allowed(page_size, Duration::ZERO);
+            let took = Duration::from_millis(45 + pages);
+            pacing.record_call(pages, 0, page_size, took, took);
+        }
+        assert!((50..=105).contains(&pacing.pages_allowed(page_size, Duration::ZERO)));
     }
 
     #[test]

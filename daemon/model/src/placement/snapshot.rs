@@ -102,6 +102,13 @@ pub struct Buffer {
     pub in_use: bool,
 }
 
+impl Target {
+    /// Users' objects are numbered from 16384 up.
+    pub fn is_catalog(self) -> bool {
+        matches!(self, Self::Data(Subject::Relation(relation)) if relation.file < Oid(16_384))
+    }
+}
+
 impl Subject {
     pub fn database(self) -> Option<Oid> {
         match self {

@@ -1,7 +1,7 @@
 //! Holding backends in their pools: by cpuset in our own unit, and by affinity anywhere else,
 //! so that no process ever leaves the cgroup that its manager gave it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use numasteer_linux::Result;
@@ -26,6 +26,8 @@ pub struct Pinner {
     limit: Option<CpuSet>,
     /// Each pool's CPUs: as asked for, and as the kernel gave them.
     pools: BTreeMap<NodeId, (CpuSet, CpuSet)>,
+    /// One refusal may only mean that the backend is exiting.
+    refused_once: BTreeSet<Pid>,
     /// Only what the kernel has confirmed.
     pub members: BTreeMap<Pid, NodeId>,
 }
@@ -161,6 +163,7 @@ impl Pinner {
 
     fn add_joiners(&mut self, plan: &Plan) -> Result<Vec<Pid>> {
         let (started, mut joined, mut refusal) = (Instant::now(), Vec::new(), None);
+        let refused_before = std::mem::take(&mut self.refused_once);
         for (&pid, &pool) in &plan.pools {
             if self.members.get(&pid) == Some(&pool) || started.elapsed() > TIME_A_TICK {
                 continue;
@@ -175,10 +178,10 @@ impl Pinner {
                     self.members.insert(pid, pool);
                     joined.push(pid);
                 }
-                Err(why) if process::stat(pid).is_ok_and(|stat| !stat.zombie) => {
-                    refusal = Some(why)
+                Err(why) => {
+                    self.refused_once.insert(pid);
+                    refusal = refusal.or(refused_before.contains(&pid).then_some(why));
                 }
-                Err(_ended_meanwhile) => {}
             }
         }
         refusal.filter(|_| joined.is_empty()).map_or(Ok(joined), Err)

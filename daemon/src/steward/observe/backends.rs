@@ -125,6 +125,7 @@ impl Backends {
         }
     }
 
+    /// In pid order.
     pub fn snapshot(
         &self,
         pooled: &BTreeMap<Pid, NodeId>,

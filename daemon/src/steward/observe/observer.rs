@@ -1,6 +1,6 @@
 //! One snapshot a second of one server.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use numasteer_linux::steering::maps::Segment;
@@ -82,7 +82,7 @@ impl Observer {
             self.segment = Some(segment.clone());
         }
         self.take_answer(&segment);
-        let touches = self.sample(&segment, machine, elapsed);
+        let mut touches = self.sample(&segment, machine);
         self.backends.refresh(machine, now)?;
         self.ask(policy, setting, machine);
 
@@ -96,6 +96,12 @@ impl Observer {
             self.inquiry.failure().is_none(),
             now,
         );
+        let placeable = |pid| backends.binary_search_by_key(&pid, |backend| backend.pid).is_ok();
+        // Every new process reads the catalogs first, and so do autovacuum and our own sessions.
+        touches.retain(|touch| placeable(touch.pid) || !touch.target.is_catalog());
+        self.accesses.add(&touches, elapsed);
+        // To the controller, helpers and backends that are only too new would be short connections.
+        touches.retain(|touch| placeable(touch.pid) || !self.backends.contains(touch.pid));
         if self.ticks.is_multiple_of(PRIVATE_LOOK_EVERY) {
             self.private.advance(&backends, machine);
         }
@@ -146,7 +152,7 @@ impl Observer {
         .collect()
     }
 
-    fn sample(&mut self, segment: &Segment, machine: &Machine, elapsed: Duration) -> Vec<Touch> {
+    fn sample(&mut self, segment: &Segment, machine: &Machine) -> Vec<Touch> {
         let open = || {
             Ok(Box::new(RegisterSampler::open(&machine.online).map_err(|why| why.to_string())?)
                 as Box<dyn Sampler>)
@@ -157,9 +163,7 @@ impl Observer {
             log::warn!("{why}");
         }
         samples.iter().for_each(|sample| self.backends.note_sampled(sample.pid));
-        let touches = self.map.touches(&samples, segment, machine);
-        self.accesses.add(&touches, elapsed);
-        touches
+        self.map.touches(&samples, segment, machine)
     }
 
     fn take_answer(&mut self, segment: &Segment) {
