@@ -104,8 +104,8 @@ impl Steering {
         if hardware_changed {
             watch.note_new_hardware();
         }
-        watch.tick(self, &policy, engine.status.state).unwrap_or_else(|why| {
-            self.board.prepared.set(process);
+        watch.tick(self, &policy).unwrap_or_else(|why| {
+            watch.let_go();
             report::without_engine(self, &policy, format!("{why:#}"))
         })
     }

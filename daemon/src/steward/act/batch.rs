@@ -12,7 +12,7 @@ use numasteer_model::{Bytes, NodeId, NodeSet};
 #[derive(Default)]
 pub struct Allowance {
     pub pacing: Pacing,
-    pub room: BTreeMap<NodeId, Bytes>,
+    room: BTreeMap<NodeId, Bytes>,
     /// The nodes that pages have been kept from for want of room.
     pub full: NodeSet,
     pub moved: Bytes,
@@ -92,6 +92,12 @@ impl<'a> Batch<'a> {
 }
 
 impl Allowance {
+    pub fn set_room(&mut self, room: BTreeMap<NodeId, Bytes>, page_size: Bytes) {
+        let still_full = |node: &NodeId| room.get(node).is_none_or(|room| *room < page_size);
+        self.full = self.full.iter().filter(still_full).collect();
+        self.room = room;
+    }
+
     fn take_room(&mut self, node: NodeId, page_size: Bytes) -> bool {
         let Some(room) = self.room.get_mut(&node).filter(|room| **room >= page_size) else {
             self.full.insert(node);

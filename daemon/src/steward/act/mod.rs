@@ -1,7 +1,8 @@
 //! Working towards a plan: pinning backends, and moving shared and private pages.
 
 pub mod batch;
-pub mod heaps;
+mod heaps;
 pub mod imprint;
+pub mod mover;
 pub mod pinner;
-pub mod sweep;
+mod sweep;

@@ -106,8 +106,8 @@ impl Machine {
         (memory.free + Bytes(memory.reclaimable.0 / 2)).saturating_sub(reserve)
     }
 
-    pub fn under_memory_pressure(&self) -> bool {
-        self.pressed_at.is_some_and(|at| at.elapsed() < AFTER_PRESSURE)
+    pub fn under_memory_pressure(&self, now: Instant) -> bool {
+        self.pressed_at.is_some_and(|at| now < at + AFTER_PRESSURE)
     }
 
     fn read_cpus(&mut self) -> numasteer_linux::Result<()> {
@@ -129,13 +129,47 @@ impl Machine {
 
     /// A kernel without pressure figures leaves the free memory on each node as the only brake.
     fn read_pressure(&mut self) {
-        let now = load::memory_stall().ok().map(|stall| (stall, Instant::now()));
-        if let (Some((before, then)), Some((stall, at))) =
-            (std::mem::replace(&mut self.stall, now), now)
+        if let Ok(stall) = load::memory_stall() {
+            self.note_stall(stall, Instant::now());
+        }
+    }
+
+    fn note_stall(&mut self, stall: Duration, at: Instant) {
+        if let Some((before, then)) = self.stall.replace((stall, at))
             && stall.saturating_sub(before).as_secs_f64()
                 > PRESSURE * (at - then).as_secs_f64().max(1.0)
         {
             self.pressed_at = Some(at);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stalling_for_memory_stops_moves_until_it_has_long_passed() {
+        let (mut machine, start) = (Machine::default(), Instant::now());
+        let mut pressed_after = |second, stalled_ms| {
+            let now = start + Duration::from_secs(second);
+            machine.note_stall(Duration::from_millis(stalled_ms), now);
+            machine.under_memory_pressure(now)
+        };
+        let seen = [(0, 9000), (1, 9050), (2, 9400), (11, 9400), (12, 9400)]
+            .map(|(at, ms)| pressed_after(at, ms));
+        assert_eq!(seen, [false, false, true, true, false]);
+    }
+
+    #[test]
+    fn a_pool_that_loses_its_cpus_gives_way_and_says_so() {
+        let machine =
+            Machine { topology: Topology::uniform(2, 2, Bytes::gib(4)), ..Machine::default() };
+        let mut policy = Policy::default();
+        policy.pools.nodes = Selection::Only("0-1".parse().unwrap());
+        let (setting, compromise) =
+            machine.setting(&policy, Some(&"0-1".parse().unwrap())).unwrap();
+        assert_eq!(setting.pool_nodes().to_string(), "0");
+        assert!(compromise.unwrap().contains("node 1 has no CPU"));
     }
 }
