@@ -1,4 +1,5 @@
 //! `bench` and `waits`, with real servers, pgbench and daemons.
 
 mod live;
+mod saved;
 mod site;
