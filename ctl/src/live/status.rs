@@ -50,14 +50,18 @@ fn summary(status: &Status) -> String {
 }
 
 fn host(host: &HostStatus) -> String {
-    let state = match host.state {
-        HostState::Unmanaged => "left alone",
-        HostState::Applied if host.drift.is_empty() => "settings applied",
-        HostState::Applied => "settings applied, and some changed since",
-        HostState::Failed => "settings not applied",
-        HostState::RolledBack => "rolled back until `numasteerctl reload` or `apply`",
+    let state = match (host.state, host.settings) {
+        (HostState::Unmanaged, _) => "left alone".into(),
+        (HostState::Applied, 0) => "no setting is changed".into(),
+        (HostState::Applied, 1) => "1 setting applied".into(),
+        (HostState::Applied, count) => format!("{count} settings applied"),
+        (HostState::Failed, _) => "settings not applied".into(),
+        (HostState::RolledBack, _) => "rolled back until `numasteerctl reload` or `apply`".into(),
     };
-    host.detail.as_ref().map_or_else(|| state.into(), |detail| format!("{state}: {detail}"))
+    match &host.detail {
+        Some(detail) => format!("{state}: {detail}"),
+        None => state,
+    }
 }
 
 fn locality(report: &Report) -> String {
@@ -194,8 +198,11 @@ fn attention(status: &Status) -> String {
     ];
     let mut text = String::new();
     for (label, entries) in sections {
-        for (index, entry) in entries.iter().enumerate() {
+        for (index, entry) in entries.iter().take(LISTED).enumerate() {
             text += &labelled(if index == 0 { label } else { "" }, entry);
+        }
+        if entries.len() > LISTED {
+            text += &labelled("", &format!("and {} more; see --json", entries.len() - LISTED));
         }
     }
     text

@@ -119,6 +119,8 @@ pub struct HostStatus {
     pub state: HostState,
     /// Why the host is in this state, where that needs saying.
     pub detail: Option<String>,
+    /// How many settings the last apply left as the policy says.
+    pub settings: usize,
     /// Settings that this host lacks or forbids, each with its reason.
     pub skipped: Vec<String>,
     /// Settings that something else changed after they were applied.

@@ -78,9 +78,9 @@ impl HostKeeper {
             log::warn!(event = "skipped"; "skipped {why}");
         }
         let detail = (!report.notes.is_empty()).then(|| report.notes.join("; "));
-        let corrections = self.status.corrections;
-        self.status =
-            HostStatus { state: HostState::Applied, detail, skipped, corrections, drift: vec![] };
+        self.enter(HostState::Applied, detail);
+        self.status.settings = report.watched.len();
+        self.status.skipped = skipped;
         (self.needs, self.applied, self.back_off) = (needs, report.clone(), BackOff::default());
         Ok(report)
     }
@@ -88,7 +88,7 @@ impl HostKeeper {
     /// Records that the running policy's host section is not in force.
     pub fn note_failure(&mut self, why: &Refusal) {
         log::error!(event = "host_failed"; "the host settings were not applied: {why}");
-        self.leave(HostState::Failed, Some(why.to_string()));
+        self.enter(HostState::Failed, Some(why.to_string()));
     }
 
     pub fn roll_back(&mut self) -> Result<RollbackReport, Refusal> {
@@ -100,13 +100,13 @@ impl HostKeeper {
             );
         }
         if self.state() != HostState::Unmanaged {
-            self.leave(HostState::RolledBack, None);
+            self.enter(HostState::RolledBack, None);
         }
         self.latency_limit = None;
         Ok(report)
     }
 
-    fn leave(&mut self, state: HostState, detail: Option<String>) {
+    fn enter(&mut self, state: HostState, detail: Option<String>) {
         let corrections = self.status.corrections;
         self.status = HostStatus { state, detail, corrections, ..HostStatus::default() };
     }
