@@ -46,9 +46,9 @@ impl Imprint {
         if let Some(earlier) = &earlier {
             earlier.unpin()?;
         }
-        let cpus = affinity::get(postmaster.pid)?;
-        let original_cpus =
-            Some(cpus).filter(|cpus| load::online_cpus().is_ok_and(|online| online != *cpus));
+        let cpus = affinity::mask(postmaster.pid)?;
+        let original_cpus = Some(cpus)
+            .filter(|cpus| load::online_cpus().is_ok_and(|online| !online.is_subset(cpus)));
         // While the earlier record still holds, a full disk need not stop us.
         let changed = earlier.map_or_else(Changed::default, |earlier| {
             match earlier.record.original_cpus == original_cpus {

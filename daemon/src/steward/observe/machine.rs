@@ -14,11 +14,14 @@ use numasteer_model::{Bytes, CpuId, CpuSet, NodeId};
 /// The share of time that tasks may stall for memory before moves stop, and for how long they do.
 const PRESSURE: f64 = 0.10;
 const AFTER_PRESSURE: Duration = Duration::from_secs(10);
+/// A CPU is listed as online a moment before the cpusets allow it.
+const HOTPLUG_SETTLING: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Machine {
     pub topology: Topology,
     pub online: CpuSet,
+    second_look: Option<Instant>,
     node_of: BTreeMap<CpuId, NodeId>,
     ticks: BTreeMap<CpuId, CpuTicks>,
     /// The share of the last interval that each CPU idled.
@@ -32,9 +35,12 @@ impl Machine {
     /// Returns whether the topology has changed.
     pub fn refresh(&mut self) -> numasteer_linux::Result<bool> {
         let online = load::online_cpus()?;
-        let changed = online != self.online;
-        if changed {
-            self.topology = topology::read(&Root::live())?;
+        let mut changed = online != self.online;
+        if changed || self.second_look.take_if(|at| Instant::now() >= *at).is_some() {
+            let topology = topology::read(&Root::live())?;
+            self.second_look = changed.then(|| Instant::now() + HOTPLUG_SETTLING);
+            changed |= topology != self.topology;
+            self.topology = topology;
             let nodes = self.topology.nodes.iter();
             self.node_of =
                 nodes.flat_map(|node| node.cpus.iter().map(|cpu| (cpu, node.id))).collect();
