@@ -96,12 +96,13 @@ def attach_needs_no_superuser(guest: Guest) -> None:
     cluster.sql("CREATE ROLE watcher LOGIN IN ROLE pg_read_all_stats")
     load_lightly(guest, cluster)
     log = Path("/var/log/postgresql/postgresql-15-main.log")
-    log.write_text("")
+    earlier = len(log.read_text())
     guest.daemon.launch(attach_policy(engine={"sql_user": "watcher"}, pools=RULES))
     wait_pinned(guest)
     guest.load(cluster, SHOP, clients=1)
     wait_until("names", lambda: "public.pgbench_accounts" in _relation_names(guest), timeout=120)
-    ours = [line for line in log.read_text().splitlines() if "application_name=numasteer" in line]
+    lines = log.read_text()[earlier:].splitlines()
+    ours = [line for line in lines if "application_name=numasteer" in line]
     expect(ours and all("user=watcher" in line for line in ours), f"the daemon's logins: {ours}")
     guest.finish_loads()
     guest.daemon.stop()

@@ -4,7 +4,8 @@ import os
 import random
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from guest import kernel
@@ -97,28 +98,34 @@ def watchdog_replaces_a_frozen_daemon(guest: Guest) -> None:
         guest.finish_loads()
 
 
-def _migrated_pages() -> int:
-    return kernel.vmstat()["pgmigrate_success"]
+def _start_moving_pages(guest: Guest, node: int) -> None:
+    wait_until("the daemon to answer", guest.daemon.status)
+    # Unlike `adaptive`, this strategy acts at once.
+    guest.daemon.ctl("set", "placement", f"{{strategy: interleave, nodes: {node}}}")
+    before = kernel.vmstat()["pgmigrate_success"]
+    wait_until(
+        "pages to move", lambda: kernel.vmstat()["pgmigrate_success"] > before + 100, interval=0.01
+    )
+
+
+def _kill_and_await_restart(guest: Guest, daemon: int) -> int:
+    os.kill(daemon, signal.SIGKILL)
+    wait_until("a new daemon", lambda: guest.daemon.pid() not in (0, daemon), interval=0.1)
+    return guest.daemon.pid()
 
 
 def _kill_at_random(guest: Guest) -> None:
-    """Every other kill comes while pages move; the rest at any time, the start included."""
-    moments = random.Random(5)
+    """The first half come at any time, the start included; the rest while pages move."""
+    moments, daemon = random.Random(5), guest.daemon.pid()
     for kill in range(_KILLS):
-        daemon = wait_until("a daemon", guest.daemon.pid, interval=0.05)
-        if kill % 2:
-            wait_until("the daemon to answer", guest.daemon.status)
-            guest.daemon.ctl("set", "placement.nodes", kill // 2 % 2)
-            before = _migrated_pages()
-            while _migrated_pages() < before + 200:
-                time.sleep(0.005)
-        else:
+        if kill < _KILLS // 2:
             time.sleep(moments.uniform(0, 6))
-        os.kill(daemon, signal.SIGKILL)
-        while guest.daemon.pid() == daemon:
-            time.sleep(0.05)
+        else:
+            _start_moving_pages(guest, node=kill % 2)
+        daemon = _kill_and_await_restart(guest, daemon)
         for load in guest.loads:
             load.expect_running()
+        print(f"kill {kill + 1}: the load goes on")
     wait_until("the daemon to answer", guest.daemon.status)
     guest.daemon.ctl("reset")
 
@@ -175,23 +182,28 @@ def _endure_faults(guest: Guest, cluster: Cluster) -> None:
         expect(len(set(balances)) == 1, f"{tenant}'s balances are {balances}")
 
 
-def _make_the_state_directory_small() -> None:
+@contextmanager
+def _small_state_directory() -> Iterator[None]:
     STATE_DIR.mkdir(exist_ok=True)
     run("mount", "-t", "tmpfs", "-o", "size=1m,mode=755", "tmpfs", STATE_DIR)
+    try:
+        yield
+    finally:
+        run("umount", "--lazy", STATE_DIR)
 
 
-@scenario(cpus=4, groups=GROUPS, package=True, own_boot=True, timeout=1200)
+@scenario(cpus=4, groups=GROUPS, package=True, timeout=1200)
 def faults_cost_an_attached_cluster_nothing(guest: Guest) -> None:
     """20 kills, a daemon-reload, an offline CPU and a full disk, under read-write load."""
-    _make_the_state_directory_small()
-    _endure_faults(guest, attach(guest))
+    with _small_state_directory():
+        _endure_faults(guest, attach(guest))
 
 
-@scenario(cpus=4, groups=GROUPS, package=True, own_boot=True, timeout=1200)
+@scenario(cpus=4, groups=GROUPS, package=True, timeout=1200)
 def faults_cost_a_launched_cluster_nothing(guest: Guest) -> None:
     """The same where the daemon launched the server."""
-    _make_the_state_directory_small()
-    _endure_faults(guest, guest.daemon.launch(launch_policy()))
+    with _small_state_directory():
+        _endure_faults(guest, guest.daemon.launch(launch_policy()))
 
 
 def _expect_huge_and_interleaved(cluster: Cluster) -> None:

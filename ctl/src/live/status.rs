@@ -73,7 +73,14 @@ fn locality(report: &Report) -> String {
                 + &labelled("", &format!("({})", wording::REMOTE_CAVEAT))
                 + &labelled("Floor", &floor(report))
         }
-        None => labelled("Remote", &unavailable(report.remote_share_reason.as_deref())),
+        None => {
+            let all = report.remote_share_all.map(|all| {
+                let caveat = wording::REMOTE_CAVEAT;
+                labelled("", &format!("{} in the whole segment ({caveat})", percent(all)))
+            });
+            labelled("Remote", &unavailable(report.remote_share_reason.as_deref()))
+                + &all.unwrap_or_default()
+        }
     };
     if report.segment.is_some() {
         let private = match report.private_local_share {
