@@ -64,7 +64,7 @@ def package_leaves_nothing_behind(guest: Guest) -> None:
     expect_equal(segment_policy(postmaster), "default", "the segment's policy while observing")
     expect_free(guest)
 
-    host = {"hugepages": "16MB"}
+    host = {"hugepages": "auto"}
     guest.daemon.reload(attach_policy(host=host, pools=RULES, placement=INTERLEAVE))
     wait_pinned(guest)
     wait_interleaved(cluster)

@@ -193,13 +193,13 @@ fn attention(status: &Status) -> String {
         format!("{} is {current}; the policy wants {}", drift.key, drift.wanted)
     });
     let pending = wording::pending_restart(&status.report.engine.pending_restart);
-    let refused = status.last_reload_error.iter().flat_map(|error| error.lines().take(2));
+    let refused = status.last_reload_error.iter().filter_map(|error| error.lines().next());
     let sections: [(&str, Vec<String>); 7] = [
         ("Overrides", overrides.collect()),
         ("Pins", pins.collect()),
         ("Pending", pending.into_iter().collect()),
         ("Drift", drift.collect()),
-        ("Not loaded", refused.map(|line| line.trim().into()).collect()),
+        ("Not loaded", refused.map(String::from).collect()),
         ("Skipped", status.host.skipped.clone()),
         ("Limits", status.report.limitations.clone()),
     ];
