@@ -14,7 +14,8 @@ pub fn percent(share: f64) -> String {
 }
 
 pub fn cpus(time: f64) -> String {
-    format!("{time:.2}")
+    // The sum of no times is -0.0.
+    format!("{:.2}", time.abs())
 }
 
 pub fn known<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {

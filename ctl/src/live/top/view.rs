@@ -35,7 +35,7 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
     let [trend, heat_area] =
         Layout::horizontal([Fill(1), Length(heat_width)]).spacing(2).areas(middle);
 
-    frame.render_widget(Paragraph::new(headlines(screen)), header);
+    frame.render_widget(Paragraph::new(headlines(screen, header.width)), header);
     draw_trend(frame, trend, screen);
     frame.render_widget(Paragraph::new(heat).block(section("Buffer accesses")), heat_area);
     frame.render_widget(node_table(report), nodes);
@@ -52,12 +52,12 @@ fn hue(screen: &Screen, colour: Color) -> Style {
     if screen.colour { colour.into() } else { Style::new() }
 }
 
-fn headlines(screen: &Screen) -> Vec<Line<'static>> {
+fn headlines(screen: &Screen, width: u16) -> Vec<Line<'static>> {
     let status = &screen.status;
     let line = |label: &str, text: &str| {
         Line::from(vec![
             Span::styled(format!("{label:11}"), Modifier::BOLD),
-            printable(text).into(),
+            clipped(&printable(text), usize::from(width).saturating_sub(11)).into(),
         ])
     };
     let last = match screen.lost.clone().or_else(|| warning(status)) {
@@ -66,6 +66,13 @@ fn headlines(screen: &Screen) -> Vec<Line<'static>> {
     };
     let engine = line("Engine", &wording::engine(&status.report.engine));
     vec![engine, line("Placement", &wording::placement(status)), last]
+}
+
+fn clipped(text: &str, room: usize) -> String {
+    if text.chars().count() <= room {
+        return text.into();
+    }
+    text.chars().take(room.saturating_sub(1)).chain(['…']).collect()
 }
 
 fn warning(status: &Status) -> Option<String> {
