@@ -17,6 +17,8 @@ use super::steering::Steering;
 use super::watch::Watch;
 
 const HOTTEST_REGIONS: usize = 8;
+/// What the server allocates without giving it a name.
+const UNNAMED_REGION: &str = "locks, process table and hash entries";
 
 pub fn without_engine(steering: &Steering, policy: &Policy, why: String) -> Report {
     let layout = steering
@@ -191,11 +193,10 @@ fn name_of(subject: Subject, observer: &Observer) -> String {
 fn regions(observer: &Observer) -> Vec<RegionStatus> {
     let Map::Buffers { layout, .. } = &observer.map else { return Vec::new() };
     let status = |heat: Heat<Option<usize>>| RegionStatus {
-        // The server gives no name to its lock array, its process table or most hash entries.
         name: heat
             .of
             .and_then(|at| layout.regions.get(at))
-            .map_or("<anonymous>", |region| &region.name)
+            .map_or(UNNAMED_REGION, |region| &region.name)
             .into(),
         share: heat.share,
         remote_share: heat.remote_share,
