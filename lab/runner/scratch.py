@@ -1,0 +1,133 @@
+"""For benchmarks on this machine: a scratch cluster, and a daemon attached to it."""
+
+import json
+import os
+import pwd
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.lock import exclusive
+from runner.qemu import GUEST_LOCK
+
+
+@dataclass(frozen=True)
+class Reading:
+    at: float
+    cpu_seconds: float
+    resident_mb: float
+    descriptors: int
+
+    @classmethod
+    def of(cls, pid: int) -> "Reading":
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        own_and_childrens_ticks, resident_pages = sum(map(int, fields[11:15])), int(fields[21])
+        return cls(
+            time.monotonic(),
+            own_and_childrens_ticks / os.sysconf("SC_CLK_TCK"),
+            resident_pages * resource.getpagesize() / 2**20,
+            len(os.listdir(f"/proc/{pid}/fd")),
+        )
+
+
+class Scratch:
+    """A cluster in a temporary directory, with pgbench's tables."""
+
+    def __init__(self, directory: Path) -> None:
+        self.home, self.data_dir = directory / "server", directory / "server/data"
+        self._owner = pwd.getpwnam("postgres") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
+        servers = Path("/usr/lib/postgresql").glob("*/bin/postgres")
+        self._bin_dir = max(servers, key=lambda path: float(path.parts[-3])).parent
+        self.home.mkdir()
+        os.chown(self.home, self._owner.pw_uid, self._owner.pw_gid)
+
+    def spawn(self, program: str, *arguments: str | Path) -> subprocess.Popen[str]:
+        return subprocess.Popen(
+            [self._bin_dir / program, *arguments],
+            user=self._owner.pw_uid,
+            cwd=self.home,
+            env={"PGHOST": str(self.home), "PGDATABASE": "postgres", "PGDATA": str(self.data_dir)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def run(self, program: str, *arguments: str | Path) -> str:
+        process = self.spawn(program, *arguments)
+        output = process.communicate()[0]
+        if process.returncode != 0:
+            sys.exit(f"{program} failed:\n{output}")
+        return output
+
+    def clients(self) -> int:
+        query = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'"
+        return int(self.run("psql", "-XAtc", query))
+
+    @contextmanager
+    def running(self, connections: int) -> Iterator[None]:
+        self.run("initdb", "--no-sync", "--auth=peer")
+        options = f"-k {self.home} -c listen_addresses= -c max_connections={connections + 20}"
+        self.run("pg_ctl", "start", "--log=log", f"--options={options}")
+        try:
+            self.run("pgbench", "--initialize", "--scale=5")
+            yield
+        finally:
+            self.run("pg_ctl", "stop", "--mode=immediate")
+
+
+@contextmanager
+def ending(process: subprocess.Popen[str]) -> Iterator[subprocess.Popen[str]]:
+    try:
+        yield process
+        if process.poll() is not None:
+            sys.exit(f"{process.args!r} ended early")
+    finally:
+        process.send_signal(signal.SIGTERM)
+        process.communicate()
+
+
+def wait_until(what: str, holds: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 120
+    while not holds():
+        if time.monotonic() > deadline:
+            sys.exit(f"waited in vain for {what}")
+        time.sleep(0.5)
+
+
+@contextmanager
+def machine_to_ourselves() -> Iterator[Path]:
+    """Keeps guests and other benchmarks away, and gives a directory that the cluster can reach."""
+    with (
+        exclusive(GUEST_LOCK, "a guest or another benchmark to finish"),
+        tempfile.TemporaryDirectory() as directory,
+    ):
+        os.chmod(directory, 0o755)
+        yield Path(directory)
+
+
+class Attached:
+    """A daemon for the cluster, which changes no kernel setting."""
+
+    def __init__(self, bin_dir: Path, directory: Path, cluster: Scratch) -> None:
+        self._bin_dir, self._policy = bin_dir, directory / "policy.yaml"
+        self._places = [f"--state-dir={directory}/state", f"--socket={directory}/socket"]
+        engine = {"mode": "attach", "data_dir": str(cluster.data_dir)}
+        self._policy.write_text(json.dumps({"version": 1, "engine": engine}))
+
+    def spawn(self) -> subprocess.Popen[str]:
+        options = ["--no-host", "--log-level=warn", f"--policy={self._policy}", *self._places]
+        return subprocess.Popen([f"{self._bin_dir}/numasteerd", *options], text=True)
+
+    def status(self) -> dict[str, Any]:
+        """Empty until the daemon answers."""
+        ask = [f"{self._bin_dir}/numasteerctl", *self._places, "status", "--json"]
+        answer = subprocess.run(ask, check=False, capture_output=True)
+        return json.loads(answer.stdout) if answer.returncode == 0 else {}
