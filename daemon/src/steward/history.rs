@@ -8,6 +8,7 @@ use numasteer_model::status::{Decision, Measures};
 use numasteer_model::text::printable;
 
 const MOST_DECISIONS: usize = 256;
+const SAME_TICK: Duration = Duration::from_millis(500);
 /// An effect is read once the pages have been still for this long, or else after the longer time.
 const EFFECT_AFTER: (Duration, Duration) = (Duration::from_secs(8), Duration::from_secs(120));
 
@@ -35,7 +36,10 @@ impl History {
                 self.entries.iter_mut().rfind(|entry| entry.kind == EventKind::Trial)
         {
             trial.decision.undone = true;
-            trial.decision.after.get_or_insert(before);
+        }
+        // What is measured from here on is this decision's doing.
+        for earlier in self.entries.iter_mut().filter(|entry| now >= entry.made + SAME_TICK) {
+            earlier.decision.after.get_or_insert(before);
         }
         if self.entries.len() == MOST_DECISIONS {
             self.entries.pop_front();
@@ -78,9 +82,10 @@ mod tests {
         history.measure(remote(0.2), true, at(21));
         history.measure(remote(0.1), true, at(30));
         history.record(event(EventKind::Firm), remote(0.1), at(31));
-        history.record(event(EventKind::Undo), remote(0.1), at(32));
+        history.record(event(EventKind::Undo), remote(0.4), at(32));
         let decisions = history.decisions();
-        assert_eq!(decisions[0].after, Some(remote(0.1)));
+        let effects: Vec<_> = decisions.iter().map(|one| one.after).collect();
+        assert_eq!(effects, [Some(remote(0.1)), Some(remote(0.4)), None]);
         assert_eq!(
             decisions.iter().map(|one| one.undone).collect::<Vec<_>>(),
             [true, false, false]
