@@ -34,7 +34,7 @@ pub struct Answer {
     pub asked: Vec<Pid>,
     pub sessions: BTreeMap<Pid, Session>,
     databases: Databases,
-    /// `None` for one that has no name to be had, so that it is not asked about again.
+    /// `None` for one that has no name to be had, so that it is not asked about at once again.
     relations: Vec<(Relation, Option<String>)>,
     at: Instant,
 }
@@ -120,6 +120,11 @@ impl Inquiry {
 
     pub fn tps(&self) -> Option<f64> {
         self.tps.filter(|_| self.failure().is_none())
+    }
+
+    /// A relation has no name to be seen until the transaction that made it commits.
+    pub fn retry_nameless(&mut self) {
+        self.relations.retain(|_, name| name.is_some());
     }
 
     pub fn name_of(&self, relation: Relation) -> Option<&str> {

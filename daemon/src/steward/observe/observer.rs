@@ -158,11 +158,12 @@ impl Observer {
                 as Box<dyn Sampler>)
         };
         let Ok(sampler) = self.sampler.get_or_insert_with(open) else { return Vec::new() };
-        let samples = sampler.drain(segment, &|pid| self.backends.contains(pid));
+        let mut samples = sampler.drain(segment, &|pid| self.backends.contains(pid));
         if let Err(why) = sampler.set_enabled(!machine.is_quiet()) {
             log::warn!("{why}");
         }
         samples.iter().for_each(|sample| self.backends.note_sampled(sample.pid));
+        self.map.scatter_block_pointers(&mut samples, &mut self.draws);
         self.map.touches(&samples, segment, machine)
     }
 
@@ -191,6 +192,9 @@ impl Observer {
         let by_application = pools.assign == Assign::Application
             || pools.rules.iter().any(|rule| rule.application.is_some());
         self.rename_all |= by_application && self.ticks.is_multiple_of(RETRY_EVERY / 3);
+        if self.ticks.is_multiple_of(RETRY_EVERY) {
+            self.inquiry.retry_nameless();
+        }
         let hottest = self.accesses.hottest_subjects(HOTTEST_RELATIONS).into_iter();
         let relations: Vec<Relation> = hottest
             .filter_map(|heat| {

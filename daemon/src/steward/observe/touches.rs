@@ -87,6 +87,20 @@ impl Map {
         located.filter_map(touch).collect()
     }
 
+    /// A backend holds the address of a block's start for as long as it works anywhere in the block.
+    /// Taken as it is, that would put most samples on the first of the block's two or three pages.
+    pub fn scatter_block_pointers(&self, samples: &mut [Sample], draws: &mut Draws) {
+        let Some(map) = self.buffers() else { return };
+        for sample in samples {
+            if map
+                .buffer_at(sample.offset)
+                .is_some_and(|index| map.offsets_of(index).start == sample.offset)
+            {
+                sample.offset += draws.below(map.block_size());
+            }
+        }
+    }
+
     pub fn census(&self, segment: &Segment, draws: &mut Draws) -> Vec<Option<Subject>> {
         let Some(buffers) = self.buffers() else { return Vec::new() };
         let indexes: Vec<u64> =
