@@ -1,6 +1,6 @@
 //! Real machines, from the test data of the hwloc project (tests/hwloc/linux).
 //!
-//! The archives are looked for in `$NUMASTEER_TOPOLOGIES`, or else in `../shared/topologies`.
+//! The archives are looked for in `$NUMASTEER_TOPOLOGIES`, or else beside the checkout.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
