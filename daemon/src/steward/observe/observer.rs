@@ -102,7 +102,7 @@ impl Observer {
         self.accesses.add(&touches, elapsed);
         // To the controller, helpers and backends that are only too new would be short connections.
         touches.retain(|touch| placeable(touch.pid) || !self.backends.contains(touch.pid));
-        if self.ticks.is_multiple_of(PRIVATE_LOOK_EVERY) {
+        if self.ticks.is_multiple_of(PRIVATE_LOOK_EVERY) || self.private.share().is_err() {
             self.private.advance(&backends, machine);
         }
         self.ticks += 1;
