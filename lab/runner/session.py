@@ -15,6 +15,7 @@ from runner.payload import Payload
 
 # Covers a boot, a reset or a failure's diagnostics on a busy host.
 _OVERHEAD_SECONDS = 300
+_BOOTS_FOR_EMULATOR_FAULTS = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def run_steps(
 ) -> list[Outcome]:
     """A guest ends after a failure or a reboot; the remaining steps get a new one."""
     outcomes: list[Outcome] = []
+    spare_boots = _BOOTS_FOR_EMULATOR_FAULTS
     while remaining := steps[len(outcomes) :]:
         with tempfile.TemporaryDirectory(prefix="numasteer-lab-") as work_dir:
             job = {"steps": [asdict(step) for step in remaining]}
@@ -48,7 +50,16 @@ def run_steps(
             with qemu.boot(image, kernel, shape, disk, console) as serial:
                 print(f"lab: booting Linux {kernel} with {shape}", flush=True)
                 outcomes += _follow(serial, remaining, console)
+            if spare_boots and not outcomes[-1].passed and _hit_stale_breakpoint(console):
+                spare_boots -= 1
+                print(f"lab: the emulator crashed the guest; {outcomes.pop().name} runs again")
     return outcomes
+
+
+def _hit_stale_breakpoint(console: Path) -> bool:
+    """The kernel patches its own code, through a breakpoint, when a setting such as
+    numa_balancing changes. An emulated CPU can go on running that breakpoint after it is gone."""
+    return console.exists() and b"int3: 0000 [#1]" in console.read_bytes()
 
 
 def _follow(serial: qemu.Serial, steps: Sequence[Step], console: Path) -> list[Outcome]:
