@@ -1,6 +1,7 @@
 """Runs steps in as few guests as they allow, streaming their output."""
 
 import json
+import re
 import tempfile
 import time
 from collections.abc import Sequence
@@ -59,7 +60,9 @@ def run_steps(
 def _hit_stale_breakpoint(console: Path) -> bool:
     """The kernel patches its own code, through a breakpoint, when a setting such as
     numa_balancing changes. An emulated CPU can go on running that breakpoint after it is gone."""
-    return console.exists() and b"int3: 0000 [#1]" in console.read_bytes()
+    # The oops names the trap, and stops one byte into the jump or no-op that replaced it.
+    oops = rb"int3: 0000 \[#1\]|Code: .* (e9 <|eb <|0f <1f>|66 <90>)"
+    return console.exists() and re.search(oops, console.read_bytes()) is not None
 
 
 def _follow(serial: qemu.Serial, steps: Sequence[Step], console: Path) -> list[Outcome]:
