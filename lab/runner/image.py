@@ -9,7 +9,7 @@ from pathlib import Path
 
 from runner import LAB_DIR, LabError
 from runner.lock import exclusive
-from runner.tools import find_tool
+from runner.tools import cache_dir, find_tool
 
 KERNELS = ("6.12", "6.1")
 RECIPE_DIR = LAB_DIR / "image"
@@ -28,12 +28,6 @@ class Image:
 
     def initramfs(self, series: str) -> Path:
         return self.directory / f"initramfs-{series}"
-
-
-def cache_dir() -> Path:
-    directory = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "numasteer-lab"
-    directory.mkdir(parents=True, exist_ok=True)
-    return directory
 
 
 def ensure_image() -> Image:
