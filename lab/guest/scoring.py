@@ -20,7 +20,8 @@ def observe(guest: Guest, oracle: Oracle, seconds: float = 4) -> tuple[Reading, 
         load.expect_running()
     reading, status = oracle.read(seconds), guest.daemon.status()
     claimed = "unavailable" if status["remote_share"] is None else f"{status['remote_share']:.2f}"
-    print(f"{reading} | status {claimed}, {status['placement']['shape']}")
+    placement = status["placement"]
+    print(f"{reading} | status {claimed}, {placement['shape']}, sampling {placement['sampling']}")
     return reading, status
 
 

@@ -95,6 +95,7 @@ pub struct PlacementStatus {
     /// Whether the last whole pass over the segment found nothing left to move.
     pub settled: bool,
     pub batches: BatchStatus,
+    pub sampling: Pace,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +107,18 @@ pub enum Shape {
     Interleaved,
     Confined,
     Partitioned,
+}
+
+/// How often accesses are sampled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pace {
+    /// The machine is idle, or cannot be sampled.
+    #[default]
+    Off,
+    /// Nothing has changed lately.
+    Resting,
+    Full,
 }
 
 /// How backends are held in their pools.

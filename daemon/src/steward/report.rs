@@ -82,6 +82,7 @@ pub fn with_engine(
                 .unwrap_or_default(),
             pinning: watch.pinner.mechanism,
             settled: watch.is_settled(setting),
+            sampling: observer.pace,
             batches: steering.allowance.pacing.status().clone(),
         },
         nodes: nodes(steering, |node| observer.survey.bytes_on(node)),

@@ -89,6 +89,8 @@ impl Watch {
             self.plan = steering.controller.decide(&setting, &snapshot, steering.started.elapsed());
             self.act(steering, &setting, &snapshot);
         }
+        let decided = !self.plan.events.is_empty();
+        self.observer.attention.observe(&snapshot, decided, steering.started.elapsed());
         self.record(steering, &snapshot);
         Ok(report::with_engine(steering, self, policy, &setting, &snapshot))
     }

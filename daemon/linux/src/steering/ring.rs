@@ -47,6 +47,13 @@ impl Ring {
         Errno::result(unsafe { request(self.event.as_raw_fd(), 0) }).map(drop)
     }
 
+    pub fn set_period(&self, nanoseconds: u64) -> nix::Result<()> {
+        // The binding declares a number, but the kernel takes the address of one.
+        let address = (&raw const nanoseconds).expose_provenance() as u64;
+        // SAFETY: the descriptor is a perf event, and the number that it reads outlives the call.
+        Errno::result(unsafe { ioctls::PERIOD(self.event.as_raw_fd(), address) }).map(drop)
+    }
+
     /// Replaces `words` with the records written since the last call.
     pub fn take(&mut self, words: &mut Vec<u64>) {
         let control = self.start.as_ptr().cast::<perf_event_mmap_page>();

@@ -5,6 +5,7 @@
 //! and sees huge pages. Samples of other programs are dropped at once, and only offsets are kept.
 
 use nix::errno::Errno;
+use numasteer_model::status::Pace;
 use numasteer_model::{CpuId, CpuSet, Pid};
 use perf_event_open_sys::bindings::{self, perf_event_attr};
 
@@ -14,6 +15,7 @@ use crate::{Context, Error, Result};
 
 /// Not a round number, so that it does not keep step with the scheduler's tick.
 const HIGHEST_RATE_A_CPU: usize = 997;
+const RESTING_RATE_A_CPU: usize = 199;
 const HIGHEST_TOTAL_RATE: usize = 8000;
 const LOWEST_RATE_A_CPU: usize = 7;
 
@@ -40,14 +42,15 @@ pub trait Sampler {
     /// such as one that has ended already, counts if it was running the server's code.
     fn drain(&mut self, segment: &Segment, is_backend: &dyn Fn(Pid) -> bool) -> Vec<Sample>;
 
-    /// An idle engine is not worth waking the CPUs for.
-    fn set_enabled(&mut self, enabled: bool) -> Result<()>;
+    /// A new sampler runs at the full pace.
+    fn set_pace(&mut self, pace: Pace) -> Result<()>;
 }
 
 pub struct RegisterSampler {
     rings: Vec<(CpuId, Ring)>,
     program_counter: usize,
-    enabled: bool,
+    full_rate: usize,
+    pace: Pace,
     words: Vec<u64>,
 }
 
@@ -66,7 +69,7 @@ impl RegisterSampler {
             sample_regs_user: registers,
             ..Default::default()
         };
-        attributes.__bindgen_anon_1.sample_period = 1_000_000_000 / rate as u64;
+        attributes.__bindgen_anon_1.sample_period = period(rate);
         attributes.set_exclude_kernel(1);
         attributes.set_exclude_hv(1);
         // A second and a half of samples; the caller drains them every second.
@@ -79,7 +82,13 @@ impl RegisterSampler {
             }
             _ => "perf_event_open",
         };
-        Ok(Self { rings: rings.doing(what)?, program_counter, enabled: true, words: Vec::new() })
+        Ok(Self {
+            rings: rings.doing(what)?,
+            program_counter,
+            full_rate: rate,
+            pace: Pace::Full,
+            words: Vec::new(),
+        })
     }
 }
 
@@ -103,15 +112,25 @@ impl Sampler for RegisterSampler {
         samples
     }
 
-    fn set_enabled(&mut self, enabled: bool) -> Result<()> {
-        if std::mem::replace(&mut self.enabled, enabled) == enabled {
+    fn set_pace(&mut self, pace: Pace) -> Result<()> {
+        if std::mem::replace(&mut self.pace, pace) == pace {
             return Ok(());
         }
-        self.rings
-            .iter()
-            .try_for_each(|(_, ring)| ring.set_enabled(enabled))
-            .doing("switching the sampler")
+        let rate = match pace {
+            Pace::Resting => self.full_rate.min(RESTING_RATE_A_CPU),
+            Pace::Off | Pace::Full => self.full_rate,
+        };
+        let switch = |(_, ring): &(CpuId, Ring)| {
+            ring.set_period(period(rate))?;
+            ring.set_enabled(pace != Pace::Off)
+        };
+        self.rings.iter().try_for_each(switch).doing("switching the sampler")
     }
+}
+
+/// In nanoseconds.
+fn period(rate: usize) -> u64 {
+    1_000_000_000 / rate as u64
 }
 
 /// Each sample is a header, the pid and tid, the registers' ABI, and then the registers.

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use super::snapshot::{Subject, Target, Touch};
 use crate::NodeId;
-use crate::status::Access;
+use crate::status::{Access, Pace};
 
 /// A share is given only from this many samples.
 const FEWEST_SAMPLES: f64 = 20.0;
 /// Counts fade at the pace that keeps about this many data samples, within these seconds.
 const SAMPLES_KEPT: f64 = 400.0;
 const MEMORY_SECONDS: (f64, f64) = (2.0, 6.0);
+const RESTING_MEMORY_SECONDS: f64 = 20.0;
 const FADED: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,10 +36,11 @@ pub struct Heat<T> {
 }
 
 impl Accesses {
-    pub fn add(&mut self, touches: &[Touch], elapsed: Duration) {
+    pub fn add(&mut self, touches: &[Touch], elapsed: Duration, pace: Pace) {
         let data = touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
         let rate = data.clone().count() as f64 / elapsed.as_secs_f64().max(0.1);
-        let memory = (SAMPLES_KEPT / rate.max(1e-9)).clamp(MEMORY_SECONDS.0, MEMORY_SECONDS.1);
+        let longest = if pace == Pace::Resting { RESTING_MEMORY_SECONDS } else { MEMORY_SECONDS.1 };
+        let memory = (SAMPLES_KEPT / rate.max(1e-9)).clamp(MEMORY_SECONDS.0, longest);
         let factor = (-elapsed.as_secs_f64() / memory).exp();
         self.targets.retain(|_, count| {
             *count = Count { all: count.all * factor, remote: count.remote * factor };
@@ -145,7 +147,7 @@ mod tests {
             vec![touch(1, data); 25],
             vec![touch(1, Target::Shared(None)); 100],
         ];
-        accesses.add(&touches.concat(), second);
+        accesses.add(&touches.concat(), second, Pace::Full);
         assert_eq!(
             (accesses.remote_share_of_data(), accesses.remote_share_of_all()),
             (Some(0.25), Some(0.625))
@@ -154,7 +156,7 @@ mod tests {
             accesses.routes().iter().map(|route| route.share).collect::<Vec<_>>(),
             [0.75, 0.25]
         );
-        accesses.add(&[], 30 * second);
+        accesses.add(&[], 30 * second, Pace::Full);
         assert_eq!((accesses.remote_share_of_data(), accesses.routes()), (None, vec![]));
     }
 }

@@ -5,6 +5,7 @@
 
 mod accesses;
 mod allocate;
+mod attention;
 mod cluster;
 mod confine;
 mod controller;
@@ -24,6 +25,7 @@ mod widen;
 mod world;
 
 pub use accesses::{Accesses, Heat};
+pub use attention::Attention;
 pub use controller::Controller;
 pub use pacing::{BATCH_CAP, Pacing};
 pub use pages::{Mixing, PageMove, PagePlan, moves_in_slice, range_of};

@@ -7,10 +7,11 @@ use std::time::Duration;
 use numasteer_model::ids::Oid;
 use numasteer_model::layout::Layout;
 use numasteer_model::placement::{
-    Backend, Controller, Event, Identity, Load, NodeState, Pacing, Plan, Relation, Setting,
-    Snapshot, Subject, Target, Touch,
+    Attention, Backend, Controller, Event, Identity, Load, NodeState, Pacing, Plan, Relation,
+    Setting, Snapshot, Subject, Target, Touch,
 };
 use numasteer_model::policy::Policy;
+use numasteer_model::status::Pace;
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, NodeId, NodeSet, Pid};
 
@@ -49,6 +50,7 @@ pub struct Host {
     pub common_share: f64,
     /// Samples a second on data, when every CPU is busy.
     pub sample_rate: f64,
+    pub attention: Attention,
     /// Multiplies throughput, by the plan in force.
     pub speed: fn(&Plan) -> f64,
     pub plan: Plan,
@@ -85,6 +87,7 @@ impl Host {
             tenants: Vec::new(),
             common_share: 0.0,
             sample_rate: 800.0,
+            attention: Attention::default(),
             speed: |_| 1.0,
             plan: Plan::default(),
             events: Vec::new(),
@@ -149,6 +152,8 @@ impl Host {
         self.second += 1;
         self.plan =
             self.controller.decide(&self.setting, snapshot, Duration::from_secs(self.second));
+        let decided = !self.plan.events.is_empty();
+        self.attention.observe(snapshot, decided, Duration::from_secs(self.second));
         self.events.extend(self.plan.events.iter().map(|event| (self.second, event.clone())));
     }
 
@@ -167,6 +172,8 @@ impl Host {
         }
         let schedule = Schedule::of(self, wants.iter().map(|&(_, _, pool, want)| (pool, want)));
         let capacity = self.setting.layout.engine_cpus.len() as f64;
+        let sample_rate =
+            self.sample_rate / if self.attention.pace() == Pace::Resting { 5.0 } else { 1.0 };
         let mut snapshot =
             Snapshot { segment_bytes: self.size(), settled: self.settled, ..Snapshot::default() };
         for (tenant, pid, pool, want) in wants {
@@ -181,7 +188,7 @@ impl Host {
                 born_on: None,
                 load,
             });
-            for _ in 0..(self.sample_rate * running / capacity + self.dice.unit()) as usize {
+            for _ in 0..(sample_rate * running / capacity + self.dice.unit()) as usize {
                 let cpu_node = schedule.draw_node(pool, &mut self.dice);
                 snapshot.touches.push(self.touch(tenant, pid, cpu_node));
             }

@@ -5,7 +5,7 @@ mod host;
 use host::{Dice, Host};
 use numasteer_model::placement::EventKind;
 use numasteer_model::policy::{Assign, Policy, Rule, Strategy};
-use numasteer_model::status::Shape;
+use numasteer_model::status::{Pace, Shape};
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, NodeId, NodeSet};
 
@@ -56,6 +56,7 @@ fn tenants_separate_within_the_budget_and_then_nothing_moves() {
         assert!(host.remote <= 0.02, "{count} nodes: {:.2} remote", host.remote);
         assert!(host.moved.0 <= host.size().0 * 11 / 10, "{count} nodes: {} moved", host.moved);
         assert_rests(&mut host, 60);
+        assert_eq!(host.attention.pace(), Pace::Resting);
     }
 }
 
@@ -108,6 +109,24 @@ fn one_saturated_database_stays_interleaved() {
         (Shape::Interleaved, nodes("0-3"), Bytes::ZERO)
     );
     assert!((host.plan.reach.unwrap().floor(&Default::default()).0 - 0.75).abs() < 1e-6);
+}
+
+#[test]
+fn tenants_that_part_ways_while_sampling_rests_are_still_separated() {
+    for seed in 0..4 {
+        let mut host = saturated(2, &Policy::default(), seed, |tenant| 10 + tenant);
+        host.common_share = 1.0;
+        for _ in 0..300 {
+            host.run(1);
+            if host.attention.pace() == Pace::Resting {
+                break;
+            }
+        }
+        assert_eq!((host.plan.shape, host.attention.pace()), (Shape::Interleaved, Pace::Resting));
+        host.common_share = 0.0;
+        host.run(90);
+        assert!(host.remote <= 0.05, "seed {seed}: {:.2} remote", host.remote);
+    }
 }
 
 #[test]

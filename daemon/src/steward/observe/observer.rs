@@ -6,9 +6,10 @@ use anyhow::Result;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::sampler::{RegisterSampler, Sampler};
 use numasteer_model::placement::{
-    Accesses, NodeState, Relation, Setting, Snapshot, Subject, Touch,
+    Accesses, Attention, NodeState, Relation, Setting, Snapshot, Subject, Touch,
 };
 use numasteer_model::policy::{Assign, Policy};
+use numasteer_model::status::Pace;
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::sql::Endpoint;
 
@@ -36,6 +37,8 @@ pub struct Observer {
     pub survey: Survey,
     pub private: PrivateLocality,
     pub sampler: Option<Result<Box<dyn Sampler>, String>>,
+    pub attention: Attention,
+    pub pace: Pace,
     endpoint: Endpoint,
     survey_failure: Option<String>,
     rename_all: bool,
@@ -55,6 +58,8 @@ impl Observer {
             survey: Survey::default(),
             private: PrivateLocality::default(),
             sampler: None,
+            attention: Attention::default(),
+            pace: Pace::Off,
             endpoint: server.endpoint(),
             survey_failure: None,
             rename_all: false,
@@ -65,7 +70,7 @@ impl Observer {
     }
 
     pub fn reopen_sampler(&mut self) {
-        self.sampler = None;
+        (self.sampler, self.pace) = (None, Pace::Off);
     }
 
     pub fn observe(
@@ -99,7 +104,7 @@ impl Observer {
         let placeable = |pid| backends.binary_search_by_key(&pid, |backend| backend.pid).is_ok();
         // Every new process reads the catalogs first, and so do autovacuum and our own sessions.
         touches.retain(|touch| placeable(touch.pid) || !touch.target.is_catalog());
-        self.accesses.add(&touches, elapsed);
+        self.accesses.add(&touches, elapsed, self.pace);
         // To the controller, helpers and backends that are only too new would be short connections.
         touches.retain(|touch| placeable(touch.pid) || !self.backends.contains(touch.pid));
         if self.ticks.is_multiple_of(PRIVATE_LOOK_EVERY) || self.private.share().is_err() {
@@ -159,7 +164,9 @@ impl Observer {
         };
         let Ok(sampler) = self.sampler.get_or_insert_with(open) else { return Vec::new() };
         let mut samples = sampler.drain(segment, &|pid| self.backends.contains(pid));
-        if let Err(why) = sampler.set_enabled(!machine.is_quiet()) {
+        // An idle machine is not worth waking the CPUs for.
+        self.pace = if machine.is_quiet() { Pace::Off } else { self.attention.pace() };
+        if let Err(why) = sampler.set_pace(self.pace) {
             log::warn!("{why}");
         }
         samples.iter().for_each(|sample| self.backends.note_sampled(sample.pid));

@@ -1,0 +1,123 @@
+//! How closely to watch: every sample interrupts a backend, so a steady server gets fewer.
+
+use std::time::Duration;
+
+use super::snapshot::{Snapshot, Target};
+use super::streak::seconds;
+use crate::status::Pace;
+
+const REST_AFTER: Duration = seconds(30);
+const SHARE_DRIFT: f64 = 0.10;
+/// The load may differ from the baseline's by this share of it, and a tenth of a CPU besides.
+const LOAD_DRIFT: f64 = 0.35;
+/// Data samples a second that are needed to rest, and to go on resting. A fifth of the first is
+/// still enough to tell tenants apart.
+const TRAFFIC: (f64, f64) = (50.0, 6.0);
+const SMOOTHING: f64 = 0.3;
+
+#[derive(Clone, Copy, Debug)]
+struct Baseline {
+    since: Duration,
+    remote_share: f64,
+    running: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Attention {
+    baseline: Option<Baseline>,
+    traffic: f64,
+    resting: bool,
+}
+
+impl Attention {
+    /// Takes one snapshot a second, and whether it led to a decision.
+    pub fn observe(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) {
+        let data = snapshot.touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
+        self.traffic += SMOOTHING * (data.count() as f64 - self.traffic);
+        let enough = self.traffic >= if self.resting { TRAFFIC.1 } else { TRAFFIC.0 };
+        // With one node, no decision depends on the samples.
+        self.resting =
+            (snapshot.nodes.len() == 1 || self.is_steady(snapshot, decided, now)) && enough;
+    }
+
+    pub fn pace(&self) -> Pace {
+        if self.resting { Pace::Resting } else { Pace::Full }
+    }
+
+    fn is_steady(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) -> bool {
+        let Some(remote_share) = snapshot.remote_share.filter(|_| snapshot.settled && !decided)
+        else {
+            self.baseline = None;
+            return false;
+        };
+        let running = snapshot.backends.iter().map(|backend| backend.load.running).sum::<f64>()
+            + snapshot.transient_load;
+        self.baseline.take_if(|baseline| {
+            (remote_share - baseline.remote_share).abs() > SHARE_DRIFT
+                || (running - baseline.running).abs() > LOAD_DRIFT * baseline.running + 0.1
+        });
+        let baseline = self.baseline.get_or_insert(Baseline { since: now, remote_share, running });
+        now - baseline.since >= REST_AFTER
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::placement::{NodeState, Subject, Touch};
+    use crate::{NodeId, Pid};
+
+    fn steady(nodes: u32, samples: usize) -> Snapshot {
+        let target = Target::Data(Subject::Range(0));
+        let touch = Touch { pid: Pid(1), cpu_node: NodeId(0), memory_node: NodeId(0), target };
+        Snapshot {
+            nodes: (0..nodes).map(|id| (NodeId(id), NodeState::default())).collect(),
+            touches: vec![touch; samples],
+            transient_load: 2.0,
+            remote_share: Some(0.02),
+            settled: true,
+            ..Snapshot::default()
+        }
+    }
+
+    fn after(snapshot: &Snapshot, last_second: u64) -> Attention {
+        let mut attention = Attention::default();
+        (0..=last_second).for_each(|second| attention.observe(snapshot, false, seconds(second)));
+        attention
+    }
+
+    #[test]
+    fn it_rests_after_half_a_minute_or_at_once_on_one_node() {
+        assert_eq!(after(&steady(2, 200), 29).pace(), Pace::Full);
+        assert_eq!(after(&steady(2, 200), 30).pace(), Pace::Resting);
+        assert_eq!(after(&steady(1, 200), 0).pace(), Pace::Resting);
+    }
+
+    #[test]
+    fn a_load_that_gives_few_samples_keeps_the_full_pace() {
+        for nodes in [1, 2] {
+            assert_eq!(after(&steady(nodes, 30), 100).pace(), Pace::Full);
+        }
+    }
+
+    #[test]
+    fn any_change_ends_the_rest_but_its_own_fewer_samples_do_not() {
+        let pace_after = |snapshot: Snapshot, decided| {
+            let mut attention = after(&steady(2, 55), 30);
+            (31..50).for_each(|second| attention.observe(&snapshot, decided, seconds(second)));
+            attention.pace()
+        };
+        assert_eq!(pace_after(steady(2, 11), false), Pace::Resting);
+        assert_eq!(pace_after(steady(2, 55), true), Pace::Full);
+        for changed in [
+            Snapshot { settled: false, ..steady(2, 55) },
+            Snapshot { remote_share: Some(0.2), ..steady(2, 55) },
+            Snapshot { remote_share: None, ..steady(2, 55) },
+            Snapshot { transient_load: 1.0, ..steady(2, 55) },
+            Snapshot { transient_load: 3.0, ..steady(2, 55) },
+            steady(2, 2),
+        ] {
+            assert_eq!(pace_after(changed, false), Pace::Full);
+        }
+    }
+}
