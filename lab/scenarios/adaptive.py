@@ -151,13 +151,15 @@ def light_load_is_confined(guest: Guest) -> None:
     before, _ = reach(guest, oracle, "confinement", confined, since=started)
 
     def every_node_works() -> None:
+        # New backends run anywhere for their first second, which is not yet widening.
+        expect(guest.daemon.status()["placement"]["shape"] != "confined", "it is still confined")
         # Looking at the pages again would use up much of the deadline.
         ticks, use = oracle.watch_backends(seconds=1.5)
         expect_every_node_works(replace(before, ticks=ticks, node_busy=use.node_busy))
 
     saturated = time.monotonic()
     guest.load(cluster, SHOP, clients=8, options=_SATURATING).wait_connected()
-    eventually("work on every node", every_node_works, interval=0, in_a_row=1)
+    eventually("work on every node", every_node_works, interval=0.5, in_a_row=1)
     took = time.monotonic() - saturated
     print(f"every node works after {took:.0f} s")
     expect(took <= _WIDENING_SECONDS, f"widening took {took:.1f} s")
