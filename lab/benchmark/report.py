@@ -39,8 +39,7 @@ Each cell is the median of the runs, with their range.
 - A peer can beat numasteer on bytes moved or on time to settle by leaving the remote share high.
   Read those two columns beside the first.
 - The kernel's balancing does not move huge pages of the pool, so there it moves only other memory.
-  On small pages its result differs widely between runs and between hosts: it depends on whether the
-  scheduler keeps each database's backends together.
+  On small pages its result differs widely between runs and between hosts.
 - numad passes over processes that use little CPU and memory, and the lab's backends are small. It
   may do more on a real server.
 
