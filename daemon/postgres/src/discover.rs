@@ -13,7 +13,6 @@ use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::Pid;
 
 use crate::account::Account;
-use crate::sql::Endpoint;
 use crate::{Error, Result};
 
 const SERVER_NAMES: [&str; 2] = ["postgres", "postmaster"];
@@ -73,16 +72,6 @@ impl Postmaster {
             bin_dir: program.parent().unwrap_or(Path::new("/")).into(),
             phase: lock.phase,
         }))
-    }
-
-    /// Its local socket, as its owner.
-    pub fn endpoint(&self) -> Endpoint {
-        Endpoint {
-            socket_dir: self.socket_dir.clone(),
-            port: self.port,
-            role: self.owner.name.clone(),
-            account: self.owner.clone(),
-        }
     }
 }
 

@@ -7,6 +7,7 @@ use postgres::error::SqlState;
 use postgres::{Client, Config, NoTls};
 
 use crate::account::Account;
+use crate::discover::Postmaster;
 use crate::{Error, Result};
 
 /// The `application_name` of our own sessions.
@@ -23,6 +24,18 @@ pub struct Endpoint {
     pub role: String,
     /// Who the server sees at the other end of the socket.
     pub account: Account,
+}
+
+impl Postmaster {
+    /// Its local socket, as its owner.
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint {
+            socket_dir: self.socket_dir.clone(),
+            port: self.port,
+            role: self.owner.name.clone(),
+            account: self.owner.clone(),
+        }
+    }
 }
 
 impl Endpoint {
