@@ -2,13 +2,15 @@
 
 use std::ffi::{CString, OsStr};
 use std::fs::{self, DirBuilder};
+use std::io::Read;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::unistd::{Gid, Uid, User, getgrouplist};
 use numasteer_linux::Context;
-use numasteer_linux::steering::identity;
+use numasteer_linux::steering::{container, identity};
+use numasteer_model::Pid;
 use numasteer_model::policy::EnginePolicy;
 
 use crate::{Error, Result};
@@ -40,6 +42,27 @@ impl Account {
     pub fn with_uid(uid: Uid) -> Result<Self> {
         let user = User::from_uid(uid).doing(format_args!("looking up user {uid}"))?;
         user.map(Self::from).ok_or_else(|| Error::Refused(format!("no user has the id {uid}")))
+    }
+
+    /// The user of a process. In a container its name is the container's, and this host may have
+    /// another user with that id, or none.
+    pub(crate) fn of_process(pid: Pid, uid: Uid) -> Result<Self> {
+        let on_host = Self::with_uid(uid);
+        if on_host.is_ok() && container::shares_our_root(pid) {
+            return on_host;
+        }
+        let mut users = Vec::new();
+        if let Ok(file) = container::open_file(pid, Path::new("/etc/passwd")) {
+            let _ = file.take(1 << 20).read_to_end(&mut users);
+        }
+        let unnamed = Self::unnamed(uid, container::names(pid)?.group);
+        let name = name_in(&String::from_utf8_lossy(&users), uid);
+        Ok(Self { name: name.unwrap_or(unnamed.name), ..unnamed })
+    }
+
+    /// A user with no entry of its own. Images call theirs `postgres`, and so its role.
+    pub(crate) fn unnamed(uid: Uid, gid: Gid) -> Self {
+        Self { name: "postgres".into(), uid, gid, home: "/".into() }
     }
 
     /// `engine.user`, or the cluster's owner, or ourselves; for root, `postgres`.
@@ -105,9 +128,18 @@ impl Account {
         Ok(())
     }
 
+    /// A container's user does not get the groups of its namesake on this host.
     fn groups(&self) -> Vec<Gid> {
-        let listed =
-            CString::new(&*self.name).ok().and_then(|name| getgrouplist(&name, self.gid).ok());
-        listed.unwrap_or_else(|| vec![self.gid])
+        let is_on_host = Self::named(&self.name).is_ok_and(|namesake| namesake.uid == self.uid);
+        let name = CString::new(&*self.name).ok().filter(|_| is_on_host);
+        name.and_then(|name| getgrouplist(&name, self.gid).ok()).unwrap_or_else(|| vec![self.gid])
     }
+}
+
+fn name_in(passwd: &str, uid: Uid) -> Option<String> {
+    passwd.lines().find_map(|line| {
+        let mut fields = line.split(':');
+        let name = fields.next()?;
+        (fields.nth(1)?.parse() == Ok(uid.as_raw())).then(|| name.into())
+    })
 }

@@ -1,23 +1,23 @@
 //! Finding running clusters, without trusting what the database user can write.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Read};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::OFlag;
 use nix::unistd::Uid;
-use numasteer_linux::Context;
+use numasteer_linux::steering::container::{self, is_same_file};
 use numasteer_linux::steering::maps;
 use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::Pid;
 
 use crate::account::Account;
+use crate::lock_file::{self, LockFile, read_untrusted};
 use crate::{Error, Result};
 
-const SERVER_NAMES: [&str; 2] = ["postgres", "postmaster"];
+pub(crate) const SERVER_NAMES: [&str; 2] = ["postgres", "postmaster"];
 
-/// A live server whose lock file agrees with what the kernel says of it.
+/// A live server whose lock file agrees with what the kernel says of it. Its pid and its
+/// paths are as we see them, also where it is in a container.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Postmaster {
     pub pid: Pid,
@@ -27,6 +27,7 @@ pub struct Postmaster {
     pub socket_dir: PathBuf,
     pub port: u16,
     pub owner: Account,
+    /// Empty if it has a root directory of its own, whose programs are not ours to run.
     pub bin_dir: PathBuf,
     pub phase: Phase,
 }
@@ -39,65 +40,64 @@ pub enum Phase {
     Stopping,
 }
 
-#[derive(Debug, PartialEq)]
-struct LockFile {
-    pid: Pid,
-    unix_start_time: u64,
-    port: u16,
-    socket_dir: PathBuf,
-    interlock_id: Option<u64>,
-    phase: Phase,
-}
-
 impl Postmaster {
-    /// The server that runs in `data_dir`. A lock file left by a dead one means none.
+    /// The server that can be seen to run in `data_dir`. That there is none does not make the
+    /// directory safe to use: [`crate::vacancy`] decides that.
     pub fn of(data_dir: &Path) -> Result<Option<Self>> {
-        let path = data_dir.join("postmaster.pid");
-        let (text, writer) = match read_untrusted(&path) {
+        let (text, about) = match read_untrusted(&data_dir.join(lock_file::NAME)) {
             Err(Error::System(error)) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read?,
         };
-        let Some(lock) = parse_lock_file(&text) else { return Ok(None) };
-        let Some(process) = Process::find(lock.pid).ok().filter(Process::is_alive) else {
+        let Some(lock) = LockFile::parse(&text) else { return Ok(None) };
+        let writer = Uid::from_raw(about.uid());
+        let confirmed = |pid| confirm(&lock, pid, writer, data_dir);
+        let in_a_namespace = || container::all_pids().ok()?.into_iter().find_map(confirmed);
+        let Some((process, program)) = confirmed(lock.pid).or_else(in_a_namespace) else {
             return Ok(None);
         };
-        let Some(program) = confirm(&lock, process, writer, data_dir) else { return Ok(None) };
+        let pid = process.pid;
+        let is_on_host = container::shares_our_root(pid);
+        let bin_dir = program.parent().filter(|_| is_on_host);
+        let socket_dir = match lock.socket_dir {
+            dir if !dir.is_absolute() => dir,
+            dir if is_on_host => container::reach(pid, &dir).unwrap_or(dir),
+            dir => container::reach(pid, &dir).unwrap_or_default(),
+        };
         Ok(Some(Self {
-            pid: lock.pid,
+            pid,
             process,
             data_dir: data_dir.into(),
-            socket_dir: lock.socket_dir,
+            socket_dir,
             port: lock.port,
-            owner: Account::with_uid(writer)?,
-            bin_dir: program.parent().unwrap_or(Path::new("/")).into(),
+            owner: Account::of_process(pid, writer)?,
+            bin_dir: bin_dir.map(PathBuf::from).unwrap_or_default(),
             phase: lock.phase,
         }))
     }
 }
 
-/// The server's program, if the process that the lock file names is the one that wrote it.
-fn confirm(lock: &LockFile, process: Process, writer: Uid, data_dir: &Path) -> Option<PathBuf> {
-    let pid = process.pid;
-    let identity = |dir: &Path| fs::metadata(dir).map(|dir| (dir.dev(), dir.ino())).ok();
+/// The process and its program, if it is the one that wrote the lock file.
+fn confirm(lock: &LockFile, pid: Pid, writer: Uid, data_dir: &Path) -> Option<(Process, PathBuf)> {
+    container::names(pid).ok().filter(|names| names.own_pid == lock.pid)?;
+    let stat = process::stat(pid).ok().filter(|stat| !stat.zombie)?;
     let program = process::executable(pid).ok()?;
     // A step of the clock shifts the start time; the segment that the file names then decides.
-    let same_start = process.unix_start_time().abs_diff(lock.unix_start_time) <= 5
+    let same_start = lock.has_start_of(stat.process)
         || (maps::read(pid).ok()?.iter())
             .any(|mapping| mapping.is_system_v() && Some(mapping.inode) == lock.interlock_id);
-    let parent = process::stat(pid).ok()?.parent;
     let confirmed = same_start
         && !writer.is_root()
         && process::owner(pid).ok()? == writer
         && SERVER_NAMES.iter().any(|name| program.ends_with(name))
-        && identity(&process::path(pid, "cwd"))? == identity(data_dir)?
-        && process::executable(parent).ok().as_ref() != Some(&program);
-    confirmed.then_some(program)
+        && is_same_file(process::path(pid, "cwd"), data_dir)
+        && process::executable(stat.parent).ok().as_ref() != Some(&program);
+    confirmed.then_some((stat.process, program))
 }
 
 /// Every cluster that runs on this host and that we may look at.
 pub fn running_clusters() -> Vec<Postmaster> {
     let cluster_of = |pid: Pid| {
-        let data_dir = fs::read_link(process::path(pid, "cwd")).ok()?;
+        let data_dir = container::working_dir(pid).ok()?;
         Postmaster::of(&data_dir).ok().flatten().filter(|server| server.pid == pid)
     };
     process::eldest_named(&SERVER_NAMES).into_iter().filter_map(cluster_of).collect()
@@ -132,48 +132,11 @@ pub fn cluster_version(data_dir: &Path) -> Result<u32> {
     major.ok_or_else(|| not_a_cluster("PG_VERSION holds no version".into()))
 }
 
-/// The start of a plain file, and its owner. Links, pipes and devices are refused.
-fn read_untrusted(path: &Path) -> Result<(String, Uid)> {
-    let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
-    let file = File::options().read(true).custom_flags(flags.bits()).open(path).at(path)?;
-    let about = file.metadata().at(path)?;
-    if !about.is_file() {
-        return Err(Error::Refused(format!("{} is not a plain file", path.display())));
-    }
-    let mut bytes = Vec::new();
-    file.take(8192).read_to_end(&mut bytes).at(path)?;
-    Ok((String::from_utf8_lossy(&bytes).into_owned(), Uid::from_raw(about.uid())))
-}
-
-/// The lines are those of PostgreSQL's `pidfile.h`; the later ones appear as it starts.
-fn parse_lock_file(text: &str) -> Option<LockFile> {
-    let lines: Vec<&str> = text.lines().collect();
-    Some(LockFile {
-        pid: Pid(lines.first()?.parse().ok()?),
-        unix_start_time: lines.get(2)?.parse().ok()?,
-        port: lines.get(3)?.parse().ok()?,
-        socket_dir: lines.get(4).copied().unwrap_or_default().into(),
-        interlock_id: lines.get(6).and_then(|line| line.split_whitespace().nth(1)?.parse().ok()),
-        phase: match lines.get(7).map(|status| status.trim()) {
-            Some("ready" | "standby") => Phase::Ready,
-            Some("stopping") => Phase::Stopping,
-            _ => Phase::Starting,
-        },
-    })
-}
-
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::fs;
 
-    #[test]
-    fn a_lock_file_is_read_at_each_stage_of_a_start() {
-        assert_eq!(parse_lock_file("41\n/data\n"), None);
-        assert_eq!(parse_lock_file("41\n/data\n99\n5433\n\n").unwrap().phase, Phase::Starting);
-        let ready =
-            parse_lock_file("41\n/data\n99\n5433\n/run/pg\n*\n  77   3\nready   \n").unwrap();
-        assert_eq!((ready.port, ready.interlock_id, ready.phase), (5433, Some(3), Phase::Ready));
-    }
+    use super::*;
 
     #[test]
     fn a_lock_file_that_names_another_process_is_not_believed() {

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use numasteer_linux::Context;
-use numasteer_linux::steering::{load, process};
+use numasteer_linux::steering::{container, load, process};
 use numasteer_linux::tuning::{Root, hugetlb_limit};
 use numasteer_model::Bytes;
 use numasteer_model::policy::Policy;
@@ -16,6 +16,7 @@ use crate::discover::{Postmaster, cluster_version};
 use crate::error::output_of;
 use crate::install::Installation;
 use crate::service::{Service, Started};
+use crate::vacancy::{self, Signature};
 use crate::{Error, Result};
 
 pub const UNIT: &str = "numasteer-engine";
@@ -94,11 +95,18 @@ impl Launch {
         })
     }
 
-    /// Creates the private cluster if it is missing, and starts the server.
+    /// Creates the private cluster if it is missing, and starts the server, unless another may
+    /// be using its directory.
     pub fn start(&self) -> Result<Started> {
+        self.start_after(None)
+    }
+
+    /// As [`start`](Self::start), knowing the last server that we started there.
+    pub fn start_after(&self, predecessor: Option<Signature>) -> Result<Started> {
         if self.private && !self.data_dir.exists() {
             self.create_cluster()?;
         }
+        vacancy::check(&self.data_dir, predecessor)?;
         self.check_hugetlb_limit()?;
         if let Some(dir) = &self.socket_dir {
             self.account.create_dir(dir, 0o755)?;
@@ -222,9 +230,12 @@ impl Launch {
     }
 }
 
-/// Whether numasteer started this server, as opposed to another manager or a person.
+/// Whether numasteer started this server, as opposed to another manager or a person. One in a
+/// container has a numasteer of its own, if any.
 pub fn is_ours(server: &Postmaster) -> bool {
     launch_settings(server).is_some_and(|settings| settings.contains_key(MARK))
+        && container::names(server.pid).is_ok_and(|names| !names.is_nested)
+        && container::shares_our_root(server.pid)
 }
 
 /// Whether a server that is gone ended with a clean shutdown, as opposed to dying.

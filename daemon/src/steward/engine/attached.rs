@@ -4,45 +4,71 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use numasteer_model::status::EngineState;
-use numasteer_postgres::discover::{self, Postmaster};
+use numasteer_postgres::attachment::Attachment;
+use numasteer_postgres::discover::{self, Phase, Postmaster};
 
 use super::{Sighting, refreshed};
 
-/// How long a cluster that we found by ourselves is waited for, before another may take its place.
-const LOYALTY: Duration = Duration::from_secs(60);
+/// How long a cluster whose files are gone is waited for: a standby may be being rebuilt.
+const REBUILDING: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
 pub struct Attached {
+    state_dir: PathBuf,
     named: Option<PathBuf>,
     server: Option<Postmaster>,
-    last_seen: Option<(PathBuf, Instant)>,
+    attachment: Option<Attachment>,
+    last_seen: Instant,
 }
 
 impl Attached {
+    pub fn new(state_dir: &Path) -> Self {
+        Self {
+            state_dir: state_dir.into(),
+            named: None,
+            server: None,
+            attachment: Attachment::load(state_dir),
+            last_seen: Instant::now(),
+        }
+    }
+
     pub fn look(&mut self, named: Option<&Path>) -> Sighting {
         if self.named.as_deref() != named {
-            *self = Self { named: named.map(PathBuf::from), ..Self::default() };
+            (self.named, self.server) = (named.map(PathBuf::from), None);
         }
-        let recent = self.last_seen.take_if(|(_, at)| at.elapsed() < LOYALTY);
-        let data_dir = named.or(recent.as_ref().map(|(dir, _)| dir.as_path()));
-        let found = match self.server.take().and_then(refreshed) {
-            None => discover::attachable(data_dir),
-            alive => Ok(alive),
+        self.attachment.take_if(|last| self.last_seen.elapsed() > REBUILDING && !last.exists());
+        let last = self.attachment.as_ref().filter(|_| named.is_none());
+        let found = match (self.server.take().and_then(refreshed), last) {
+            (None, Some(last)) => last.server(),
+            (None, None) => discover::attachable(named),
+            (alive, _) => Ok(alive),
         };
-        let sighting = match (found, data_dir) {
-            (Ok(Some(server)), _) => Sighting::of(server),
-            (Ok(None), Some(dir)) => Sighting::without_server(
-                EngineState::Stopped,
-                format!("waiting for a server in {}", dir.display()),
-            ),
-            (Ok(None), None) => {
-                Sighting::without_server(EngineState::Stopped, "waiting for a cluster to start")
+        let stopped = |detail: String| Sighting::without_server(EngineState::Stopped, detail);
+        let sighting = match (found, named, last) {
+            (Ok(Some(server)), ..) => Sighting::of(server),
+            (Ok(None), Some(dir), _) => {
+                stopped(format!("waiting for a server in {}", dir.display()))
             }
-            (Err(why), _) => Sighting::without_server(EngineState::Failed, why),
+            (Ok(None), None, Some(last)) => stopped(format!(
+                "waiting for a server in {}; engine.data_dir can name another",
+                last.data_dir.display()
+            )),
+            (Ok(None), None, None) => stopped("waiting for a cluster to start".into()),
+            (Err(why), ..) => Sighting::without_server(EngineState::Failed, why),
         };
         self.server = sighting.server.clone();
-        self.last_seen =
-            self.server.as_ref().map(|server| (server.data_dir.clone(), Instant::now())).or(recent);
+        if let Some(server) = sighting.server.as_ref().filter(|it| it.phase == Phase::Ready) {
+            self.remember(Attachment::to(server));
+        }
         sighting
+    }
+
+    fn remember(&mut self, attachment: Attachment) {
+        self.last_seen = Instant::now();
+        if self.attachment.as_ref() != Some(&attachment) {
+            if let Err(why) = attachment.store(&self.state_dir) {
+                log::warn!("{why}");
+            }
+            self.attachment = Some(attachment);
+        }
     }
 }

@@ -14,6 +14,7 @@ use numasteer_postgres::discover::{Phase, Postmaster};
 use numasteer_postgres::launch::{self, Launch};
 use numasteer_postgres::prewarm;
 use numasteer_postgres::service::Started;
+use numasteer_postgres::vacancy::Signature;
 use serde::{Deserialize, Serialize};
 
 use super::{Sighting, refreshed};
@@ -27,11 +28,14 @@ const STABLE: Duration = Duration::from_secs(60);
 const PREPARING: Duration = Duration::from_secs(10);
 
 /// For the next daemon. It can do without: a launched server is known by its command line.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Record {
     /// Where it runs, should the policy name another cluster by then.
     data_dir: Option<PathBuf>,
     prewarmed: Option<Process>,
+    /// Tells the lock file that it leaves in a crash from that of a server which we cannot see.
+    #[serde(default)]
+    signature: Option<Signature>,
 }
 
 enum Life {
@@ -110,6 +114,9 @@ impl Launched {
         match running {
             Some(server) if launch::is_ours(&server) => {
                 log::info!("adopted the running engine, process {}", server.pid);
+                if self.record.signature.is_none_or(|known| known.pid != server.pid) {
+                    self.sign(server.data_dir.clone(), server.process);
+                }
                 Ok(Life::Up(Up::new(server, None)))
             }
             Some(server) => Err(format!(
@@ -122,17 +129,26 @@ impl Launched {
                 self.board.engine.with(|view| view.status.state = EngineState::Starting);
                 let launch =
                     Launch::plan(policy, &self.board.state_dir).map_err(|why| why.to_string())?;
-                self.store(Record { data_dir: Some(data_dir), prewarmed: None });
-                launch.start().map(Life::Launching).map_err(|why| why.to_string())
+                let signature = self.record.signature;
+                self.store(Record { data_dir: Some(data_dir), prewarmed: None, signature });
+                launch.start_after(signature).map(Life::Launching).map_err(|why| why.to_string())
             }
         }
+    }
+
+    fn sign(&mut self, data_dir: PathBuf, process: Process) {
+        let signature = Some(Signature::of(process));
+        self.store(Record { data_dir: Some(data_dir), signature, ..self.record.clone() });
     }
 
     fn await_lock_file(&mut self, started: Started) -> Life {
         let server =
             self.record.data_dir.as_deref().and_then(|dir| Postmaster::of(dir).ok().flatten());
         match server.filter(launch::is_ours) {
-            Some(server) => Life::Up(Up::new(server, Some(started))),
+            Some(server) => {
+                self.sign(server.data_dir.clone(), server.process);
+                Life::Up(Up::new(server, Some(started)))
+            }
             None if started.is_alive() => Life::Launching(started),
             None => self.failed(format!("PostgreSQL did not start: {}", started.last_words())),
         }
@@ -188,6 +204,7 @@ impl Launched {
             self.store(Record {
                 data_dir: Some(up.server.data_dir.clone()),
                 prewarmed: Some(process),
+                signature: self.record.signature,
             });
         }
     }
@@ -266,6 +283,7 @@ mod tests {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/engine-v1.json");
         let record: Record = durable::load(path.as_ref(), RECORD_VERSION).unwrap().unwrap();
         let prewarmed = Some(Process { pid: 812.into(), start_ticks: 4096 });
-        assert_eq!(record, Record { data_dir: Some("/srv/pg/main".into()), prewarmed });
+        let data_dir = Some("/srv/pg/main".into());
+        assert_eq!(record, Record { data_dir, prewarmed, signature: None });
     }
 }

@@ -49,7 +49,7 @@ struct Supervisor {
 pub fn spawn(board: Arc<Board>, steering: Sender<steering::Order>) -> Sender<Order> {
     let (orders, inbox) = mpsc::channel();
     super::spawn_named("engine", move || {
-        let (launched, attached) = (Launched::new(board.clone()), Attached::default());
+        let (launched, attached) = (Launched::new(board.clone()), Attached::new(&board.state_dir));
         Supervisor {
             board,
             steering,
@@ -138,7 +138,7 @@ impl Supervisor {
                 false => server.and_then(|server| discover::cluster_version(&server.data_dir).ok()),
             },
             data_dir: server.map(|server| server.data_dir.clone()),
-            bin_dir: server.map(|server| server.bin_dir.clone()),
+            bin_dir: server.map(|server| server.bin_dir.clone()).filter(|dir| dir.is_absolute()),
             user: server.map(|server| server.owner.name.clone()),
             socket_dir: server
                 .map(|server| server.socket_dir.clone())
