@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::analysis::effect::Effects;
 use crate::policy::Rule;
 use crate::status::{Decision, Report};
 
@@ -22,7 +23,7 @@ pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
 pub enum Request {
     /// [`Status`]
     Status,
-    /// [`History`]
+    /// [`JudgedHistory`], or its part [`History`]
     History,
     /// [`Done`]. `key` is dotted and `value` is YAML.
     Set { key: String, value: String },
@@ -151,6 +152,23 @@ pub struct Drift {
 pub struct History {
     /// The oldest first.
     pub decisions: Vec<Decision>,
+}
+
+/// The whole reply to `History`, of which [`History`] reads a part.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JudgedHistory {
+    /// The oldest first.
+    pub decisions: Vec<JudgedDecision>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JudgedDecision {
+    /// Its `before` and `after` are single readings, noise included.
+    #[serde(flatten)]
+    pub decision: Decision,
+    /// `None` until there are readings from after it.
+    #[serde(default)]
+    pub effects: Option<Effects>,
 }
 
 /// The reply to a change.

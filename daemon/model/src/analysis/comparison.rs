@@ -101,7 +101,7 @@ impl Comparison {
     }
 }
 
-fn matching_points<'a>(
+pub(super) fn matching_points<'a>(
     before: &'a Sweep,
     after: &'a Sweep,
     design: Design,

@@ -1,8 +1,10 @@
-//! What benchmark runs and wait samples mean.
+//! What benchmark runs, wait samples and the readings around a decision mean.
 
 pub mod commit;
 pub mod comparison;
+pub mod conclusion;
 pub mod curve;
+pub mod effect;
 pub mod ratio;
 pub mod runs;
 pub mod sweep;

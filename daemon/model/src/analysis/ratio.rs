@@ -31,28 +31,16 @@ impl Ratio {
     /// `among` is the number of ratios in the report: each gets a wider interval, so that
     /// trying many does not make one look real. Needs two pairs, and throughputs above zero.
     pub fn of_pairs(first: &[f64], second: &[f64], among: usize) -> Option<Self> {
-        let ratios: Vec<f64> = first.iter().zip(second).map(|(a, b)| b / a).collect();
-        let logs = LogMean::of(&ratios)?;
-        Some(Self::around(logs.mean, logs.variance, logs.freedom, among))
+        Some(LogRatio::of_pairs(first, second)?.among(among))
     }
 
     /// For runs taken at different times: Welch's interval.
     pub fn of_groups(first: &[f64], second: &[f64], among: usize) -> Option<Self> {
-        let (a, b) = (LogMean::of(first)?, LogMean::of(second)?);
-        let variance = a.variance + b.variance;
-        let freedom =
-            variance.powi(2) / (a.variance.powi(2) / a.freedom + b.variance.powi(2) / b.freedom);
-        Some(Self::around(b.mean - a.mean, variance, freedom.max(1.0), among))
-    }
-
-    fn around(mean: f64, variance: f64, freedom: f64, among: usize) -> Self {
-        let coverage = 1.0 - (1.0 - CONFIDENCE) / among.max(1) as f64;
-        // Capped, since JSON has no infinity.
-        let margin = (student_bound(coverage, freedom) * variance.sqrt()).min(20.0);
-        Self { estimate: mean.exp(), low: (mean - margin).exp(), high: (mean + margin).exp() }
+        Some(LogRatio::of_groups(first, second)?.among(among))
     }
 
     /// A difference counts if the interval leaves out 1 and the estimate is over `threshold` off.
+    /// `NoDifference` says only that none was shown; a `Conclusion` says whether one could have been.
     pub fn verdict(&self, threshold: f64) -> Verdict {
         if self.low > 1.0 && self.estimate > 1.0 + threshold {
             Verdict::Improvement
@@ -61,6 +49,51 @@ impl Ratio {
         } else {
             Verdict::NoDifference
         }
+    }
+}
+
+/// The logarithm of a ratio, with the scatter of the runs behind it.
+pub(super) struct LogRatio {
+    mean: f64,
+    /// One for pairs, and one a side for groups.
+    scatters: Vec<LogMean>,
+}
+
+impl LogRatio {
+    pub fn of_pairs(first: &[f64], second: &[f64]) -> Option<Self> {
+        let ratios: Vec<f64> = first.iter().zip(second).map(|(a, b)| b / a).collect();
+        let logs = LogMean::of(&ratios)?;
+        Some(Self { mean: logs.mean, scatters: vec![logs] })
+    }
+
+    pub fn of_groups(first: &[f64], second: &[f64]) -> Option<Self> {
+        let (a, b) = (LogMean::of(first)?, LogMean::of(second)?);
+        Some(Self { mean: b.mean - a.mean, scatters: vec![a, b] })
+    }
+
+    /// What this many runs a side would give, if they fell as these did.
+    pub fn with_runs(&self, runs: u32) -> Self {
+        let grown = |logs: &LogMean| {
+            let freedom = logs.freedom.max(f64::from(runs) - 1.0);
+            let variance = logs.variance * (logs.freedom + 1.0) / (freedom + 1.0);
+            LogMean { mean: logs.mean, variance, freedom }
+        };
+        Self { mean: self.mean, scatters: self.scatters.iter().map(grown).collect() }
+    }
+
+    /// As one of `count` ratios in a report.
+    pub fn among(&self, count: usize) -> Ratio {
+        self.covering(1.0 - (1.0 - CONFIDENCE) / count.max(1) as f64)
+    }
+
+    pub fn covering(&self, coverage: f64) -> Ratio {
+        let variance: f64 = self.scatters.iter().map(|logs| logs.variance).sum();
+        let weights = self.scatters.iter().map(|logs| logs.variance.powi(2) / logs.freedom);
+        let freedom = (variance.powi(2) / weights.sum::<f64>()).max(1.0);
+        // Capped, since JSON has no infinity.
+        let margin = (student_bound(coverage, freedom) * variance.sqrt()).min(20.0);
+        let [estimate, low, high] = [0.0, -margin, margin].map(|off| (self.mean + off).exp());
+        Ratio { estimate, low, high }
     }
 }
 
