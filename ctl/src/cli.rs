@@ -11,7 +11,8 @@ use crate::{failure, host, live, measure};
 #[derive(Parser)]
 #[command(name = "numasteerctl", version)]
 #[command(
-    after_help = "Exit status: 0 done; 1 failed, or a difference was found; 2 bad usage or a bad policy."
+    after_help = "Exit status: 0 done; 1 failed, or a difference was found; 2 bad usage or a bad policy; \
+                  3 an inconclusive comparison."
 )]
 pub struct Cli {
     #[command(flatten)]

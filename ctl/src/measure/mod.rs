@@ -41,7 +41,7 @@ pub enum Command {
 pub enum Bench {
     /// Find where throughput peaks and collapses as clients are added, and what they wait for
     Sweep(sweep::Args),
-    /// Compare two saved sweeps, or two policies run in turns; exits 1 on a regression
+    /// Compare two saved sweeps, or two policies run in turns; exits 1 on a regression, 3 if inconclusive
     Compare(compare::Args),
     /// Time the WAL device's flush, and try values of commit_delay around half of it
     Commit(commit::Args),

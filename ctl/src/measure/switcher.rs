@@ -177,7 +177,7 @@ impl<'a> Switcher<'a> {
             reason = poolers.iter().find_map(|pooler| pooler.reason.clone());
             let wanted = candidate.policy.pools.pooler.as_ref().map(|pooler| pooler.port);
             let ready = poolers.first().map(|pooler| pooler.port) == wanted
-                && poolers.iter().all(|pooler| pooler.pid.is_some());
+                && poolers.iter().all(|pooler| pooler.pid.is_some() && pooler.reason.is_none());
             Ok(ready.then_some(status))
         })?;
         let reason = reason.as_deref().unwrap_or("an override from `set` may be in the way");

@@ -115,7 +115,7 @@ fn a_policy_against_itself_is_no_difference_and_leaves_nothing() {
     site.write("same.yaml", LAUNCH);
     // Paced by a sleep, so that other tests' load hardly shows.
     site.write("paced.sql", "SELECT pg_sleep(0.1);\n");
-    let load = format!("--no-host -c 1 --script paced.sql --runs 2 --warm-up 1 {BRIEF}");
+    let load = format!("--no-host -c 1 --script paced.sql --runs 3 --warm-up 1 {BRIEF}");
     let (report, _) = site.expect(0, &format!("bench compare same.yaml same.yaml {load}"));
     assert_says(&report, "Verdict: no difference");
     assert_eq!(fs::read_dir(site.path("state")).unwrap().count(), 0);

@@ -62,6 +62,27 @@ fn a_slower_kernel_is_a_regression_and_is_named() {
 }
 
 #[test]
+fn two_noisy_runs_at_a_tenth_are_inconclusive_and_say_how_many_it_takes() {
+    let site = Site::empty();
+    for (name, runs) in [("before.json", [700.0, 1300.0]), ("after.json", [130.0, 70.0])] {
+        let mut sweep: Value = serde_json::from_str(FORMAT_1).unwrap();
+        for point in sweep["points"].as_array_mut().unwrap() {
+            point["runs"] = runs.iter().map(|tps| json!({"tps": tps, "failed": 0})).collect();
+        }
+        site.write(name, &sweep.to_string());
+    }
+    let (report, _) = site.expect(3, "bench compare before.json after.json");
+    assert_says(&report, "Verdict: inconclusive");
+    assert_says(&report, "--runs 3");
+    assert!(!report.contains("no difference"), "{report}");
+    let (found, _) = site.expect(3, "bench compare before.json after.json --json");
+    let found: Value = serde_json::from_str(&found).unwrap();
+    for part in [&found, &found["rows"][0]] {
+        assert_eq!((&part["verdict"], &part["runs_needed"]), (&json!("inconclusive"), &json!(3)));
+    }
+}
+
+#[test]
 fn the_page_stands_alone_and_keeps_text_as_text() {
     let site = site_with(|sweep| {
         let markup = json!("</pre><script>\u{1b}");

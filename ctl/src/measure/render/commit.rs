@@ -1,5 +1,6 @@
 //! Flush times, the delays that were tried, and the settings that won.
 
+use numasteer_model::analysis::commit::DelayResult;
 use numasteer_model::analysis::ratio::CONFIDENCE;
 
 use super::{UNAVAILABLE, figure, interval, percent};
@@ -8,6 +9,8 @@ use crate::output::Table;
 
 /// One timing of each method is too rough to mention a smaller lead.
 const NOTABLY_FASTER: f64 = 0.7;
+/// An interval that reaches this ratio may hold a gain worth having.
+const NOTABLE_GAIN: f64 = 1.15;
 
 pub fn text(outcome: &Outcome) -> String {
     let mut flushes = Table::new(["WAL_SYNC_METHOD", ">FLUSH µS", ""]);
@@ -36,10 +39,20 @@ pub fn text(outcome: &Outcome) -> String {
 
 fn settings(outcome: &Outcome) -> String {
     if outcome.settings.is_empty() {
-        return "No value of commit_delay won: leave it as it is.".into();
+        return no_winner(&outcome.delays);
     }
     let lines = outcome.settings.iter().map(|(name, value)| format!("    {name}: {value}\n"));
     format!("Add to the policy:\n\nengine:\n  settings:\n{}", lines.collect::<String>())
+}
+
+fn no_winner(delays: &[DelayResult]) -> String {
+    let highest = delays.iter().filter_map(|delay| delay.ratio).map(|ratio| ratio.high);
+    if highest.fold(0.0, f64::max) > NOTABLE_GAIN {
+        return "Inconclusive: no value of commit_delay won, but the runs vary enough to hide a gain. \
+                Leave it as it is, or add --runs."
+            .into();
+    }
+    "No value of commit_delay won: leave it as it is.".into()
 }
 
 fn faster_method(outcome: &Outcome) -> Option<String> {
@@ -50,4 +63,19 @@ fn faster_method(outcome: &Outcome) -> Option<String> {
     (fastest < NOTABLY_FASTER * in_use).then(|| {
         format!("{method} flushed faster. Only a whole server can try it: use `bench compare`.")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use numasteer_model::analysis::commit::{Trial, judge};
+
+    #[test]
+    fn runs_that_could_hide_a_gain_are_inconclusive() {
+        let said = |tps: [f64; 3]| {
+            let present = Trial { delay_us: 0, tps: vec![100.0, 101.0, 99.0] };
+            super::no_winner(&judge(&[present, Trial { delay_us: 500, tps: tps.into() }]))
+        };
+        assert!(said([400.0, 90.0, 300.0]).starts_with("Inconclusive"));
+        assert!(said([100.0, 100.5, 99.5]).starts_with("No value"));
+    }
 }

@@ -1,16 +1,19 @@
 //! A comparison's table and verdict.
 
 use numasteer_model::analysis::comparison::{ComparedPoint, Comparison, Design};
-use numasteer_model::analysis::ratio::Verdict;
+use numasteer_model::analysis::conclusion::{
+    Conclusion, Conclusions, MOST_RUNS, RULING_OUT_CONFIDENCE,
+};
 
 use super::{figure, interval, percent};
 use crate::output::Table;
 
-pub fn text(comparison: &Comparison) -> String {
+pub fn text(found: &Conclusions) -> String {
+    let comparison = &found.comparison;
     let range = format!(">{} INTERVAL", percent(comparison.confidence));
     let mut table =
         Table::new([">CLIENTS", "ROUTE", ">BEFORE TPS", ">AFTER TPS", ">RATIO", &range, "VERDICT"]);
-    for row in &comparison.rows {
+    for (row, concluded) in comparison.rows.iter().zip(&found.rows) {
         table.row([
             row.clients.to_string(),
             route(row),
@@ -18,17 +21,36 @@ pub fn text(comparison: &Comparison) -> String {
             figure(row.after_tps),
             figure(row.ratio.estimate),
             interval(&row.ratio),
-            word(row.verdict).into(),
+            word(concluded.verdict).into(),
         ]);
     }
-    let mut text =
-        format!("{table}\n{}\nVerdict: {}.", differences(comparison), word(comparison.verdict));
-    if comparison.verdict == Verdict::NoDifference {
-        text += " A change within the interval would not show; more runs narrow it.";
-    } else if comparison.design == Design::Separate {
-        text += " The sweeps ran at different times: other load on the host counts too.";
+    let verdict = word(found.overall.verdict);
+    format!("{table}\n{}\nVerdict: {verdict}.{}", differences(comparison), caveat(found))
+}
+
+fn caveat(found: &Conclusions) -> String {
+    const TOO_FEW: &str = " The runs are too few for how much they vary";
+    match (found.overall.verdict, found.overall.runs_needed) {
+        (Conclusion::Inconclusive, Some(runs)) => {
+            format!("{TOO_FEW}: it takes about {runs} runs a side (--runs {runs}).")
+        }
+        (Conclusion::Inconclusive, None) => {
+            format!(
+                "{TOO_FEW}, and {MOST_RUNS} would be: use a longer --duration or a quieter host."
+            )
+        }
+        (Conclusion::NoDifference, _) if found.ruled_out < 1.0 => format!(
+            " A change of {} or more is ruled out, with {} confidence.",
+            percent(found.ruled_out),
+            percent(RULING_OUT_CONFIDENCE)
+        ),
+        (Conclusion::Improvement | Conclusion::Regression, _)
+            if found.comparison.design == Design::Separate =>
+        {
+            " The sweeps ran at different times: other load on the host counts too.".into()
+        }
+        _ => String::new(),
     }
-    text
 }
 
 fn differences(comparison: &Comparison) -> String {
@@ -51,10 +73,11 @@ fn route(row: &ComparedPoint) -> String {
     }
 }
 
-fn word(verdict: Verdict) -> &'static str {
+fn word(verdict: Conclusion) -> &'static str {
     match verdict {
-        Verdict::Improvement => "improvement",
-        Verdict::NoDifference => "no difference",
-        Verdict::Regression => "regression",
+        Conclusion::Improvement => "improvement",
+        Conclusion::NoDifference => "no difference",
+        Conclusion::Inconclusive => "inconclusive",
+        Conclusion::Regression => "regression",
     }
 }
