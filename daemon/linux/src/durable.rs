@@ -68,6 +68,11 @@ pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>>
     serde_json::from_value(stored.content).map(Some).at(path)
 }
 
+/// Whether [`load`] failed on the file's content, rather than on its version or on reading it.
+pub fn is_damage(error: &Error) -> bool {
+    error.cause.get_ref().is_some_and(|cause| cause.is::<serde_json::Error>())
+}
+
 fn sync_parent(path: &Path) -> Result<()> {
     let parent = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
     File::open(parent).and_then(|dir| dir.sync_all()).at(parent)

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use numasteer_model::host::hugepages::{self, total};
-use numasteer_model::host::knob::Knob;
+use numasteer_model::host::knob::{Knob, ONE_WAY};
 use numasteer_model::host::report::{Effect, Row, Verdict, Watch};
 use numasteer_model::host::{ApplyReport, Plan, RollbackReport, Verification};
 use numasteer_model::policy::Policy;
@@ -41,8 +41,11 @@ impl Host {
             plan.warnings
                 .push(format!("{numad}: it moves the same processes and pages; turn it off"));
         }
+        let one_way = survey.knobs.iter().filter(|knob| knob.cannot_be_undone());
+        plan.warnings.extend(one_way.map(|knob| format!("{}: {ONE_WAY}", knob.key)));
         plan.hugepages = survey.resize().map(|resize| resize.summary());
         plan.refusals = survey.refusals;
+        plan.refusals.extend(self.store.damage());
         Ok(plan)
     }
 
@@ -99,11 +102,12 @@ impl Host {
 
     /// Restores every original, except where somebody else has changed a setting since.
     /// What the kernel refuses is in the report's `failed`, and stays in the journal.
+    /// Of a damaged journal it restores what can be read, and reports the rest as failed.
     pub fn rollback(&self) -> Result<RollbackReport, TuningError> {
         if !self.store.is_in_use()? {
             return Ok(RollbackReport::default());
         }
-        Ok(rollback::run(&self.root, self.store.lock()?)?)
+        Ok(rollback::run(&self.root, self.store.lock_salvaging()?)?)
     }
 
     /// What has changed since `applied`. It only reads the files that the apply confirmed.

@@ -7,6 +7,9 @@ use numasteer_model::policy::{Policy, PolicyError, nearest};
 
 use super::Root;
 
+/// Enough for a file in each idle state of each of 2,048 CPUs.
+const MOST_PATHS: usize = 100_000;
+
 pub(super) fn check(policy: &Policy, root: &Root) -> Result<(), PolicyError> {
     for target in policy.host.settings.keys().filter(|target| !target.is_known()) {
         let fault = match target {
@@ -52,7 +55,11 @@ fn collect_sysctls(root: &Root, dir: &str, names: &mut Vec<String>) {
 
 fn sysfs_fault(root: &Root, path: &str) -> Option<String> {
     let pattern = format!("sys/{path}");
-    let found = root.glob(&pattern);
+    let Some(found) = root.glob_within(&pattern, MOST_PATHS) else {
+        return Some(format!(
+            "/{pattern} leads to more than {MOST_PATHS} paths; spell out more of it, with fewer `*`"
+        ));
+    };
     for file in &found {
         let real = root.path(file).canonicalize().ok()?;
         if !real.starts_with(root.path("sys")) {

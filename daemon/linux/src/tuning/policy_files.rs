@@ -31,7 +31,7 @@ pub fn load(
     root: &Root,
     overrides: &[(String, String)],
 ) -> Result<Loaded, TuningError> {
-    load_all(source, root, overrides, false)
+    load_all(source, root, overrides, false, &mut Vec::new())
 }
 
 /// As [`load`], but refuses files that anybody but root or this user could change.
@@ -40,7 +40,18 @@ pub fn load_trusted(
     root: &Root,
     overrides: &[(String, String)],
 ) -> Result<Loaded, TuningError> {
-    load_all(source, root, overrides, true)
+    load_trusted_noting(source, root, overrides, &mut Vec::new())
+}
+
+/// As [`load_trusted`], and adds to `sought` each file that it looks for, good, bad or missing.
+/// After a failure, one of those is what has to change.
+pub fn load_trusted_noting(
+    source: &str,
+    root: &Root,
+    overrides: &[(String, String)],
+    sought: &mut Vec<PathBuf>,
+) -> Result<Loaded, TuningError> {
+    load_all(source, root, overrides, true, sought)
 }
 
 fn load_all(
@@ -48,10 +59,12 @@ fn load_all(
     root: &Root,
     overrides: &[(String, String)],
     trusted_only: bool,
+    sought: &mut Vec<PathBuf>,
 ) -> Result<Loaded, TuningError> {
     let facts = facts::read(root)?;
     let draft = Draft::new(&facts);
-    let mut loader = Loader { draft, trusted_only, files: Vec::new(), chain: Vec::new(), laid: 0 };
+    let mut loader =
+        Loader { draft, trusted_only, sought, files: Vec::new(), chain: Vec::new(), laid: 0 };
     loader.lay(source, Path::new(""), None)?;
     let drop_in_dir = shipped::text(source).is_none().then(|| absolute(source).with_extension("d"));
     if let Some(dir) = &drop_in_dir {
@@ -67,6 +80,7 @@ fn load_all(
 struct Loader<'a> {
     draft: Draft<'a>,
     trusted_only: bool,
+    sought: &'a mut Vec<PathBuf>,
     files: Vec<PathBuf>,
     /// The files that are being extended, outermost first, with links resolved.
     chain: Vec<PathBuf>,
@@ -80,6 +94,7 @@ impl Loader<'_> {
             return self.lay_document(&Document::parse(source, text)?, dir);
         }
         let path = dir.join(source);
+        self.sought.push(absolute(&path));
         if path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
             let hint = match nearest(source, shipped::names()) {
                 Some(name) => format!("did you mean `{name}`?"),

@@ -41,6 +41,7 @@ pub(super) fn run(root: &Root, mut locked: Locked) -> Result<RollbackReport> {
     journal.settings.reverse();
     journal.immovable.clear();
     locked.save()?;
+    report.failed.extend(locked.loss.map(Undone::lost));
     Ok(report)
 }
 

@@ -93,16 +93,23 @@ impl Root {
 
     /// The paths that exist and match `pattern`, in which `*` matches within one part.
     pub(crate) fn glob(&self, pattern: &str) -> Vec<String> {
+        self.glob_within(pattern, usize::MAX).unwrap_or_default()
+    }
+
+    /// `None` once `most` paths are tried: links in /sys lead in circles, so each further `*`
+    /// multiplies them.
+    pub(crate) fn glob_within(&self, pattern: &str, mut most: usize) -> Option<Vec<String>> {
         let mut paths = vec![String::new()];
         for part in pattern.split('/') {
-            let below = |dir: &String| {
-                let mut names = if part.contains('*') { self.list(dir) } else { vec![part.into()] };
+            for dir in std::mem::take(&mut paths) {
+                let mut names =
+                    if part.contains('*') { self.list(&dir) } else { vec![part.into()] };
+                most = most.checked_sub(names.len())?;
                 names.retain(|name| matches(part, name));
-                names.iter().map(|name| format!("{dir}/{name}")).collect::<Vec<_>>()
-            };
-            paths = paths.iter().flat_map(below).collect();
+                paths.extend(names.iter().map(|name| format!("{dir}/{name}")));
+            }
         }
-        paths.iter().filter(|path| self.exists(path)).map(|path| path[1..].into()).collect()
+        Some(paths.iter().filter(|path| self.exists(path)).map(|path| path[1..].into()).collect())
     }
 }
 

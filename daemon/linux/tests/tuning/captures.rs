@@ -1,9 +1,9 @@
 //! Real machines, from the test data of the hwloc project (tests/hwloc/linux).
 //!
-//! The archives are looked for in `$NUMASTEER_TOPOLOGIES`, or else beside the checkout.
+//! The archives are not in the checkout, so this runs only when asked:
+//! `NUMASTEER_TOPOLOGIES=DIR cargo test -p numasteer-linux --test tuning -- --ignored`
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use numasteer_linux::tuning::{Host, Root, policy_files, topology};
@@ -32,14 +32,11 @@ const MACHINES: [[&str; 5]; 9] = [
 const SPARSE: &str = "0-2,33-34,45,72-73";
 
 #[test]
+#[ignore = "needs hwloc's captures in $NUMASTEER_TOPOLOGIES"]
 fn each_capture_gives_its_topology_and_a_sound_plan() {
-    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/topologies");
-    let folder = std::env::var_os("NUMASTEER_TOPOLOGIES").map_or_else(beside, PathBuf::from);
-    if !folder.is_dir() {
-        // Past the test harness, which would swallow the message.
-        let _ = writeln!(std::io::stderr(), "skipped: no captures in {}", folder.display());
-        return;
-    }
+    let folder = std::env::var_os("NUMASTEER_TOPOLOGIES").expect("NUMASTEER_TOPOLOGIES is not set");
+    let folder = PathBuf::from(folder);
+    assert!(folder.is_dir(), "no captures in {}", folder.display());
     for machine in MACHINES {
         let dir = tempfile::tempdir().unwrap();
         let mut tar = Command::new("tar");

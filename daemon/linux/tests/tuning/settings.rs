@@ -235,3 +235,49 @@ fn correcting_drift_touches_only_the_keys_that_are_due() {
     fake.host().rollback().unwrap();
     assert_eq!(fake.get(SWAPPINESS), "60");
 }
+
+#[test]
+fn deadline_is_the_kernels_alias_for_mq_deadline() {
+    let fake = Fake::new();
+    let scheduler = "sys/block/sda/queue/scheduler";
+    let named = "host: {disk_scheduler: deadline, disks: [sda]}";
+    for policy in [named, "host: {sysfs: {/sys/block/sd*/queue/scheduler: deadline}}"] {
+        fake.put(scheduler, "[none] mq-deadline kyber");
+        let applied = fake.apply(policy);
+        assert_eq!(fake.get(scheduler), "mq-deadline");
+        fake.put(scheduler, "none [mq-deadline] kyber");
+        assert!(fake.host().verify(&fake.policy(policy), &fake.needs).unwrap().ok);
+        assert_eq!((fake.plan(policy).unchanged.len(), fake.host().drift(&applied)), (1, vec![]));
+    }
+    fake.put(scheduler, "[noop] deadline cfq");
+    assert_eq!(fake.plan(named).changes[0].wanted, "deadline");
+}
+
+#[test]
+fn a_plan_says_what_rollback_cannot_undo() {
+    let fake = Fake::new();
+    let sysctl = |name: &str, value| {
+        fake.put(&format!("proc/sys/{}", name.replace('.', "/")), "0");
+        format!("host: {{sysctl: {{{name}: {value}}}}}")
+    };
+    assert_says(fake.bad_policy(&sysctl("kernel.modules_disabled", 1)), &["could not undo"]);
+    for (name, one_way) in
+        [("kernel.unprivileged_bpf_disabled", 1), ("kernel.yama.ptrace_scope", 3)]
+    {
+        let plan = fake.plan(&sysctl(name, one_way));
+        assert_says(plan.warnings.concat(), &[name, "rollback cannot undo it"]);
+        assert_says(plan.changes[0].note.as_ref().unwrap(), &["rollback cannot undo it"]);
+        let plan = fake.plan(&sysctl(name, 2));
+        assert_eq!((plan.warnings.len(), &plan.changes[0].note), (0, &None));
+    }
+}
+
+#[test]
+fn a_pattern_that_goes_round_in_circles_is_refused() {
+    let fake = Fake::new();
+    for link in ["subsystem", "device", "driver", "module"] {
+        fake.link(&format!("sys/devices/round/{link}"), ".");
+    }
+    let policy = format!("host: {{sysfs: {{'/sys/{}x': 1}}}}", "*/".repeat(14));
+    assert_says(fake.load(policy).unwrap_err().to_string(), &["more than 100000 paths"]);
+}

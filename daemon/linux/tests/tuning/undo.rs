@@ -81,9 +81,55 @@ fn a_damaged_journal_is_kept_and_stops_an_apply() {
     let fake = Fake::new();
     fake.apply(OLTP);
     fs::write(fake.journal().unwrap(), "{\"version\": 1, \"sett").unwrap();
-    assert_says(fake.try_apply("host: {swappiness: 3}").unwrap_err().to_string(), &["journal"]);
+    let refusal = fake.try_apply("host: {swappiness: 3}").unwrap_err().to_string();
+    assert_says(refusal, &["journal is damaged", "a reboot resets them", "delete the file"]);
     assert!(fake.host().rollback().is_err() && fake.journal().is_some());
     assert_eq!(fake.get(SWAPPINESS), "60");
+}
+
+/// Cuts the journal off inside its third entry.
+fn truncate_journal(fake: &Fake) {
+    let whole = fs::read_to_string(fake.journal().unwrap()).unwrap();
+    let (cut, _) = whole.match_indices("\"written\"").nth(2).unwrap();
+    fs::write(fake.journal().unwrap(), &whole[..cut]).unwrap();
+}
+
+#[test]
+fn what_is_left_of_a_truncated_journal_is_restored() {
+    let fake = Fake::new();
+    fake.apply(OLTP);
+    truncate_journal(&fake);
+    let aside = fake.journal().unwrap().with_extension("json.damaged");
+    assert_says(fake.try_apply(OLTP).unwrap_err().to_string(), &["`numasteerctl rollback`"]);
+    assert_says(fake.plan(OLTP).refusals.concat(), &["`numasteerctl rollback`"]);
+
+    let report = fake.host().rollback().unwrap();
+    assert_eq!((report.restored.len(), report.is_complete()), (2, false));
+    assert_eq!([fake.get("proc/sys/kernel/numa_balancing"), fake.get(THP)], ["1", "never"]);
+    assert_says(report.failed[0].note.as_ref().unwrap(), &["json.damaged", "a reboot resets them"]);
+    assert!(aside.exists());
+    assert_eq!(fake.apply(OLTP).changed.len(), 2);
+}
+
+#[test]
+fn a_truncated_journal_from_before_a_reboot_is_stale_too() {
+    let fake = Fake::new();
+    fake.apply(OLTP);
+    truncate_journal(&fake);
+    fake.put("proc/sys/kernel/random/boot_id", "second-boot");
+    assert_says(&fake.apply(OLTP).notes[0], &["before the last boot"]);
+}
+
+#[test]
+fn a_newer_journal_is_not_taken_for_a_damaged_one() {
+    let fake = Fake::new();
+    fake.apply(OLTP);
+    let newer = fs::read_to_string(fake.journal().unwrap()).unwrap();
+    let newer = newer.replace("\"version\": 1", "\"version\": 2");
+    fs::write(fake.journal().unwrap(), newer).unwrap();
+    assert_says(fake.host().rollback().unwrap_err().to_string(), &["newer numasteer"]);
+    truncate_journal(&fake);
+    assert!(fake.host().rollback().is_err() && fake.get("proc/sys/kernel/numa_balancing") == "0");
 }
 
 /// The fixture is what an apply leaves when it is killed between two writes.

@@ -2,8 +2,10 @@
 
 use super::catalog::{Kind, SETTINGS, SMT_CONTROL};
 use super::report::{Effect, Row};
-use super::{Target, Wanted, value};
+use super::{Target, Wanted, sysctls, value};
 use crate::policy::nearest;
+
+pub const ONE_WAY: &str = "rollback cannot undo it: the kernel keeps this value until a reboot";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Knob {
@@ -48,6 +50,10 @@ impl Knob {
         };
         let is_word = matches!(target.kind(), Kind::Choice(_) | Kind::Word);
         let wanted = if is_word { wanted.clone() } else { wanted.spelt_like(current) };
+        let wanted = match &reading {
+            Reading::Value { current, offered, .. } => wanted.unaliased(&path, current, offered),
+            _ => wanted,
+        };
         Self { target: target.clone(), key, path, wanted, reading, note: None }
     }
 
@@ -72,10 +78,17 @@ impl Knob {
                 match forbidden {
                     _ if self.wanted.is_met_by(current) => Row { effect: Effect::Unchanged, ..row },
                     Some(why) => row.because(Effect::Unsupported, why),
+                    None if self.cannot_be_undone() => row.because(self.effect(), ONE_WAY),
                     None => Row { effect: self.effect(), ..row },
                 }
             }
         }
+    }
+
+    /// Whether setting it is a step that the kernel does not let anybody take back.
+    pub fn cannot_be_undone(&self) -> bool {
+        matches!(&self.reading, Reading::Value { current, forbidden: None, .. }
+            if !self.wanted.is_met_by(current) && sysctls::is_one_way(&self.path, &self.wanted.value()))
     }
 
     /// What the policy probably meant, if its value is a near miss of one on offer.

@@ -9,6 +9,7 @@ pub mod knob;
 pub mod memory;
 pub mod report;
 mod resize;
+mod salvage;
 pub mod sysctls;
 mod target;
 pub mod tuned;

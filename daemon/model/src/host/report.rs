@@ -139,7 +139,7 @@ pub struct RollbackReport {
     pub restored: Vec<Undone>,
     /// Changed by somebody else since, or gone.
     pub left_alone: Vec<Undone>,
-    /// These stay in the journal for the next rollback.
+    /// These stay in the journal for the next rollback, unless it has lost them.
     pub failed: Vec<Undone>,
     pub notes: Vec<String>,
 }
@@ -229,6 +229,19 @@ impl Verification {
     pub fn new(rows: Vec<Checked>) -> Self {
         let ok = rows.iter().all(|row| matches!(row.verdict, Verdict::Ok | Verdict::Unsupported));
         Self { ok, rows }
+    }
+}
+
+impl Undone {
+    const LOST: &str = "other settings";
+
+    /// Stands for the entries that a damaged journal has lost.
+    pub fn lost(remedy: String) -> Self {
+        Self { key: Self::LOST.into(), found: None, original: "unknown".into(), note: Some(remedy) }
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.key == Self::LOST
     }
 }
 

@@ -58,6 +58,16 @@ const CANNOT_BE_UNDONE: [&str; 7] = [
     "kernel/security/lockdown",
 ];
 
+/// Settings that a policy may make, though the kernel does not let go of this value, or of any.
+const ONE_WAY: [(&str, Option<&str>); 6] = [
+    ("proc/sys/kernel/unprivileged_bpf_disabled", Some("1")),
+    ("proc/sys/kernel/yama/ptrace_scope", Some("3")),
+    ("proc/sys/kernel/kexec_load_limit_panic", None),
+    ("proc/sys/kernel/kexec_load_limit_reboot", None),
+    ("proc/sys/kernel/tainted", None),
+    ("sys/kernel/kexec_crash_size", None),
+];
+
 /// Every sysctl that we know by name.
 pub fn known() -> impl Iterator<Item = Target> {
     let listed = KNOWN.split_whitespace().chain(MOVED.iter().map(|(path, _)| *path));
@@ -93,6 +103,12 @@ pub fn twin(path: &str) -> Option<&'static str> {
 
 pub(super) fn cannot_be_undone(path: &str) -> bool {
     CANNOT_BE_UNDONE.contains(&path)
+}
+
+/// `file` is from the root.
+pub(super) fn is_one_way(file: &str, value: &str) -> bool {
+    let holds = |last: Option<&str>| last.is_none_or(|last| super::value::same(last, value));
+    ONE_WAY.iter().any(|(one_way, last)| *one_way == file && holds(*last))
 }
 
 pub(super) fn kind(path: &str) -> Kind {

@@ -8,6 +8,8 @@ use crate::policy::switch_word;
 
 /// The ways in which the kernel's files say off and on.
 const DIALECTS: [[&str; 2]; 3] = [["N", "Y"], ["false", "true"], ["off", "on"]];
+/// The end of a file's path, a word that it takes, and the word that it then shows.
+const ALIASES: [(&str, &str, &str); 1] = [("/queue/scheduler", "deadline", "mq-deadline")];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,6 +35,15 @@ impl Wanted {
         let digits = number(current).map(|_| &["0", "1"]);
         let dialect = DIALECTS.iter().find(|dialect| dialect.contains(&current)).or(digits);
         dialect.map_or_else(|| self.clone(), |dialect| Self::Exactly(dialect[position].into()))
+    }
+
+    /// The kernel takes an alias, but offers and shows only the name that it stands for.
+    pub(super) fn unaliased(self, path: &str, current: &str, offered: &[String]) -> Self {
+        let offers = |word: &str| current == word || offered.iter().any(|offer| offer == word);
+        let stands_for = ALIASES.iter().find(|(file, alias, name)| {
+            path.ends_with(file) && self.value() == *alias && !offers(alias) && offers(name)
+        });
+        stands_for.map_or(self, |(_, _, name)| Self::Exactly((*name).into()))
     }
 
     pub fn is_met_by(&self, current: &str) -> bool {
