@@ -131,3 +131,27 @@ fn an_imported_profile_and_each_printed_policy_pass_check() {
         assert_eq!(json(&dir, "--root host check p.yaml")["ok"], true);
     }
 }
+
+#[test]
+fn thousands_of_keys_are_summed_up() {
+    let dir = with_snapshot();
+    for queue in 0..4500 {
+        let queue = dir.path().join(format!("host/sys/devices/many/queue{queue}"));
+        fs::create_dir_all(&queue).unwrap();
+        fs::write(queue.join("depth"), "1\n").unwrap();
+    }
+    let policy = "host: {swappiness: 199, sysfs: {/sys/devices/many/*/depth: 2}}";
+    fs::write(dir.path().join("p.yaml"), policy).unwrap();
+    for (command, total) in [
+        ("plan p.yaml", "4501 to change"),
+        ("apply p.yaml", "4501 changed"),
+        ("verify p.yaml", "4501 ok"),
+        ("rollback", "4501 restored"),
+    ] {
+        let Ran { status, stdout, stderr } = ctl(&dir, &format!("--root host {command}"));
+        assert!(status == 0 && stdout.lines().count() < 40, "{command}: {stderr}");
+        for words in [total, "vm.swappiness", "and 4490 more of /sys"] {
+            assert!(stdout.contains(words), "no {words:?} in\n{stdout}");
+        }
+    }
+}

@@ -7,9 +7,9 @@ use numasteer_model::host::report::Effect;
 use numasteer_model::policy::shipped;
 use numasteer_model::protocol::{Applied, Request};
 
-use super::Session;
 use super::render::{self, NotedTable};
 use super::session::failure;
+use super::{Session, replacing};
 use crate::live::client;
 use crate::output;
 
@@ -40,6 +40,7 @@ fn through_daemon(session: &Session, source: &str) -> Result<Option<ApplyReport>
             std::path::absolute(source).map_or(source.into(), |path| path.display().to_string())
         }
     };
+    let consequences = replacing::consequences(session, &source);
     let request = Request::Apply { source: source.clone() };
     let reply = client::call_if_running::<Applied<ApplyReport>>(&session.options.socket, &request)?;
     Ok(reply.map(|Applied { report, pending_restart, .. }| {
@@ -48,6 +49,7 @@ fn through_daemon(session: &Session, source: &str) -> Result<Option<ApplyReport>
             ..ApplyReport::default()
         });
         report.notes.push(format!("numasteerd now runs the policy {source}"));
+        report.notes.extend(consequences);
         if !pending_restart.is_empty() {
             report
                 .notes

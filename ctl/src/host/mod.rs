@@ -6,6 +6,7 @@ mod doctor;
 mod import_tuned;
 mod plan;
 mod render;
+mod replacing;
 mod rollback;
 mod session;
 mod snapshot;

@@ -3,22 +3,23 @@
 use anyhow::Result;
 use numasteer_model::host::Plan;
 use numasteer_model::host::report::Effect;
-use numasteer_model::policy::Strategy;
+use numasteer_model::policy::{EngineMode, Strategy};
 
-use super::Session;
 use super::render::{self, NotedTable, wrapped};
 use super::session::failure;
+use super::{Session, replacing};
 use crate::output;
 
 /// Whether an apply would go ahead.
 pub fn run(session: &Session, source: &str) -> Result<bool> {
     let policy = session.load(source)?.policy;
-    let plan = session.host.plan(&policy, &session.needs(&policy)?).map_err(failure)?;
-    output::show(session.options, &plan, text)?;
+    let mut plan = session.host.plan(&policy, &session.needs(&policy)?).map_err(failure)?;
+    plan.warnings.extend(replacing::consequences(session, source));
+    output::show(session.options, &plan, |plan| text(plan, policy.engine.mode))?;
     Ok(plan.refusals.is_empty())
 }
 
-fn text(plan: &Plan) -> String {
+fn text(plan: &Plan, engine: EngineMode) -> String {
     let rows = [&plan.changes, &plan.unchanged, &plan.unsupported]
         .map(|rows| render::folded(rows))
         .concat();
@@ -48,7 +49,7 @@ fn text(plan: &Plan) -> String {
     table.render()
         + &wrapped("Host:       ", &(counts + &unknown))
         + &huge_pages(plan)
-        + &layout(plan)
+        + &layout(plan, engine)
         + &render::each("Warning:    ", &plan.warnings)
         + &render::each("Refused:    ", &plan.refusals)
 }
@@ -60,7 +61,7 @@ fn huge_pages(plan: &Plan) -> String {
     wrapped("Huge pages: ", &(size + &restart))
 }
 
-fn layout(Plan { pools, placement, .. }: &Plan) -> String {
+fn layout(Plan { pools, placement, .. }: &Plan, engine: EngineMode) -> String {
     let pool = |(node, cpus)| match pools.memory_node.get(node).filter(|memory| *memory != node) {
         Some(memory) => format!("node {node} (CPUs {cpus}; memory of node {memory})"),
         None => format!("node {node} (CPUs {cpus})"),
@@ -68,6 +69,7 @@ fn layout(Plan { pools, placement, .. }: &Plan) -> String {
     let pools: Vec<String> = pools.cpus.iter().map(pool).collect();
     let placement = match placement.strategy {
         Strategy::Off => "off".into(),
+        _ if engine == EngineMode::None => "none, since the policy has no engine".into(),
         strategy => format!("{strategy:?}, on nodes {}", placement.nodes).to_lowercase(),
     };
     wrapped("Pools:      ", &pools.join(", ")) + &wrapped("Placement:  ", &placement)

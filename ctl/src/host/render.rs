@@ -1,40 +1,63 @@
 //! The text that the host commands share.
 
+use std::collections::BTreeMap;
+
 use numasteer_model::host::report::{Effect, Row};
 use numasteer_model::text::printable;
 
 use crate::output::Table;
 
 const WIDTH: usize = 100;
+/// A table with more rows than this shows only the first few of each kind.
+const LONGEST_TABLE: usize = 60;
+const ROWS_OF_A_KIND: usize = 10;
 
-/// A table whose rows can have lines of prose below them.
-pub struct NotedTable {
-    table: Table,
-    notes: Vec<Vec<String>>,
+/// A table whose rows can have lines of prose below them. A row starts with its key, and ends
+/// with its result.
+pub struct NotedTable<const N: usize> {
+    headings: [&'static str; N],
+    rows: Vec<([String; N], Vec<String>)>,
 }
 
-impl NotedTable {
-    pub fn new<const N: usize>(headings: [&str; N]) -> Self {
-        Self { table: Table::new(headings), notes: vec![Vec::new()] }
+impl<const N: usize> NotedTable<N> {
+    pub fn new(headings: [&'static str; N]) -> Self {
+        Self { headings, rows: Vec::new() }
     }
 
-    pub fn row<const N: usize>(
-        &mut self,
-        cells: [&str; N],
-        notes: impl IntoIterator<Item = String>,
-    ) {
-        self.table.row(cells);
-        self.notes.push(notes.into_iter().collect());
+    pub fn row(&mut self, cells: [&str; N], notes: impl IntoIterator<Item = String>) {
+        self.rows.push((cells.map(String::from), notes.into_iter().collect()));
     }
 
     /// Nothing if it has no rows.
     pub fn render(&self) -> String {
-        let noted = |(line, notes): (&str, &Vec<String>)| {
-            notes.iter().fold(format!("{line}\n"), |text, note| text + &wrapped("    ", note))
-        };
-        let text: String = self.table.to_string().lines().zip(&self.notes).map(noted).collect();
-        if self.notes.len() > 1 { text + "\n" } else { String::new() }
+        if self.rows.is_empty() {
+            return String::new();
+        }
+        let most = if self.rows.len() > LONGEST_TABLE { ROWS_OF_A_KIND } else { usize::MAX };
+        let (mut table, mut notes) = (Table::new(self.headings), vec![&[][..]]);
+        let mut counts = BTreeMap::<_, usize>::new();
+        for (cells, below) in &self.rows {
+            let count = counts.entry((family(&cells[0]), &cells[N - 1])).or_default();
+            *count += 1;
+            if *count <= most {
+                table.row(cells);
+                notes.push(below);
+            }
+        }
+        let noted = |(line, notes): (&str, &[String])| format!("{line}\n") + &each("    ", notes);
+        let mut text: String = table.to_string().lines().zip(notes).map(noted).collect();
+        for ((family, result), count) in counts.into_iter().filter(|(_, count)| *count > most) {
+            let more = count - most;
+            text += &wrapped("", &format!("and {more} more of {family}: {result} (see --json)"));
+        }
+        text + "\n"
     }
+}
+
+/// `/sys`, `net` or `cpu_latency`.
+fn family(key: &str) -> &str {
+    let end = key.match_indices(['/', '.', '[']).find(|(at, _)| *at > 0);
+    end.map_or(key, |(at, _)| &key[..at])
 }
 
 /// `text` after `lead`, with further lines indented as far.

@@ -37,14 +37,19 @@ fn text(report: &RollbackReport) -> String {
             );
         }
     }
-    let summary = match groups.map(|(rows, _)| rows.len()) {
-        [0, 0, 0] => "Nothing to roll back.".into(),
-        [restored, left, 0] => format!("{restored} restored, {left} left alone."),
-        [restored, left, failed] => {
+    let lost = report.failed.iter().filter(|row| row.is_lost()).count();
+    let (restored, left) = (report.restored.len(), report.left_alone.len());
+    let mut summary = match report.failed.len() - lost {
+        0 if restored + left + lost == 0 => "Nothing to roll back.".into(),
+        0 => format!("{restored} restored, {left} left alone."),
+        failed => {
             format!(
                 "{restored} restored, {left} left alone, {failed} failed; those stay on record."
             )
         }
     };
+    if lost > 0 {
+        summary += " The damaged journal may have held more.";
+    }
     format!("{}{summary}\n{}", table.render(), render::each("Note: ", &report.notes))
 }

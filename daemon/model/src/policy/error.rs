@@ -95,8 +95,8 @@ pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = 
     }
     let typed = typed.to_lowercase();
     let scored = candidates.into_iter().filter_map(|candidate| {
-        let name = candidate.as_ref();
-        let edits = strsim::osa_distance(&typed, name);
+        let name = candidate.as_ref().to_lowercase();
+        let edits = strsim::osa_distance(&typed, &name);
         let shortened = typed.len() >= 4 && name.contains(&typed);
         (edits <= typed.len().max(name.len()).div_ceil(3) || shortened)
             .then_some((edits, candidate))

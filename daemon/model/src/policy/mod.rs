@@ -1,6 +1,7 @@
 //! What the operator asks for, and how it is read from YAML.
 
 mod draft;
+mod drops;
 mod engine;
 mod error;
 mod fields;
