@@ -1,5 +1,7 @@
 //! From a source and the operator's adjustments to a policy that fits this machine.
 
+use std::path::PathBuf;
+
 use numasteer_linux::tuning::{Root, TuningError, policy_files, topology};
 use numasteer_model::layout::Layout;
 use numasteer_model::policy::{Policy, shipped};
@@ -33,6 +35,15 @@ pub fn load_plain(source: &str) -> Result<Loaded, Refusal> {
 }
 
 pub fn load(source: &str, adjustments: Adjustments) -> Result<Loaded, Refusal> {
+    load_noting(source, adjustments, &mut Vec::new())
+}
+
+/// Adds the files that it looks for to `sought`, whether or not it succeeds.
+pub fn load_noting(
+    source: &str,
+    adjustments: Adjustments,
+    sought: &mut Vec<PathBuf>,
+) -> Result<Loaded, Refusal> {
     let root = Root::live();
     let source = match (shipped::text(source), std::path::absolute(source)) {
         (None, Ok(path)) if path.exists() => path.display().to_string(),
@@ -40,7 +51,7 @@ pub fn load(source: &str, adjustments: Adjustments) -> Result<Loaded, Refusal> {
     };
     let overrides: Vec<_> = adjustments.overrides.clone().into_iter().collect();
     let policy_files::Loaded { mut policy, files, drop_in_dir } =
-        policy_files::load_trusted(&source, &root, &overrides).map_err(refusal)?;
+        policy_files::load_trusted_noting(&source, &root, &overrides, sought).map_err(refusal)?;
     let sources = Sources { files, drop_in_dir };
     let fingerprint = sources.fingerprint();
     let topology = topology::read(&root).map_err(|error| refusal(error.into()))?;

@@ -22,7 +22,9 @@ pub struct Manager {
     started_with: String,
     running: Loaded,
     host: HostKeeper,
-    /// The policy files at the last attempt to load them.
+    /// The running policy's files, and any others that a refused reload looked for.
+    watched: Sources,
+    /// Those files at the last attempt to load them.
     tried: Fingerprint,
     last_reload_error: Option<String>,
     /// Saved state that could not be used at the start.
@@ -67,6 +69,7 @@ impl Manager {
         Ok(Self {
             state_dir: cli.state_dir.clone(),
             started_with,
+            watched: running.sources.clone(),
             tried: running.fingerprint.clone(),
             running,
             host,
@@ -81,7 +84,7 @@ impl Manager {
     }
 
     pub fn sources(&self) -> &Sources {
-        &self.running.sources
+        &self.watched
     }
 
     /// The part of the status that is known here.
@@ -125,19 +128,26 @@ impl Manager {
     }
 
     pub fn files_have_changed(&self) -> bool {
-        self.tried != self.running.sources.fingerprint()
+        self.tried != self.watched.fingerprint()
     }
 
     pub fn reload(&mut self, tuning: Tuning) -> Result<Vec<String>, Refusal> {
-        self.tried = self.running.sources.fingerprint();
+        // Taken before the reading, so that no later change is missed. A file that this reload
+        // is the first to name is not in it, which brings one more reload.
+        self.tried = self.watched.fingerprint();
         let before = self.running.policy.clone();
-        let next = loading::load(&self.running.source, self.running.adjustments.clone());
+        let mut sought = self.running.sources.clone();
+        let adjustments = self.running.adjustments.clone();
+        let next = loading::load_noting(&self.running.source, adjustments, &mut sought.files);
         let outcome = next.and_then(|next| self.swap(next, tuning));
         match &outcome {
             Ok(_) if before == self.running.policy => {}
             Ok(_) => log::info!(event = "reload"; "reloaded {}", self.running.source),
             Err(why) => {
-                log::error!(event = "reload_refused"; "the running policy stays: {why}");
+                if tuning == Tuning::Ordered || self.last_reload_error != Some(why.to_string()) {
+                    log::error!(event = "reload_refused"; "the running policy stays: {why}");
+                }
+                self.watched = sought;
                 self.last_reload_error = Some(why.to_string());
             }
         }
@@ -150,6 +160,9 @@ impl Manager {
         let state = self.host.state();
         let report = (state != HostState::Unmanaged).then(|| self.host.apply(&next.policy));
         let report = report.transpose()?;
+        for loss in next.policy.drops_from(&self.running.policy) {
+            log::warn!(event = "dropped"; "{} {loss}", next.source);
+        }
         self.install(next);
         let was_rolled_back = state == HostState::RolledBack;
         Ok(Applied { report, previous_source, was_rolled_back, pending_restart: Vec::new() })
@@ -200,6 +213,7 @@ impl Manager {
     }
 
     fn install(&mut self, next: Loaded) {
+        self.watched = next.sources.clone();
         self.tried = next.fingerprint.clone();
         self.running = next;
         self.last_reload_error = None;
