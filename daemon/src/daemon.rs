@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use numasteer_model::Pid;
-use numasteer_model::policy::EngineMode;
+use numasteer_model::policy::{EngineMode, Rule};
 use numasteer_model::protocol::{
-    Backends, Done, EngineAction, History, Refusal, RefusalKind, Request, Status,
+    Backends, Done, EngineAction, JudgedHistory, Refusal, RefusalKind, Request, Status,
 };
 use numasteer_model::status::EngineState;
 use numasteer_postgres::launch::Launch;
@@ -19,6 +19,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::bounds::{lock, lock_within};
+use crate::control::known_names;
 use crate::manager::{Manager, Tuning};
 use crate::saved::{Adjustments, Pause, Saved, Session};
 use crate::steward::Steward;
@@ -95,7 +96,11 @@ impl Daemon {
     pub fn answer(&self, request: Request) -> Result<Value, Refusal> {
         match request {
             Request::Status => json(self.status()),
-            Request::History => json(History { decisions: self.steward.history() }),
+            Request::History => {
+                let judged =
+                    self.steward.history().into_iter().map(|it| self.steward.with_effects(it));
+                json(JudgedHistory { decisions: judged.collect() })
+            }
             Request::Set { key, value } => {
                 let message = format!("{key} = {value}, until `numasteerctl reset`");
                 self.adjust(|all| all.set(&key, &value), &message, &message)
@@ -110,17 +115,7 @@ impl Daemon {
                 "every override and pin is dropped",
                 "no override or pin is in force",
             ),
-            Request::Pin { rule } => {
-                let backends = Backends::from(&rule);
-                let names = [&backends.database, &backends.role, &backends.application];
-                let mut given = names.into_iter().flatten().peekable();
-                if given.peek().is_none() || given.any(String::is_empty) {
-                    let why = "a pin needs the name of a database, a role or an application";
-                    return Err(RefusalKind::BadInput.because(why));
-                }
-                let message = format!("{backends} is pinned to node {}", rule.node);
-                self.adjust(|all| all.pin(rule), &message, &message)
-            }
+            Request::Pin { rule } => self.pin(rule),
             Request::Unpin { backends: Some(backends) } => self.adjust(
                 |all| all.unpin(&backends),
                 &format!("{backends} is no longer pinned"),
@@ -133,7 +128,7 @@ impl Daemon {
             Request::Resume => self.pause(false, "resumed"),
             Request::Reload => {
                 let notes = self.change(|manager| manager.reload(Tuning::Ordered))?;
-                self.done(&format!("reloaded {}", self.status().policy_source), notes)
+                self.done_steering(&format!("reloaded {}", self.status().policy_source), notes)
             }
             Request::Engine { action } => self.run_engine(action),
             Request::Apply { source } => {
@@ -213,7 +208,25 @@ impl Daemon {
         if_not: &str,
     ) -> Result<Value, Refusal> {
         let (changed, notes) = self.change(|manager| manager.adjust(change))?;
-        self.done(if changed { if_changed } else { if_not }, notes)
+        self.done_steering(if changed { if_changed } else { if_not }, notes)
+    }
+
+    fn pin(&self, rule: Rule) -> Result<Value, Refusal> {
+        let backends = Backends::from(&rule);
+        let names = [&backends.database, &backends.role, &backends.application];
+        let mut given = names.into_iter().flatten().peekable();
+        if given.peek().is_none() || given.any(String::is_empty) {
+            let why = "a pin needs the name of a database, a role or an application";
+            return Err(RefusalKind::BadInput.because(why));
+        }
+        let message = format!("{backends} is pinned to node {}", rule.node);
+        let (mut notes, role) = self.change(|manager| {
+            let (_, notes) = manager.adjust(|all| all.pin(rule))?;
+            Ok((notes, manager.policy().engine.sql_user.clone()))
+        })?;
+        // Only a warning: the database or the role may be about to be made.
+        notes.extend(known_names::warnings(&backends, self.steward.server(), role));
+        self.done_steering(&message, notes)
     }
 
     /// This is the emergency brake, so it works even when it cannot be saved.
@@ -254,6 +267,14 @@ impl Daemon {
             RefusalKind::Failed
                 .because(format!("nothing was stopped, since it would not start: {why}"))
         })
+    }
+
+    /// For a change that would show in the steering, unless that is paused.
+    fn done_steering(&self, message: &str, mut notes: Vec<String>) -> Result<Value, Refusal> {
+        if self.paused.load(Ordering::Relaxed) {
+            notes.push("steering stays paused until `numasteerctl resume`".into());
+        }
+        self.done(message, notes)
     }
 
     fn done(&self, message: &str, mut notes: Vec<String>) -> Result<Value, Refusal> {

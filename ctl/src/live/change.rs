@@ -10,6 +10,7 @@ use super::{client, wording};
 use crate::{Options, output};
 
 const NAMES: [&str; 3] = ["database", "role", "application"];
+const MOST_SKIPPED: usize = 10;
 
 #[derive(Args)]
 struct Names {
@@ -65,7 +66,14 @@ pub fn run(request: &Request, options: &Options) -> anyhow::Result<()> {
 
 fn render(done: &Done) -> String {
     let mut lines = vec![done.message.clone()];
-    lines.extend(done.notes.iter().map(|note| format!("note: {note}")));
+    // A pattern can have thousands of files skipped; what else there is to say comes last.
+    let (skipped, others): (Vec<_>, _) =
+        done.notes.iter().partition(|it| it.starts_with("skipped "));
+    lines.extend(skipped.iter().take(MOST_SKIPPED).map(|note| format!("note: {note}")));
+    if skipped.len() > MOST_SKIPPED {
+        lines.push(format!("note: skipped {} more; see --json", skipped.len() - MOST_SKIPPED));
+    }
+    lines.extend(others.iter().map(|note| format!("note: {note}")));
     lines.extend(wording::pending_restart(&done.pending_restart));
     lines.iter().map(|line| printable(line) + "\n").collect()
 }

@@ -1,7 +1,7 @@
 //! An imaginary host for the tests of what is shown.
 
 use numasteer_model::protocol::Status;
-use numasteer_model::status::{Access, NodeStatus, PoolStatus, RelationStatus};
+use numasteer_model::status::{Access, NodeStatus, PoolStatus, PoolerStatus, RelationStatus};
 use numasteer_model::{Bytes, CpuId, CpuSet, NodeId, Pid};
 
 pub fn status(nodes: u32) -> Status {
@@ -34,4 +34,9 @@ pub fn status(nodes: u32) -> Status {
         node: Some(NodeId(0)),
     });
     status
+}
+
+pub fn closed_pooler() -> PoolerStatus {
+    let (pid, reason) = (Some(Pid(7)), Some("stale rules".into()));
+    PoolerStatus { node: NodeId(0), port: 6432, pid, reason, restarts: 0 }
 }

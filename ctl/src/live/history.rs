@@ -2,8 +2,8 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use numasteer_model::protocol::{History, Request};
-use numasteer_model::status::{Decision, Measures};
+use numasteer_model::analysis::effect::{Change, Effects};
+use numasteer_model::protocol::{JudgedDecision, JudgedHistory, Request};
 use numasteer_model::text::printable;
 
 use super::client;
@@ -18,60 +18,78 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, options: &Options) -> anyhow::Result<()> {
-    let mut history: History = client::call(&options.socket, &Request::History)?;
+    let mut history: JudgedHistory = client::call(&options.socket, &Request::History)?;
     let older = args.last.map_or(0, |last| history.decisions.len().saturating_sub(last));
     history.decisions.drain(..older);
     Ok(output::show(options, &history, render)?)
 }
 
-fn render(history: &History) -> String {
+fn render(history: &JudgedHistory) -> String {
     if history.decisions.is_empty() {
         return "no decisions yet".into();
     }
     history.decisions.iter().map(entry).collect::<Vec<_>>().join("\n")
 }
 
-fn entry(decision: &Decision) -> String {
+fn entry(JudgedDecision { decision, effects }: &JudgedDecision) -> String {
     let time = UNIX_EPOCH + Duration::from_secs(decision.unix_time);
     let undone = if decision.undone { " (undone)" } else { "" };
     let action = printable(&decision.action);
     format!("{}  {action}{undone}\n", humantime::format_rfc3339_seconds(time))
         + &labelled("  because", &decision.reason)
-        + &labelled("  effect", &effect(decision.before, decision.after))
+        + &labelled("  effect", &effects.as_ref().map_or("not measured".into(), effect))
 }
 
-fn effect(before: Measures, after: Option<Measures>) -> String {
-    let Some(after) = after else { return "not measured".into() };
-    let change = |name: &str, before: Option<f64>, after: Option<f64>, show: fn(f64) -> String| {
-        before.or(after).map(|_| format!("{name} {} → {}", known(before, show), known(after, show)))
-    };
-    let changes = [
-        change("remote", before.remote_share, after.remote_share, percent),
-        change("tps", before.tps, after.tps, |tps| format!("{tps:.0}")),
-        change("CPUs waiting", before.cpu_wait, after.cpu_wait, cpus),
+/// Figures are given only where they stand out from the noise.
+fn effect(effects: &Effects) -> String {
+    let figures = [
+        ("remote", effects.remote_share, percent as fn(f64) -> String),
+        ("tps", effects.tps, |tps| format!("{tps:.0}")),
+        ("CPUs waiting", effects.cpu_wait, cpus),
     ];
-    let changes: Vec<String> = changes.into_iter().flatten().collect();
-    if changes.is_empty() { "unavailable".into() } else { changes.join(", ") }
+    let part = |(verdict, lead): (Change, &str)| {
+        let named = figures.iter().filter_map(|&(name, effect, show)| {
+            let effect = effect.filter(|effect| effect.verdict == verdict)?;
+            let (before, after) = (known(effect.before, show), known(effect.after, show));
+            Some(match verdict {
+                Change::Changed => format!("{name} {before} → {after}"),
+                _ => name.into(),
+            })
+        });
+        let named: Vec<String> = named.collect();
+        (!named.is_empty()).then(|| format!("{lead}{}", named.join(", ")))
+    };
+    let leads = [
+        (Change::Changed, ""),
+        (Change::WithinNoise, "within noise: "),
+        (Change::TooFewReadings, "too few readings: "),
+    ];
+    let parts: Vec<String> = leads.into_iter().filter_map(part).collect();
+    if parts.is_empty() { "unavailable".into() } else { parts.join("; ") }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
-    fn an_entry_gives_the_reason_and_only_what_was_measured() {
-        let measures = |share| Measures { remote_share: Some(share), ..Measures::default() };
-        let decision = Decision {
-            unix_time: 86_400,
-            action: "partition".into(),
-            reason: "two tenants".into(),
-            before: measures(0.5),
-            after: Some(measures(0.03)),
-            undone: false,
+    fn an_entry_gives_the_reason_and_only_what_stands_out_from_noise() {
+        let mut decision = json!({
+            "unix_time": 86_400, "action": "partition", "reason": "two tenants", "undone": false,
+            "before": {"remote_share": 0.5, "tps": 599.0},
+            "after": {"remote_share": 0.1, "tps": 533.0},
+        });
+        let shown = |decision: &serde_json::Value| {
+            entry(&serde::Deserialize::deserialize(decision).unwrap())
         };
-        assert_eq!(
-            entry(&decision),
-            "1970-01-02T00:00:00Z  partition\n  because  two tenants\n  effect   remote 50% → 3%\n"
-        );
+        let head = "1970-01-02T00:00:00Z  partition\n  because  two tenants\n  effect   ";
+        assert_eq!(shown(&decision), format!("{head}not measured\n"));
+        decision["effects"] = json!({
+            "remote_share": {"verdict": "changed", "before": 0.5, "after": 0.03},
+            "tps": {"verdict": "within_noise", "before": 599.0, "after": 533.0},
+        });
+        assert_eq!(shown(&decision), format!("{head}remote 50% → 3%; within noise: tps\n"));
     }
 }

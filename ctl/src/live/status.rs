@@ -40,6 +40,7 @@ fn summary(status: &Status) -> String {
     text += &labelled("Policy", &status.policy_source);
     text += &labelled("Host", &host(&status.host));
     text += &labelled("Placement", &wording::placement(status));
+    text.extend(wording::backends(report).map(|backends| labelled("Backends", backends)));
     if let Some(segment) = &report.segment {
         let kind = if segment.huge_pages { "huge pages" } else { "pages" };
         let (size, page) = (segment.size_bytes.human(), segment.page_size_bytes);
@@ -95,11 +96,13 @@ fn locality(report: &Report) -> String {
 }
 
 fn floor(report: &Report) -> String {
-    match (report.remote_share_floor, report.remote_share_floor_reason.as_deref()) {
-        (Some(floor), Some(why)) => format!("{} is reachable: {why}", percent(floor)),
-        (Some(floor), None) => format!("{} is reachable", percent(floor)),
-        (None, why) => unavailable(why),
-    }
+    let why = report.remote_share_floor_reason.as_deref();
+    let floor = match (report.remote_share_floor, wording::floor_below_share(report)) {
+        (None, _) => return unavailable(why),
+        (Some(_), Some(floor)) => format!("{} is reachable", percent(floor)),
+        (Some(_), None) => "reached".into(),
+    };
+    why.map_or(floor.clone(), |why| format!("{floor}: {why}"))
 }
 
 fn table<const N: usize>(
@@ -124,7 +127,7 @@ fn nodes(report: &Report) -> Option<String> {
             known(node.free_bytes, Bytes::human),
             known(node.segment_bytes, Bytes::human),
             known(pool, |pool| pool.cpus.to_string()),
-            known(pool, |pool| pool.pids.len().to_string()),
+            wording::backends_in(pool),
             known(pool.and_then(|pool| pool.running), cpus),
             known(pool.and_then(|pool| pool.waiting), cpus),
         ]
@@ -161,7 +164,10 @@ fn tenants(report: &Report) -> Option<String> {
 fn poolers(report: &Report) -> Option<String> {
     let rows = report.poolers.iter().map(|pooler| {
         let state = match (pooler.pid, &pooler.reason) {
-            (Some(pid), _) => format!("running, pid {pid}"),
+            (Some(pid), None) => format!("running, pid {pid}"),
+            (Some(pid), Some(reason)) => {
+                format!("running, pid {pid}, but lets no new client in: {reason}")
+            }
             (None, Some(reason)) => format!("down: {reason}"),
             (None, None) => "down".into(),
         };
@@ -237,6 +243,34 @@ mod tests {
         let text = render(&status);
         assert!(text.contains("unavailable: perf events are not allowed"), "{text}");
         assert!(!text.contains('%'), "{text}");
+    }
+
+    #[test]
+    fn a_share_at_or_under_its_floor_has_reached_it() {
+        let mut status = example::status(2);
+        for (floor, line) in [(0.01, "1% is reachable"), (0.039, "reached"), (0.2, "reached")] {
+            status.report.remote_share_floor = Some(floor);
+            let text = render(&status);
+            assert!(text.contains(&labelled("Floor", line)), "{text}");
+        }
+    }
+
+    #[test]
+    fn backends_that_are_only_watched_are_not_said_to_be_held() {
+        let mut status = example::status(2);
+        assert!(render(&status).contains("not pinned; each counts on the node where it last ran"));
+        status.report.placement.pinning = numasteer_model::status::Pinning::Affinity;
+        assert!(!render(&status).contains("not pinned"));
+        status.report.pools[0].running = None;
+        assert_eq!(wording::backends_in(status.report.pools.first()), UNKNOWN);
+    }
+
+    #[test]
+    fn a_running_pooler_says_why_it_lets_nobody_in() {
+        let mut status = example::status(1);
+        status.report.poolers.push(example::closed_pooler());
+        let text = render(&status);
+        assert!(text.contains("pid 7, but lets no new client in: stale rules"), "{text}");
     }
 
     #[test]

@@ -2,7 +2,9 @@
 
 use numasteer_model::policy::EngineMode;
 use numasteer_model::protocol::Status;
-use numasteer_model::status::{EngineState, EngineStatus, RelationStatus, Report, Shape};
+use numasteer_model::status::{
+    EngineState, EngineStatus, Pinning, PoolStatus, PoolerStatus, RelationStatus, Report, Shape,
+};
 use numasteer_model::{NodeId, NodeSet};
 use unicode_width::UnicodeWidthStr;
 
@@ -60,12 +62,46 @@ pub fn placement(status: &Status) -> String {
     let nodes = nodes(&placement.nodes);
     let progress = if placement.settled { "settled" } else { "settling" };
     let shape = match placement.shape {
-        Shape::Unmanaged => "left to the kernel".into(),
+        Shape::Unmanaged => "pages stay where they are".into(),
         Shape::Interleaved => format!("interleaved over {nodes}, {progress}"),
         Shape::Confined => format!("confined to {nodes}, {progress}"),
         Shape::Partitioned => format!("partitioned over {nodes}, {progress}"),
     };
     if placement.reason.is_empty() { shape } else { format!("{shape}: {}", placement.reason) }
+}
+
+/// What the backends that are counted under each node are; nothing while none is observed.
+pub fn backends(report: &Report) -> Option<&'static str> {
+    let is_counted = report.pools.iter().any(|pool| !pool.pids.is_empty());
+    match report.placement.pinning {
+        Pinning::None if is_counted => {
+            Some("not pinned; each counts on the node where it last ran")
+        }
+        Pinning::None => report.pools.iter().any(|it| it.running.is_some()).then_some("not pinned"),
+        Pinning::Cpuset | Pinning::Affinity => Some("only those held on a node are counted"),
+    }
+}
+
+/// Unknown, not 0, while the backends are not observed.
+pub fn backends_in(pool: Option<&PoolStatus>) -> String {
+    known(pool.filter(|pool| pool.running.is_some()), |pool| pool.pids.len().to_string())
+}
+
+/// The floor, unless the share is down to it. The two are estimated apart, and may cross.
+pub fn floor_below_share(report: &Report) -> Option<f64> {
+    let (floor, share) = report.remote_share_floor.zip(report.remote_share)?;
+    (floor < share && percent(floor) != percent(share)).then_some(floor)
+}
+
+/// What keeps clients from a pooler, which may well be running.
+pub fn pooler_trouble(pooler: &PoolerStatus) -> Option<String> {
+    let state = match (pooler.pid, &pooler.reason) {
+        (Some(_), None) => return None,
+        (Some(_), Some(why)) => format!("lets no new client in: {why}"),
+        (None, Some(why)) => format!("is down: {why}"),
+        (None, None) => "is down".into(),
+    };
+    Some(format!("the pooler of node {} {state}", pooler.node))
 }
 
 fn nodes(set: &NodeSet) -> String {

@@ -1,6 +1,8 @@
 //! The control socket. Each connection has a thread of its own, from a bounded crew.
 
 mod access;
+mod audit;
+pub mod known_names;
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind};
@@ -12,7 +14,7 @@ use std::thread;
 
 use anyhow::{Context, bail};
 use nix::unistd::Gid;
-use numasteer_model::protocol::{self, Backends, MAX_REQUEST_BYTES, Refusal, RefusalKind, Request};
+use numasteer_model::protocol::{self, MAX_REQUEST_BYTES, Refusal, RefusalKind};
 use serde_json::Value;
 
 use self::access::{Access, Peer, READERS};
@@ -107,8 +109,8 @@ fn answer(stream: &UnixStream, peer: Peer, daemon: &Daemon) -> Result<Value, Ref
         let why = "permission denied; only root and the daemon's own user may change things";
         return Err(RefusalKind::Denied.because(why));
     }
-    let (uid, command) = (peer.uid.as_raw(), describe(&request));
-    let outcome = daemon.answer(request);
+    let outcome = daemon.answer(request.clone());
+    let (uid, command) = (peer.uid.as_raw(), audit::describe(&request, outcome.is_ok()));
     match &outcome {
         Ok(_) => log::info!(event = "request", peer_uid = uid; "user {uid} asked: {command}"),
         Err(why) => {
@@ -116,21 +118,6 @@ fn answer(stream: &UnixStream, peer: Peer, daemon: &Daemon) -> Result<Value, Ref
         }
     }
     outcome
-}
-
-/// Values stay out of the log: a server setting may hold a password.
-fn describe(request: &Request) -> String {
-    match request {
-        Request::Set { key, .. } => format!("set {key}"),
-        Request::Reset { key: Some(key) } => format!("reset {key}"),
-        Request::Reset { key: None } => "reset".into(),
-        Request::Pin { rule } => format!("pin {} to node {}", Backends::from(rule), rule.node),
-        Request::Unpin { backends: Some(backends) } => format!("unpin {backends}"),
-        Request::Unpin { backends: None } => "unpin all".into(),
-        Request::Engine { action } => format!("engine {action:?}").to_lowercase(),
-        Request::Apply { source } => format!("apply {source}"),
-        bare => format!("{bare:?}").to_lowercase(),
-    }
 }
 
 fn reply(stream: &UnixStream, outcome: Result<Value, Refusal>) {

@@ -7,10 +7,12 @@ use std::time::Instant;
 
 use numasteer_linux::steering::process::Process;
 use numasteer_model::policy::{EngineMode, Policy};
-use numasteer_model::status::{EngineState, EngineStatus, Report};
+use numasteer_model::protocol::JudgedDecision;
+use numasteer_model::status::{Decision, EngineState, EngineStatus, PlacementStatus, Report};
 use numasteer_model::{NodeId, Pid};
 use numasteer_postgres::discover::Postmaster;
 
+use super::Steward;
 use super::history::History;
 
 #[derive(Default)]
@@ -61,8 +63,16 @@ impl Board {
         if policy.engine.mode != EngineMode::None {
             engine.status.state = EngineState::Starting;
         }
+        let why = || "the daemon has only just started".to_owned();
         let report = Report {
-            remote_share_reason: Some("the daemon has only just started".into()),
+            placement: PlacementStatus {
+                strategy: policy.placement.strategy,
+                reason: why(),
+                ..PlacementStatus::default()
+            },
+            remote_share_reason: Some(why()),
+            remote_share_floor_reason: Some(why()),
+            private_local_share_reason: Some(why()),
             ..Report::default()
         };
         Self {
@@ -82,9 +92,41 @@ impl Board {
         report.engine = engine.status;
         report.limitations.extend(engine.limitations);
         for tenant in &mut report.tenants {
-            let beside = report.poolers.iter().find(|pooler| tenant.nodes.contains(pooler.node));
+            let mut open =
+                report.poolers.iter().filter(|it| it.pid.is_some() && it.reason.is_none());
+            let beside = open.find(|pooler| tenant.nodes.contains(pooler.node));
             tenant.best_port = beside.map(|pooler| pooler.port);
         }
         report
+    }
+}
+
+impl Steward {
+    /// The engine, while it takes connections.
+    pub fn server(&self) -> Option<Postmaster> {
+        self.board.engine.get().server
+    }
+
+    pub fn with_effects(&self, decision: Decision) -> JudgedDecision {
+        let effects = self.board.history.with(|history| history.effects_of(&decision));
+        JudgedDecision { decision, effects }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use numasteer_model::policy::Strategy;
+
+    use super::*;
+
+    #[test]
+    fn the_first_report_has_the_policys_strategy_and_a_reason_for_each_unknown() {
+        let mut policy = Policy::default();
+        (policy.engine.mode, policy.placement.strategy) = (EngineMode::Attach, Strategy::Off);
+        let report = Board::new(PathBuf::new(), policy).report();
+        assert_eq!(report.placement.strategy, Strategy::Off);
+        let why = Some(report.placement.reason);
+        assert_eq!([&report.remote_share_reason, &report.remote_share_floor_reason], [&why; 2]);
+        assert_eq!(report.private_local_share_reason, why);
     }
 }

@@ -118,3 +118,39 @@ fn an_applied_policy_survives_a_crash_but_not_a_stop() {
     site.start();
     assert!(site.status()["policy_source"].as_str().unwrap().ends_with("/policy.yaml"));
 }
+
+#[test]
+fn a_newly_extended_file_is_followed_while_it_is_broken_or_missing() {
+    let site = Site::running(PLAIN);
+    let refused = |words: &'static str| {
+        site.wait_for(words, |status| {
+            status["last_reload_error"].as_str().is_some_and(|why| why.contains(words))
+        })
+    };
+    fs::create_dir(site.path("fleet")).unwrap();
+    site.write("fleet/base.yaml", &with_strategy("fastest"));
+    site.write("policy.yaml", "version: 1\nextends: fleet/base.yaml\n");
+    refused("fastest");
+    site.write("fleet/base.yaml", &with_strategy("confine"));
+    assert!(site.wait_for_strategy("confine")["last_reload_error"].is_null());
+
+    site.write("fleet/base.yaml", "extends: later.yaml\n");
+    refused("later.yaml: no such file");
+    site.write("fleet/later.yaml", &with_strategy("interleave"));
+    site.wait_for_strategy("interleave");
+}
+
+#[test]
+fn the_log_has_the_value_that_was_set_unless_it_may_be_a_secret() {
+    let site = Site::running(PLAIN);
+    site.ctl(&["set", "placement.strategy", "off"]);
+    site.ctl(&["set", "engine.settings.work_mem", "64MB"]);
+    site.ctl(&["set", "engine.settings.primary_conninfo", "password=hunter2"]);
+    site.ctl(&["set", "engine.settings", "{archive_command: hunter2}"]);
+    assert_fails(&site.try_ctl(&["set", "engine.setings.primary_conninfo", "hunter2"]), 2, "mean");
+    let log = site.log();
+    for line in ["set placement.strategy = off", "work_mem = 64MB", "conninfo (value withheld)"] {
+        assert!(log.contains(line), "no {line:?} in\n{log}");
+    }
+    assert!(!log.contains("hunter2"), "{log}");
+}

@@ -2,7 +2,7 @@
 
 use numasteer_model::Bytes;
 use numasteer_model::protocol::Status;
-use numasteer_model::status::Report;
+use numasteer_model::status::{Pinning, Report};
 use numasteer_model::text::printable;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
@@ -79,6 +79,7 @@ fn warning(status: &Status) -> Option<String> {
     let engine = &status.report.engine;
     let see_status = |what: &str| format!("{what}; see `numasteerctl status`");
     (engine.detail.clone().filter(|_| engine.pid.is_none()))
+        .or_else(|| status.report.poolers.iter().find_map(wording::pooler_trouble))
         .or_else(|| {
             status.last_reload_error.as_ref().map(|_| see_status("the policy files are bad"))
         })
@@ -101,8 +102,11 @@ fn draw_trend(frame: &mut Frame, area: Rect, screen: &Screen) {
         let text = Paragraph::new(why).wrap(Wrap { trim: true });
         return frame.render_widget(text.block(section("Remote share")), area);
     };
-    let floor = report.remote_share_floor.map(percent);
-    let floor = floor.map_or_else(String::new, |floor| format!(", floor {floor}"));
+    let floor = match (report.remote_share_floor, wording::floor_below_share(report)) {
+        (None, _) => String::new(),
+        (Some(_), Some(floor)) => format!(", floor {}", percent(floor)),
+        (Some(_), None) => ", at its floor".into(),
+    };
     let block = section(&format!("Remote share {}{floor}", percent(share)));
     let [axis, plot] = Layout::horizontal([Length(5), Fill(1)]).areas(block.inner(area));
     let [plot, scale] = Layout::vertical([Fill(1), Length(1)]).areas(plot);
@@ -172,12 +176,15 @@ fn node_table(report: &Report) -> Table<'static> {
             known(node.busy, gauge),
             known(node.segment_bytes, Bytes::human),
             known(pool, |pool| pool.cpus.to_string()),
-            known(pool, |pool| pool.pids.len().to_string()),
+            wording::backends_in(pool),
             known(pool.and_then(|pool| pool.running), cpus),
             known(pool.and_then(|pool| pool.waiting), cpus),
         ]
     });
-    table("Nodes and pools", columns, rows)
+    match wording::backends(report).filter(|_| report.placement.pinning == Pinning::None) {
+        Some(backends) => table(&format!("Nodes (backends are {backends})"), columns, rows),
+        None => table("Nodes and pools", columns, rows),
+    }
 }
 
 fn relation_table(report: &Report) -> Table<'static> {
@@ -238,6 +245,19 @@ mod tests {
         {
             let backend = drawn(&screen(nodes), width, height);
             assert!(backend.buffer().content.iter().all(|cell| cell.fg == Color::Reset));
+        }
+    }
+
+    #[test]
+    fn a_closed_pooler_free_backends_and_a_share_under_its_floor_read_true() {
+        let mut screen = screen(2);
+        screen.status.report.poolers.push(example::closed_pooler());
+        screen.status.report.remote_share_floor = Some(0.2);
+        let text = drawn(&screen, 80, 24).to_string();
+        for wanted in
+            ["lets no new client in: stale rules", "where it last ran", "4%, at its floor"]
+        {
+            assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
         }
     }
 

@@ -1,0 +1,32 @@
+//! How the log words a request that changes something.
+
+use numasteer_model::protocol::{Backends, Request};
+
+/// In the names of the server's settings that can hold a password, or a command with one. The dot
+/// is in those of extensions, whose meaning we do not know.
+const SECRET_MARKS: [&str; 6] = ["conninfo", "command", "pass", "key", "secret", "."];
+
+/// A value that was refused is left out: under a misspelt key it may be a secret too.
+pub fn describe(request: &Request, was_done: bool) -> String {
+    match request {
+        Request::Set { key, .. } if !was_done => format!("set {key}"),
+        Request::Set { key, .. } if may_hold_a_secret(key) => format!("set {key} (value withheld)"),
+        Request::Set { key, value } => format!("set {key} = {value}"),
+        Request::Reset { key: Some(key) } => format!("reset {key}"),
+        Request::Reset { key: None } => "reset".into(),
+        Request::Pin { rule } => format!("pin {} to node {}", Backends::from(rule), rule.node),
+        Request::Unpin { backends: Some(backends) } => format!("unpin {backends}"),
+        Request::Unpin { backends: None } => "unpin all".into(),
+        Request::Engine { action } => format!("engine {action:?}").to_lowercase(),
+        Request::Apply { source } => format!("apply {source}"),
+        bare => format!("{bare:?}").to_lowercase(),
+    }
+}
+
+fn may_hold_a_secret(key: &str) -> bool {
+    let key = key.to_lowercase();
+    match key.strip_prefix("engine.settings.") {
+        Some(name) => SECRET_MARKS.iter().any(|mark| name.contains(mark)),
+        None => matches!(&*key, "engine" | "engine.settings"),
+    }
+}
