@@ -26,7 +26,7 @@ groups:
         annotations:
           summary: The remote share on {{ $labels.instance }} stays well above what is reachable.
       - alert: NumasteerPoolStarved
-        expr: numasteer_pool_waiting_cpus > numasteer_pool_cpus / 2 and ignoring (node) min without (node) (numasteer_node_busy_ratio) < 0.5
+        expr: numasteer_pool_waiting_cpus > numasteer_pool_cpus / 2 and ignoring (node) min without (node) (numasteer_node_busy_ratio) < 0.5 and ignoring (node) numasteer_placement_pinning == 1
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -49,3 +49,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The pooler of node {{ $labels.node }} on {{ $labels.instance }} is down.
+      - alert: NumasteerPoolerClosed
+        expr: numasteer_pooler_accepting == 0 and numasteer_pooler_up == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The pooler of node {{ $labels.node }} on {{ $labels.instance }} lets no new client in; numasteerctl status says why.

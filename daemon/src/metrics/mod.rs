@@ -11,11 +11,11 @@ use std::thread::{self, JoinHandle};
 use nix::sys::socket::{Shutdown, shutdown};
 use numasteer_model::protocol::Status;
 
+use self::series::Format;
 use crate::bounds::{self, ACCEPT_RETRY, Crew};
 
 const MOST_SCRAPERS: usize = 16;
 const MOST_REQUEST_BYTES: usize = 8 * 1024;
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Gives `None` while the daemon starts or stops.
 pub type Source = Arc<dyn Fn() -> Option<Status> + Send + Sync>;
@@ -100,12 +100,15 @@ fn answer(stream: &TcpStream, source: &Source) -> io::Result<()> {
     let head = String::from_utf8_lossy(&head);
     let mut words = head.split([' ', '?']);
     let (method, path) = (words.next(), words.next());
+    let format = format_asked_for(&head);
     let plain = |status, text: &str| (status, "text/plain", format!("{text}\n"));
     let (status, content_type, body) = match (method, path) {
-        (Some("GET" | "HEAD"), Some("/metrics")) => match source().map(series::render) {
-            Some(Ok(body)) => ("200 OK", OPEN_METRICS, body),
-            _ => plain("503 Service Unavailable", "try again"),
-        },
+        (Some("GET" | "HEAD"), Some("/metrics")) => {
+            match source().map(|it| series::render(it, format)) {
+                Some(Ok(body)) => ("200 OK", format.content_type(), body),
+                _ => plain("503 Service Unavailable", "try again"),
+            }
+        }
         (Some("GET" | "HEAD"), _) => plain("404 Not Found", "see /metrics"),
         _ => plain("405 Method Not Allowed", "use GET"),
     };
@@ -116,4 +119,14 @@ fn answer(stream: &TcpStream, source: &Source) -> io::Result<()> {
         if method == Some("HEAD") { "" } else { &body }
     );
     bounds::write_message(stream, response.as_bytes())
+}
+
+/// Prometheus asks for OpenMetrics. What does not ask, such as curl into promtool, may not read it.
+fn format_asked_for(head: &str) -> Format {
+    let head = head.to_ascii_lowercase();
+    let mut accepted = head.lines().filter_map(|line| line.strip_prefix("accept:"));
+    match accepted.any(|types| types.contains("application/openmetrics-text")) {
+        true => Format::OpenMetrics,
+        false => Format::Text,
+    }
 }

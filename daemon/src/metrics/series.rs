@@ -4,7 +4,7 @@
 use std::fmt;
 
 use numasteer_model::protocol::{HostState, Status};
-use numasteer_model::status::{EngineState, Report, Shape};
+use numasteer_model::status::{EngineState, Pinning, Report, Shape};
 use numasteer_model::{Bytes, NodeId};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, text};
@@ -16,6 +16,25 @@ use serde::Serialize;
 
 type Labels = Vec<(&'static str, String)>;
 
+/// They differ in a counter's `HELP` and `TYPE`, where only `Text` has the `_total`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    OpenMetrics,
+    Text,
+}
+
+impl Format {
+    pub fn content_type(self) -> &'static str {
+        match self {
+            Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            Self::Text => "text/plain; version=0.0.4; charset=utf-8",
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Encoded(Metric, Format);
+
 #[derive(Debug)]
 struct Metric {
     name: &'static str,
@@ -24,10 +43,10 @@ struct Metric {
     samples: Vec<(Labels, f64)>,
 }
 
-pub fn render(status: Status) -> Result<String, fmt::Error> {
+pub fn render(status: Status, format: Format) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("numasteer");
     for metric in all(&status).filter(|metric| !metric.samples.is_empty()) {
-        registry.register_collector(Box::new(metric));
+        registry.register_collector(Box::new(Encoded(metric, format)));
     }
     let mut body = String::new();
     text::encode(&mut body, &registry)?;
@@ -89,6 +108,11 @@ fn engine(report: &Report) -> Vec<Metric> {
             .value(segment.map(|segment| bytes(segment.page_size_bytes))),
         gauge("pooler_up", "Whether the node's pooler runs.")
             .by_node(poolers().map(|pooler| (pooler.node, Some(f64::from(pooler.pid.is_some()))))),
+        gauge("pooler_accepting", "Whether the node's pooler runs and lets new clients in.")
+            .by_node(
+                poolers()
+                    .map(|it| (it.node, Some(f64::from(it.pid.is_some() && it.reason.is_none())))),
+            ),
         counter("pooler_restarts", "Restarts of the node's pooler.")
             .by_node(poolers().map(|pooler| (pooler.node, Some(f64::from(pooler.restarts))))),
     ]
@@ -104,7 +128,7 @@ fn locality(report: &Report) -> Vec<Metric> {
     vec![
         gauge("remote_ratio", "Sampled time on buffer pages of another node; not DRAM traffic.")
             .value(report.remote_share),
-        gauge("remote_segment_ratio", "The same for the whole segment.")
+        gauge("remote_segment_ratio", "Sampled time on another node's part of the whole segment.")
             .value(report.remote_share_all),
         gauge("remote_floor_ratio", "The lowest remote ratio that moving pages can reach.")
             .value(report.remote_share_floor),
@@ -117,6 +141,8 @@ fn locality(report: &Report) -> Vec<Metric> {
             placement.shape,
         ),
         gauge("placement_settled", "Whether nothing is left to move.").flag(placement.settled),
+        gauge("placement_pinning", "Whether backends are held in their pools.")
+            .flag(placement.pinning != Pinning::None),
         counter("moved_bytes", "Memory that the kernel confirmed moving.")
             .value(bytes(report.moved_bytes)),
         counter("move_failed_pages", "Pages that the kernel refused to move.")
@@ -135,11 +161,11 @@ fn nodes(report: &Report) -> Vec<Metric> {
             .by_node(nodes().map(|node| (node.id, node.segment_bytes.map(bytes)))),
         gauge("pool_cpus", "CPUs in the node's pool.")
             .by_node(pools().map(|pool| (pool.node, Some(pool.cpus.len() as f64)))),
-        gauge("pool_backends", "Backends held in the pool.")
-            .by_node(pools().map(|pool| (pool.node, Some(pool.pids.len() as f64)))),
+        gauge("pool_backends", "Backends held in the pool or, without pinning, last run there.")
+            .by_node(pools().map(|pool| (pool.node, pool.running.map(|_| pool.pids.len() as f64)))),
         gauge("pool_running_cpus", "CPUs' worth of time that the pool's backends ran.")
             .by_node(pools().map(|pool| (pool.node, pool.running))),
-        gauge("pool_waiting_cpus", "CPUs' worth of time that they waited to run.")
+        gauge("pool_waiting_cpus", "CPUs' worth of time that the pool's backends waited to run.")
             .by_node(pools().map(|pool| (pool.node, pool.waiting))),
     ]
 }
@@ -193,15 +219,19 @@ impl Metric {
     }
 }
 
-impl Collector for Metric {
+impl Collector for Encoded {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let kind = if self.is_counter { MetricType::Counter } else { MetricType::Gauge };
-        let mut family = encoder.encode_descriptor(self.name, self.help, None, kind)?;
-        let sample = |value: f64, encoder: MetricEncoder| match self.is_counter {
+        let Self(metric, format) = self;
+        let kind = if metric.is_counter { MetricType::Counter } else { MetricType::Gauge };
+        let named_total = metric.is_counter && *format == Format::Text;
+        let name = format!("{}{}", metric.name, if named_total { "_total" } else { "" });
+        let mut family = encoder.encode_descriptor(&name, metric.help, None, kind)?;
+        // A counter's sample adds the `_total` itself.
+        let sample = |value: f64, encoder: MetricEncoder| match metric.is_counter && !named_total {
             true => ConstCounter::new(value).encode(encoder),
             false => ConstGauge::new(value).encode(encoder),
         };
-        match &self.samples[..] {
+        match &metric.samples[..] {
             [(labels, value)] if labels.is_empty() => sample(*value, family),
             samples => (samples.iter())
                 .try_for_each(|(labels, value)| sample(*value, family.encode_family(labels)?)),
@@ -211,6 +241,8 @@ impl Collector for Metric {
 
 #[cfg(test)]
 mod tests {
+    use numasteer_model::status::PoolerStatus;
+
     use super::*;
 
     fn names() -> Vec<String> {
@@ -223,9 +255,13 @@ mod tests {
     #[test]
     fn an_unknown_share_is_absent_and_a_known_one_is_given() {
         let mut status = Status::default();
-        assert!(!render(status.clone()).unwrap().contains("numasteer_remote_ratio"));
+        assert!(
+            !render(status.clone(), Format::OpenMetrics)
+                .unwrap()
+                .contains("numasteer_remote_ratio")
+        );
         status.report.remote_share = Some(0.25);
-        let body = render(status).unwrap();
+        let body = render(status, Format::OpenMetrics).unwrap();
         for line in [
             "numasteer_remote_ratio 0.25",
             "numasteer_engine_state{state=\"none\"} 1.0",
@@ -234,6 +270,18 @@ mod tests {
             assert!(body.lines().any(|sample| sample == line), "no {line} in\n{body}");
         }
         assert!(body.ends_with("# EOF\n"));
+    }
+
+    #[test]
+    fn a_running_pooler_that_lets_nobody_in_is_up_but_not_accepting() {
+        let mut status = Status::default();
+        let (pid, reason) = (Some(numasteer_model::Pid(7)), Some("its rules are stale".into()));
+        status.report.poolers =
+            vec![PoolerStatus { node: NodeId(0), port: 1, pid, reason, restarts: 0 }];
+        let body = render(status, Format::Text).unwrap();
+        for sample in ["pooler_up{node=\"0\"} 1.0", "pooler_accepting{node=\"0\"} 0.0"] {
+            assert!(body.contains(sample), "no {sample} in\n{body}");
+        }
     }
 
     #[test]

@@ -1,5 +1,4 @@
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
@@ -58,33 +57,4 @@ fn a_closed_pipe_is_no_failure() {
             command.args(arguments).stdout(writer).stderr(Stdio::piped()).output().unwrap();
         assert!(output.status.success() && output.stderr.is_empty(), "{}", complaint(&output));
     }
-}
-
-fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
-    let mut stream = TcpStream::connect(address)?;
-    write!(stream, "GET {path} HTTP/1.1\r\nHost: test\r\n\r\n")?;
-    let mut response = String::new();
-    stream.read_to_string(&mut response).map(|_| response)
-}
-
-#[test]
-fn metrics_are_served_only_while_the_policy_asks() {
-    let site = Site::running(PLAIN);
-    let squatter = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = squatter.local_addr().unwrap();
-    let reply = site.ctl(&["set", "metrics.listen", &address.to_string()]);
-    assert!(reply.contains("no metrics at"), "{reply}");
-    drop(squatter);
-    site.wait_for("the port is ours", |status| !status.to_string().contains("no metrics at"));
-
-    let _stuck = TcpStream::connect(address).unwrap();
-    site.ctl(&["pause"]);
-    let response = get(address, "/metrics").unwrap();
-    assert!(response.starts_with("HTTP/1.1 200") && response.ends_with("# EOF\n"), "{response}");
-    assert!(response.contains("\nnumasteer_paused 1.0\n"), "{response}");
-    assert!(!response.contains("numasteer_remote_ratio"), "{response}");
-    assert!(get(address, "/").unwrap().starts_with("HTTP/1.1 404"));
-
-    site.ctl(&["reset"]);
-    assert!(TcpListener::bind(address).is_ok(), "the daemon still listens");
 }

@@ -4,4 +4,6 @@ mod adjusting;
 mod control;
 mod engine;
 mod harness;
+mod metrics;
 mod starting;
+mod warnings;
