@@ -39,6 +39,25 @@ fn a_cliff_is_reported_with_what_it_is_made_of() {
 }
 
 #[test]
+fn a_fall_that_noise_could_explain_is_not_called_no_collapse() {
+    let runs: Value =
+        [40.0, 46.0, 430.0].iter().map(|tps| json!({"tps": tps, "failed": 0})).collect();
+    let site = site_with(|sweep| sweep["points"][2]["runs"] = runs);
+    let (report, _) = site.expect(0, "bench report after.json");
+    assert_says(&report, "Inconclusive on a collapse: 10% of the peak at 32");
+}
+
+#[test]
+fn client_counts_that_only_one_sweep_has_are_named() {
+    let site = site_with(|sweep| {
+        sweep["points"][2]["clients"] = 64.into();
+        each_run(sweep, |_, tps| tps * 3.0);
+    });
+    let (report, _) = site.expect(0, "bench compare before.json after.json");
+    assert_says(&report, "Not compared, since only one side has them: 32 direct, 64 direct.");
+}
+
+#[test]
 fn runs_in_two_modes_are_pointed_out() {
     let runs = [158_905.0, 157_192.0, 370_757.0, 162_594.0, 372_170.0];
     let site = site_with(|sweep| each_run(sweep, |index, _| runs[index]));

@@ -25,7 +25,16 @@ pub fn text(found: &Conclusions) -> String {
         ]);
     }
     let verdict = word(found.overall.verdict);
-    format!("{table}\n{}\nVerdict: {verdict}.{}", differences(comparison), caveat(found))
+    let (left_out, differences) = (left_out(found), differences(comparison));
+    format!("{table}{left_out}\n{differences}\nVerdict: {verdict}.{}", caveat(found))
+}
+
+fn left_out(found: &Conclusions) -> String {
+    let points = found.left_out.iter().map(|(route, clients)| format!("{clients} {route}"));
+    match points.collect::<Vec<_>>().join(", ") {
+        points if points.is_empty() => points,
+        points => format!("Not compared, since only one side has them: {points}.\n"),
+    }
 }
 
 fn caveat(found: &Conclusions) -> String {

@@ -88,7 +88,14 @@ fn shape(found: &Findings, cores: Option<u32>) -> String {
     let knee =
         curve.knee_clients.map_or("no knee in this range".into(), |at| format!("knee at {at}"));
     let rule = cores.map(|cores| format!(" (2 × cores is {})", cores.saturating_mul(2)));
-    let collapse = curve.collapse.map_or("No collapse.".into(), |fall| {
+    let no_collapse = found.doubtful_collapse().map_or("No collapse.".into(), |row| {
+        let left = percent(row.tps.median / curve.peak_tps);
+        format!(
+            "Inconclusive on a collapse: {left} of the peak at {}, but the runs overlap the peak's.",
+            row.clients
+        )
+    });
+    let collapse = curve.collapse.map_or(no_collapse, |fall| {
         let left = percent(fall.share_of_peak);
         format!(
             "Collapse from {}, to {left} of the peak at {}.",

@@ -1,11 +1,13 @@
 //! What a comparison lets one say. To have found no difference is not to have shown that there is
 //! none: that takes runs which would have found one.
 
+use std::ptr;
+
 use serde::Serialize;
 
 use super::comparison::{Comparison, Design, Incomparable, matching_points};
 use super::ratio::{LogRatio, Verdict};
-use super::sweep::{Point, Sweep};
+use super::sweep::{Point, Route, Sweep};
 
 /// How sure "no difference" is that no change of [`Conclusions::ruled_out`] hides in the noise.
 pub const RULING_OUT_CONFIDENCE: f64 = 0.95;
@@ -39,6 +41,8 @@ pub struct Conclusions {
     pub rows: Vec<Concluded>,
     /// The smallest change, as a share, that "no difference" rules out.
     pub ruled_out: f64,
+    /// The points that only one side has, of which the verdict says nothing.
+    pub left_out: Vec<(Route, u32)>,
 }
 
 impl Conclusions {
@@ -75,7 +79,11 @@ impl Conclusions {
         let most = open.try_fold(0, |most, row| Some(row.runs_needed?.max(most)));
         let runs_needed = most.filter(|_| verdict == Conclusion::Inconclusive);
         let overall = Concluded { verdict, runs_needed };
-        Ok(Self { comparison, overall, rows, ruled_out: bar.ruled_out() })
+        let is_compared =
+            |point: &Point| points.iter().any(|(a, b)| ptr::eq(*a, point) || ptr::eq(*b, point));
+        let left_out = before.points.iter().chain(&after.points).filter(|it| !is_compared(it));
+        let left_out = left_out.map(|point| (point.route, point.clients)).collect();
+        Ok(Self { comparison, overall, rows, ruled_out: bar.ruled_out(), left_out })
     }
 }
 
@@ -125,7 +133,7 @@ impl Bar {
 
 #[cfg(test)]
 mod tests {
-    use super::super::sweep::{Environment, Route, Run, Workload};
+    use super::super::sweep::{Environment, Run, Workload};
     use super::*;
 
     const STEADY: &[f64] = &[1000.0, 1010.0, 990.0, 1005.0];

@@ -7,7 +7,7 @@ use super::runs::Spread;
 /// The knee is the first count that gets this close to the peak.
 const KNEE_SHARE: f64 = 0.9;
 /// A collapse leaves less than this share of the peak.
-const COLLAPSE_SHARE: f64 = 0.75;
+pub(super) const COLLAPSE_SHARE: f64 = 0.75;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Curve {

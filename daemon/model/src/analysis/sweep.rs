@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::curve::Curve;
+use super::curve::{COLLAPSE_SHARE, Curve};
 use super::runs::{Spread, TwoModes, median};
 use super::waits::{RankedWait, WaitProfile};
 use crate::topology::Topology;
@@ -174,6 +174,12 @@ impl Point {
 impl Findings {
     pub fn row(&self, clients: u32) -> Option<&Row> {
         self.rows.iter().find(|row| row.clients == clients)
+    }
+
+    /// The last row, if its median has collapsed but its runs overlap the peak's.
+    pub fn doubtful_collapse(&self) -> Option<&Row> {
+        let has_fallen = |row: &&Row| row.tps.median < COLLAPSE_SHARE * self.curve.peak_tps;
+        self.rows.last().filter(has_fallen).filter(|_| self.curve.collapse.is_none())
     }
 }
 
