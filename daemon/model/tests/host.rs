@@ -104,10 +104,11 @@ proptest! {
         key in select(&["vm.swappiness", "a.b", "dirty_bytes", "readahead", "governor", "/sys/x"][..]),
         value in SCRAPS,
     ) {
-        if let Ok(profile) = Profile::parse(&format!("[{section}]\n{key}={value}")) {
-            let import = tuned::import("any", &profile, &|_| Ok(()));
-            prop_assert!(read(&import.policy).is_ok(), "{}", import.policy);
-        }
+        let profile = Profile::parse(&format!("[{section}]\n{key}={value}"));
+        // Not counted as a case, so a parser that took nothing would fail the test.
+        prop_assume!(profile.is_ok());
+        let import = tuned::import("any", &profile.unwrap(), &|_| Ok(()));
+        prop_assert!(read(&import.policy).is_ok(), "{}", import.policy);
     }
 }
 
