@@ -192,7 +192,7 @@ impl Manager {
     fn swap(&mut self, next: Loaded, tuning: Tuning) -> Result<Vec<String>, Refusal> {
         let is_change = tunes_differently(&self.running.policy, &next.policy);
         let left_alone = |why: &str| Vec::from_iter(is_change.then(|| why.to_owned()));
-        let notes = match (self.host.state(), tuning) {
+        let mut notes = match (self.host.state(), tuning) {
             (HostState::Unmanaged, _) => left_alone("the daemon runs with --no-host"),
             (HostState::RolledBack, Tuning::IfChanged) => {
                 left_alone("the host stays rolled back until `numasteerctl reload`")
@@ -201,6 +201,8 @@ impl Manager {
             (_, Tuning::Ordered) => self.tune_again(),
             (_, Tuning::IfChanged) => Vec::new(),
         };
+        let engine = &next.policy.engine;
+        notes.extend(engine.idle_keys().filter(|_| *engine != self.running.policy.engine));
         self.install(next);
         Ok(notes)
     }

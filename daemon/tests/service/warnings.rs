@@ -4,6 +4,7 @@ use numasteer_postgres::discover::Postmaster;
 
 use crate::harness::{PLAIN, Site};
 
+const ATTACH: &str = "version: 1\nengine: {mode: attach, data_dir: /nonexistent/numasteer}\n";
 const LAUNCH: &str = "version: 1\nengine: {mode: launch, settings: {shared_buffers: 16MB}}\n";
 
 #[track_caller]
@@ -14,8 +15,7 @@ fn assert_says(text: &str, words: &str) {
 
 #[test]
 fn plan_and_apply_say_that_the_engine_is_dropped() {
-    let attach = "version: 1\nengine: {mode: attach, data_dir: /nonexistent/numasteer}\n";
-    let site = Site::running(attach);
+    let site = Site::running(ATTACH);
     assert!(!site.ctl(&["plan", "policy.yaml"]).contains("Warning"));
     site.ctl(&["set", "placement.strategy", "interleave"]);
     for command in ["plan", "apply"] {
@@ -26,6 +26,15 @@ fn plan_and_apply_say_that_the_engine_is_dropped() {
     assert_says(&site.log(), "postgres-oltp drops the attached engine");
     site.wait_for("the engine is dropped", |status| status["engine"]["mode"] == "none");
     assert!(!site.ctl(&["plan", "postgres-oltp"]).contains("attached engine"));
+}
+
+#[test]
+fn settings_for_an_attached_server_are_said_to_do_nothing() {
+    let site = Site::running(ATTACH);
+    let warning = "only a server that numasteer launches gets engine.settings";
+    assert_says(&site.ctl(&["set", "engine.settings.shared_buffers", "16GB"]), warning);
+    site.write("other.yaml", &LAUNCH.replace("launch", "attach"));
+    assert_says(&site.ctl(&["check", "other.yaml"]), warning);
 }
 
 #[test]

@@ -193,6 +193,7 @@ impl Plan {
             rows.into_iter().partition(|row| row.effect == Effect::Unchanged);
         let (unsupported, changes) =
             rest.into_iter().partition(|row| row.effect == Effect::Unsupported);
+        let no_pinning = layout.no_pinning.iter().map(|why| format!("{why}; no pinning"));
         let pools = || layout.pools.iter();
         Self {
             changes,
@@ -210,7 +211,7 @@ impl Plan {
                 strategy: policy.placement.strategy,
                 nodes: layout.memory_nodes.clone(),
             },
-            warnings: layout.no_pinning.iter().map(|why| format!("{why}; no pinning")).collect(),
+            warnings: no_pinning.chain(policy.engine.idle_keys()).collect(),
             refusals: Vec::new(),
         }
     }

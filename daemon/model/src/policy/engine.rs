@@ -24,6 +24,19 @@ pub struct EnginePolicy {
     pub prewarm: Vec<String>,
 }
 
+impl EnginePolicy {
+    /// Says so if it has keys that only a launch would put into effect.
+    pub fn idle_keys(&self) -> Option<String> {
+        let keys = [
+            ("engine.settings", self.settings.is_empty()),
+            ("engine.prewarm", self.prewarm.is_empty()),
+        ];
+        let set: Vec<&str> = keys.iter().filter(|(_, unset)| !unset).map(|(key, _)| *key).collect();
+        (self.mode != EngineMode::Launch && !set.is_empty())
+            .then(|| format!("only a server that numasteer launches gets {}", set.join(" and ")))
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EngineMode {
