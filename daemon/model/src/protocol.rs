@@ -295,6 +295,20 @@ mod tests {
     }
 
     #[test]
+    fn a_history_with_effects_is_still_a_history() {
+        let decision = serde_json::json!({
+            "unix_time": 1, "action": "a", "reason": "r", "undone": false, "before": {"tps": 5.5},
+            "effects": {"tps": {"verdict": "within_noise", "before": 5.5, "after": 6.0}},
+        });
+        let judged = JudgedHistory { decisions: vec![serde_json::from_value(decision).unwrap()] };
+        let line = encode_reply(Ok(&judged)).unwrap();
+        let plain: History = decode_reply(&line).unwrap();
+        assert_eq!(plain.decisions, [judged.decisions[0].decision.clone()]);
+        assert!(judged.decisions[0].effects.is_some());
+        assert_eq!(decode_reply(&line), Ok(judged));
+    }
+
+    #[test]
     fn replies_come_back_whole() {
         let mut status = Status { paused: true, ..Status::default() };
         status.report.remote_share = Some(0.25);
