@@ -1,15 +1,17 @@
 //! The host that a command is about: this one, or a captured one.
 
 use std::fs::File;
+use std::ops::Deref;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flate2::read::GzDecoder;
 use numasteer_linux::tuning::policy_files::{self, Loaded};
 use numasteer_linux::tuning::{Host, Root, TuningError};
+use numasteer_model::host::{ApplyReport, Plan, Verification};
 use numasteer_model::policy::{EngineMode, Policy};
 use numasteer_model::status::EngineNeeds;
-use numasteer_postgres::needs::engine_needs;
+use numasteer_postgres::needs::Demand;
 use tempfile::TempDir;
 
 use crate::Options;
@@ -18,7 +20,7 @@ use crate::failure::BadInput;
 pub struct Session<'a> {
     pub options: &'a Options,
     pub root: Root,
-    pub host: Host,
+    pub host: EngineHost,
     /// Where `--root` was unpacked, if it is an archive.
     unpacked: Option<TempDir>,
 }
@@ -33,7 +35,8 @@ impl<'a> Session<'a> {
             Some(dir) => Root::at(dir).map_err(|why| bad_root(why.to_string()))?,
             None => Root::live(),
         };
-        Ok(Self { options, host: Host::new(root.clone(), &options.state_dir), root, unpacked })
+        let host = EngineHost(Host::new(root.clone(), &options.state_dir));
+        Ok(Self { options, host, root, unpacked })
     }
 
     pub fn load(&self, source: &str) -> Result<Loaded> {
@@ -49,21 +52,43 @@ impl<'a> Session<'a> {
 
     /// Asks PostgreSQL, where the policy's host section depends on it. The servers of this
     /// machine say nothing about a captured one.
-    pub fn needs(&self, policy: &Policy) -> Result<EngineNeeds> {
+    pub fn needs(&self, policy: &Policy) -> Result<Demand> {
         if !policy.host.depends_on_engine() {
-            return Ok(EngineNeeds::default());
+            return Ok(Demand::default());
         }
         if !self.root.is_live() && policy.engine.mode != EngineMode::Launch {
             let reason = Some("a captured host has no server to ask".into());
-            return Ok(EngineNeeds {
-                data_dir: policy.engine.data_dir.clone(),
-                reason,
-                ..Default::default()
-            });
+            let data_dir = policy.engine.data_dir.clone();
+            return Ok(EngineNeeds { data_dir, reason, ..Default::default() }.into());
         }
-        let mut needs = engine_needs(policy, &self.options.state_dir)?;
-        needs.running = needs.running.filter(|_| self.root.is_live());
-        Ok(needs)
+        let mut demand = Demand::of(policy, &self.options.state_dir)?;
+        demand.needs.running.take_if(|_| !self.root.is_live());
+        Ok(demand)
+    }
+}
+
+/// A host that is tuned for an engine, whose page size counts where the policy names none.
+pub struct EngineHost(Host);
+
+impl EngineHost {
+    pub fn plan(&self, policy: &Policy, engine: &Demand) -> Result<Plan, TuningError> {
+        self.0.plan(&engine.fitted(policy), &engine.needs)
+    }
+
+    pub fn apply(&self, policy: &Policy, engine: &Demand) -> Result<ApplyReport, TuningError> {
+        self.0.apply(&engine.fitted(policy), &engine.needs)
+    }
+
+    pub fn verify(&self, policy: &Policy, engine: &Demand) -> Result<Verification, TuningError> {
+        self.0.verify(&engine.fitted(policy), &engine.needs)
+    }
+}
+
+impl Deref for EngineHost {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.0
     }
 }
 

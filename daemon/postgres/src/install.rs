@@ -24,11 +24,23 @@ impl Installation {
     /// The programs in `bin_dir`, or else the newest among Debian's, PGDG's and those on `PATH`.
     /// A cluster needs its own `major` version.
     pub fn find(bin_dir: Option<&Path>, major: Option<u32>) -> Result<Self> {
-        let found = match bin_dir {
+        choose(Self::all(bin_dir)?, major).map_err(Error::Refused)
+    }
+
+    /// The programs of a cluster that is only to be sized, which may be too old to launch.
+    pub(crate) fn of_version(bin_dir: Option<&Path>, major: u32) -> Result<Self> {
+        Self::all(bin_dir)?.into_iter().find(|one| one.major == major).ok_or_else(|| {
+            Error::Refused(format!(
+                "it is not running, and PostgreSQL {major} was not found; set engine.bin_dir"
+            ))
+        })
+    }
+
+    fn all(bin_dir: Option<&Path>) -> Result<Vec<Self>> {
+        Ok(match bin_dir {
             Some(dir) => vec![Self::at(dir)?],
             None => candidates().iter().filter_map(|dir| Self::at(dir).ok()).collect(),
-        };
-        choose(found, major).map_err(Error::Refused)
+        })
     }
 
     pub fn program(&self, name: &str) -> PathBuf {
@@ -79,11 +91,17 @@ fn choose(
     };
     // Reversed, so that of two equal versions the packaged one wins.
     found.into_iter().rev().filter(fits).max_by_key(|one| one.major).ok_or_else(|| {
+        let listed = if listed.is_empty() { "none".into() } else { listed.join(", ") };
         let needed = match major {
             Some(major) if major >= OLDEST_MAJOR => format!("the cluster needs PostgreSQL {major}"),
-            _ => format!("PostgreSQL {OLDEST_MAJOR} or later is needed"),
+            Some(major) => {
+                return format!(
+                    "launching needs PostgreSQL {OLDEST_MAJOR} or later, and the cluster is of \
+                     {major} (found: {listed}); use engine.mode: attach"
+                );
+            }
+            None => format!("PostgreSQL {OLDEST_MAJOR} or later is needed"),
         };
-        let listed = if listed.is_empty() { "none".into() } else { listed.join(", ") };
         format!("{needed} (found: {listed}); install it, or set engine.bin_dir")
     })
 }

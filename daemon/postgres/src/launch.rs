@@ -15,7 +15,10 @@ use crate::account::Account;
 use crate::discover::{Postmaster, cluster_version};
 use crate::error::output_of;
 use crate::install::Installation;
-use crate::service::{Service, Started};
+use crate::scratch::Scratch;
+use crate::selinux::{self, Label};
+use crate::service::{self, Service, Started};
+use crate::settings::{NextStart, WOULD_NOT_START, argument, debian_config_file};
 use crate::vacancy::{self, Signature};
 use crate::{Error, Result};
 
@@ -24,7 +27,7 @@ pub const UNIT: &str = "numasteer-engine";
 /// A setting that PostgreSQL ignores. On a server's command line it says that we launched it.
 const MARK: &str = "numasteer.launched";
 
-const UNIT_PROPERTIES: [&str; 9] = [
+const UNIT_PROPERTIES: [&str; 11] = [
     "Delegate=yes",
     // A fast shutdown, through the postmaster, with time for its checkpoint.
     "KillMode=mixed",
@@ -35,6 +38,9 @@ const UNIT_PROPERTIES: [&str; 9] = [
     "Environment=PG_OOM_ADJUST_FILE=/proc/self/oom_score_adj PG_OOM_ADJUST_VALUE=0",
     "OOMPolicy=continue",
     "TasksMax=infinity",
+    // With io_method = io_uring, each possible backend has a ring: a descriptor, and locked memory.
+    "LimitNOFILE=65536:524288",
+    "LimitMEMLOCK=1G",
     // Stopped before its file systems and its clients' network go away.
     "After=local-fs.target remote-fs.target network.target",
 ];
@@ -108,15 +114,16 @@ impl Launch {
         }
         vacancy::check(&self.data_dir, predecessor)?;
         self.check_hugetlb_limit()?;
-        if let Some(dir) = &self.socket_dir {
-            self.account.create_dir(dir, 0o755)?;
+        if let Some(dir) = self.socket_dir.as_deref().filter(|dir| !dir.exists()) {
+            service::create_dir(&self.account, dir)?;
+            selinux::label(dir, Label::Sockets);
         }
         let service = Service {
             name: UNIT.into(),
             description: "PostgreSQL, launched by numasteer".into(),
             account: self.account.clone(),
             program: self.installation.program("postgres"),
-            arguments: self.arguments(&self.data_dir),
+            arguments: self.arguments(),
             properties: UNIT_PROPERTIES.map(String::from).into(),
             log_file: self.log_file.clone(),
         };
@@ -124,69 +131,43 @@ impl Launch {
     }
 
     /// The size of the segment that [`start`](Self::start) would make, by the server's own sums.
+    /// It fails on settings that the server would refuse, and leaves the data directory alone.
     pub fn segment_size(&self) -> Result<Bytes> {
+        let mut scratch = self.scratch()?;
+        let next = scratch.next_start()?;
+        if !next.would_start() {
+            return Err(Error::Refused(WOULD_NOT_START.into()));
+        }
+        scratch.check_tls(&self.data_dir)?;
+        Ok(next.size)
+    }
+
+    pub(crate) fn next_start(&self) -> Result<NextStart> {
+        self.scratch()?.next_start()
+    }
+
+    fn scratch(&self) -> Result<Scratch> {
+        let Self { account, installation, .. } = self;
         if self.private && !self.data_dir.exists() {
-            return self.segment_size_in_scratch(None);
+            let initdb = |dir: &Path| self.initdb(dir, &["--no-sync"]);
+            return Scratch::of_new_cluster(account, installation, self.settings.clone(), initdb);
         }
-        // `postgres -C` wants the data directory's lock, which a running server holds.
-        if Postmaster::of(&self.data_dir)?.is_some() {
-            let config = self.settings.get("config_file").map(PathBuf::from);
-            return self.segment_size_in_scratch(Some(
-                config.unwrap_or_else(|| self.data_dir.join("postgresql.conf")),
-            ));
-        }
-        self.ask_segment_size(self.arguments(&self.data_dir))
-    }
-
-    /// Asks in a throwaway cluster, with the real one's configuration if there is one.
-    fn segment_size_in_scratch(&self, config_file: Option<PathBuf>) -> Result<Bytes> {
-        let scratch =
-            output_of(self.account.command("mktemp").args(["-d", "-t", "numasteer.XXXXXXXX"]))?;
-        let ask = || {
-            let dir = Path::new(&scratch);
-            self.initdb(dir, &["--no-sync"])?;
-            let mut arguments = self.arguments(dir);
-            arguments.extend(setting("data_directory", &scratch));
-            if let Some(file) = &config_file {
-                arguments.extend(setting("config_file", &file.display().to_string()));
-                // What ALTER SYSTEM stored is read from the data directory.
-                let altered = self.data_dir.join("postgresql.auto.conf");
-                let _ = output_of(self.account.command("cp").arg("--").arg(altered).arg(dir));
-            }
-            self.ask_segment_size(arguments)
-        };
-        let size = ask();
-        output_of(self.account.command("rm").args(["-rf", "--", &scratch]))?;
-        size
-    }
-
-    fn ask_segment_size(&self, arguments: Vec<OsString>) -> Result<Bytes> {
-        let megabytes = self.ask("shared_memory_size", arguments)?;
-        (megabytes.parse().map(Bytes::mib)).map_err(|_| {
-            Error::Refused(format!("PostgreSQL gave {megabytes:?} as its segment size"))
-        })
-    }
-
-    fn ask(&self, setting: &str, arguments: Vec<OsString>) -> Result<String> {
-        let mut server = self.account.command(self.installation.program("postgres"));
-        output_of(server.args(["-C", setting]).args(arguments))
+        Scratch::of_cluster(account, installation, self.settings.clone(), &self.data_dir)
     }
 
     /// Only a server that would get huge pages is at risk; `try` with too few takes small ones.
     fn check_hugetlb_limit(&self) -> Result<()> {
         let root = Root::live();
-        let page_size = self.settings.get("huge_page_size").and_then(|size| size.parse().ok());
-        if hugetlb_limit::check(&root, Bytes::gib(1 << 20), page_size).is_ok() {
+        if !hugetlb_limit::exists(&root) {
             return Ok(());
         }
-        let size = self.segment_size()?;
-        let gets_huge_pages = match self.ask("huge_pages", self.arguments(&self.data_dir))?.as_str()
+        let next = self.next_start()?;
+        if next.why_small_pages().is_some()
+            || (next.huge_pages == "try" && load::huge_page_pools()? < next.size)
         {
-            "off" => false,
-            "try" => load::huge_page_pools()? >= size,
-            _ => true,
-        };
-        Ok(if gets_huge_pages { hugetlb_limit::check(&root, size, page_size) } else { Ok(()) }?)
+            return Ok(());
+        }
+        Ok(hugetlb_limit::check(&root, next.size, next.page_size)?)
     }
 
     /// The policy keys in which `server` differs from what would be launched now.
@@ -207,9 +188,9 @@ impl Launch {
         keys.into_iter().collect()
     }
 
-    fn arguments(&self, data_dir: &Path) -> Vec<OsString> {
-        let settings = self.settings.iter().flat_map(|(name, value)| setting(name, value));
-        ["-D".into(), data_dir.into()].into_iter().chain(settings).collect()
+    fn arguments(&self) -> Vec<OsString> {
+        let settings = self.settings.iter().flat_map(|(name, value)| argument(name, value));
+        ["-D".into(), (&self.data_dir).into()].into_iter().chain(settings).collect()
     }
 
     /// Made under another name first, so that a crash never leaves half a cluster.
@@ -219,6 +200,7 @@ impl Launch {
             fs::remove_dir_all(&draft).at(&draft)?;
         }
         self.account.create_dir(&draft, 0o700)?;
+        selinux::label(&draft, Label::Data);
         self.initdb(&draft, &[])?;
         Ok(fs::rename(&draft, &self.data_dir).at(&self.data_dir)?)
     }
@@ -256,58 +238,11 @@ fn launch_settings(server: &Postmaster) -> Option<BTreeMap<String, String>> {
     Some(settings.map(|(name, value)| (name.into(), value.into())).collect())
 }
 
-fn setting(name: &str, value: &str) -> [OsString; 2] {
-    ["-c".into(), format!("{name}={value}").into()]
-}
-
 fn policy_key(setting: &str) -> String {
     match setting {
         "port" => "engine.port".into(),
         "unix_socket_directories" => "engine.socket_dir".into(),
         "huge_pages" | "huge_page_size" => "host.hugepages".into(),
         name => format!("engine.settings.{name}"),
-    }
-}
-
-/// Debian keeps a cluster's configuration in `VERSION/NAME/` under `etc`, apart from its data.
-fn debian_config_file(etc: &Path, data_dir: &Path) -> Option<PathBuf> {
-    if data_dir.join("postgresql.conf").exists() {
-        return None;
-    }
-    let data_dir = fs::canonicalize(data_dir).ok()?;
-    let entries =
-        |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    let names_data_dir = |file: &PathBuf| {
-        let plain =
-            fs::symlink_metadata(file).is_ok_and(|about| about.is_file() && about.len() < 1 << 20);
-        let text = if plain { fs::read_to_string(file).unwrap_or_default() } else { String::new() };
-        (text.lines().filter(|line| line.trim_start().starts_with("data_directory")))
-            .filter_map(|line| fs::canonicalize(line.split('\'').nth(1)?).ok())
-            .any(|named| named == data_dir)
-    };
-    entries(etc)
-        .flat_map(|version| entries(&version))
-        .map(|dir| dir.join("postgresql.conf"))
-        .find(names_data_dir)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn debians_configuration_is_found_by_the_data_directory_that_it_names() {
-        let root = tempfile::tempdir().unwrap();
-        let etc = root.path().join("etc");
-        for name in ["main", "other"] {
-            let (config, data) = (etc.join("15").join(name), root.path().join(name));
-            fs::create_dir_all(&config).unwrap();
-            fs::create_dir(&data).unwrap();
-            let text =
-                format!("#data_directory = '/'\ndata_directory = '{}' # why\n", data.display());
-            fs::write(config.join("postgresql.conf"), text).unwrap();
-        }
-        let found = debian_config_file(&etc, &root.path().join("other"));
-        assert_eq!(found, Some(etc.join("15/other/postgresql.conf")));
     }
 }

@@ -1,74 +1,226 @@
-//! Asking PostgreSQL what it needs from the host.
+//! Asking PostgreSQL what it needs from the host, without touching its data directory.
 
-use std::path::Path;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
+use nix::unistd::{Gid, Uid};
+use numasteer_linux::Context;
 use numasteer_linux::steering::maps::Segment;
+use numasteer_linux::steering::process;
+use numasteer_linux::tuning::{Root, hugetlb_limit};
 use numasteer_model::Bytes;
-use numasteer_model::policy::{EngineMode, HugePages, Policy};
+use numasteer_model::policy::{EngineMode, HugePages, HugePool, Policy};
 use numasteer_model::status::EngineNeeds;
 
-use crate::discover::{self, Postmaster};
+use crate::account::Account;
+use crate::attachment::Attachment;
+use crate::discover::{self, Postmaster, cluster_version};
+use crate::install::Installation;
 use crate::launch::{self, Launch};
-use crate::{Error, Result};
+use crate::scratch::Scratch;
+use crate::settings::{self, NextStart, Settings};
+use crate::{Error, Result, estimate};
 
-/// Changes nothing. A size that cannot be had is no error: `reason` then says why. The size is
-/// asked for only when the policy wants huge pages, because that runs PostgreSQL's programs.
-pub fn engine_needs(policy: &Policy, state_dir: &Path) -> Result<EngineNeeds> {
-    let (data_dir, server) = match policy.engine.mode {
-        EngineMode::Launch => {
-            let data_dir = launch::data_dir(policy, state_dir);
-            let server = Postmaster::of(&data_dir);
-            (Some(data_dir), server)
-        }
-        // With no engine of ours, the host is tuned for whichever cluster runs on it.
-        EngineMode::Attach | EngineMode::None => {
-            let named = policy.engine.data_dir.clone();
-            let server = discover::attachable(named.as_deref());
-            let found =
-                server.as_ref().ok().and_then(|server| Some(server.as_ref()?.data_dir.clone()));
-            (named.or(found), server)
-        }
-    };
-    let running = server.as_ref().ok().and_then(|server| Segment::find(server.as_ref()?.pid).ok());
-    let size = match policy.host.hugepages {
-        None | Some(HugePages::Off) => Err(Error::Refused("the policy wants no huge pages".into())),
-        Some(_) => {
-            server.and_then(|server| segment_size(policy, state_dir, server, running.as_ref()))
-        }
-    };
-    Ok(EngineNeeds {
-        data_dir,
-        reason: size.as_ref().err().map(Error::to_string),
-        segment_bytes: size.ok(),
-        running: running.as_ref().map(Segment::status),
-    })
+/// What the engine needs, and the size of huge page that it asks for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Demand {
+    pub needs: EngineNeeds,
+    page_size: Option<Bytes>,
 }
 
-fn segment_size(
-    policy: &Policy,
-    state_dir: &Path,
-    server: Option<Postmaster>,
-    running: Option<&Segment>,
-) -> Result<Bytes> {
-    let launching = policy.engine.mode == EngineMode::Launch;
-    match server {
-        // Its files or the policy may have changed since it started.
-        Some(_) if launching => Launch::plan(policy, state_dir)?.segment_size(),
-        Some(server) => {
-            shown_size(&server, policy).or_else(|why| running.map(Segment::size).ok_or(why))
-        }
-        None if launching || policy.engine.data_dir.is_some() => {
-            Launch::plan(policy, state_dir)?.segment_size()
-        }
-        None => {
-            Err(Error::Refused("no PostgreSQL is running, and engine.data_dir names none".into()))
-        }
+impl From<EngineNeeds> for Demand {
+    fn from(needs: EngineNeeds) -> Self {
+        Self { needs, page_size: None }
     }
 }
 
-fn shown_size(server: &Postmaster, policy: &Policy) -> Result<Bytes> {
-    let endpoint = server.endpoint().with_role(policy.engine.sql_user.as_deref());
-    let query = "SELECT pg_size_bytes(current_setting('shared_memory_size'))";
-    let bytes: i64 = endpoint.connect_anywhere()?.query_one(query, &[])?.try_get(0)?;
-    Ok(Bytes(bytes.unsigned_abs()))
+/// The `needs` of [`Demand::of`].
+pub fn engine_needs(policy: &Policy, state_dir: &Path) -> Result<EngineNeeds> {
+    Demand::of(policy, state_dir).map(|demand| demand.needs)
+}
+
+impl Demand {
+    /// Changes nothing. A size that cannot be had is no error: `reason` then says why. Beside a
+    /// size, `reason` says why the server will not use the policy's pool. The size is asked for
+    /// only when the policy wants huge pages, because that runs PostgreSQL's programs.
+    pub fn of(policy: &Policy, state_dir: &Path) -> Result<Self> {
+        let (data_dir, server) = cluster(policy, state_dir);
+        let running =
+            server.as_ref().ok().and_then(|server| Segment::find(server.as_ref()?.pid).ok());
+        let pool = policy.host.huge_pool();
+        let next = match (pool, server, &data_dir) {
+            (None, ..) => Err(Error::Refused("the policy wants no huge pages".into())),
+            _ if policy.engine.mode == EngineMode::Launch => {
+                Launch::plan(policy, state_dir).and_then(|launch| launch.next_start())
+            }
+            (_, Ok(Some(server)), _) => of_running(&server, policy, running.as_ref()),
+            (_, Ok(None), Some(dir)) => of_stopped(dir, policy),
+            (_, Ok(None), None) => Err(Error::Refused(
+                "no PostgreSQL is running, and engine.data_dir names none".into(),
+            )),
+            (_, Err(why), _) => Err(why),
+        };
+        let usual_page_size = hugetlb_limit::default_page_size(&Root::live());
+        let reason = match &next {
+            Ok(next) => pool.and_then(|pool| why_unused(pool, next, usual_page_size)),
+            Err(why) => Some(why.to_string()),
+        };
+        let next = next.ok();
+        Ok(Self {
+            page_size: next.as_ref().filter(|_| reason.is_none()).and_then(|next| next.page_size),
+            needs: EngineNeeds {
+                data_dir,
+                reason,
+                segment_bytes: next.map(|next| next.size),
+                running: running.as_ref().map(Segment::status),
+            },
+        })
+    }
+
+    /// `policy`, with the server's `huge_page_size` where it leaves the page size open. A pool
+    /// of a fixed size with no engine may be for something else.
+    pub fn fitted(&self, policy: &Policy) -> Policy {
+        let mut policy = policy.clone();
+        if let Some(HugePages::Pool(pool)) = &mut policy.host.hugepages
+            && (pool.size.is_none() || policy.engine.mode != EngineMode::None)
+        {
+            pool.page_size = pool.page_size.or(self.page_size);
+        }
+        policy
+    }
+}
+
+/// With no engine of ours, the host is tuned for whichever cluster runs on it.
+fn cluster(policy: &Policy, state_dir: &Path) -> (Option<PathBuf>, Result<Option<Postmaster>>) {
+    let (named, last) = match (policy.engine.mode, &policy.engine.data_dir) {
+        (EngineMode::Launch, _) => (Some(launch::data_dir(policy, state_dir)), None),
+        (EngineMode::Attach, None) => (None, Attachment::load(state_dir)),
+        (_, named) => (named.clone(), None),
+    };
+    let server =
+        last.as_ref().map_or_else(|| discover::attachable(named.as_deref()), |it| it.server());
+    let found = server.as_ref().ok().and_then(|server| Some(server.as_ref()?.data_dir.clone()));
+    (named.or(found).or(last.map(|last| last.data_dir)), server)
+}
+
+fn why_unused(pool: &HugePool, next: &NextStart, usual: Option<Bytes>) -> Option<String> {
+    next.why_small_pages().map(String::from).or_else(|| {
+        let (ours, theirs) = pool.page_size.zip(next.page_size.or(usual))?;
+        (ours != theirs).then(|| {
+            format!("PostgreSQL asks for {theirs} pages until its huge_page_size is {ours}")
+        })
+    })
+}
+
+/// By its own program where we may run that, or else from what it says, or else as it is now.
+fn of_running(server: &Postmaster, policy: &Policy, now: Option<&Segment>) -> Result<NextStart> {
+    let session =
+        || server.endpoint().with_role(policy.engine.sql_user.as_deref()).connect_anywhere();
+    let exactly = || {
+        let mut settings = settings::on_command_line(&process::arguments(server.pid)?);
+        // A relative path was relative to a directory that the server has left.
+        if !settings.get("config_file").is_some_and(|file| file.starts_with('/')) {
+            let shown = || Ok(session()?.query_one("SHOW config_file", &[])?.try_get(0)?);
+            let file = shown().unwrap_or_else(|_: Error| config_file(&server.data_dir));
+            settings.insert("config_file".into(), file);
+        }
+        let major = cluster_version(&server.data_dir)?;
+        let installation = Installation { bin_dir: server.bin_dir.clone(), major };
+        Scratch::of_cluster(&server.owner, &installation, settings, &server.data_dir)?.next_start()
+    };
+    if server.bin_dir.is_absolute()
+        && let Ok(next) = exactly().inspect_err(|why| log::debug!("sizing from SQL, since {why}"))
+    {
+        return Ok(next);
+    }
+    match (session(), now) {
+        (Ok(mut client), _) => estimate::next_start(&mut client, now.map(Segment::size)),
+        (Err(_), Some(now)) => Ok(NextStart {
+            size: now.size(),
+            huge_pages: "try".into(),
+            is_system_v: false,
+            page_size: now.has_huge_pages().then_some(now.page_size),
+        }),
+        (Err(why), None) => Err(why),
+    }
+}
+
+/// From its files alone: its manager's command line is not known until it runs.
+fn of_stopped(data_dir: &Path, policy: &Policy) -> Result<NextStart> {
+    let data_dir = &std::path::absolute(data_dir).at(data_dir)?;
+    let major = cluster_version(data_dir)?;
+    let about = fs::metadata(data_dir).at(data_dir)?;
+    let owner = Account::for_engine(&policy.engine).or_else(|why| match about.uid() {
+        uid if uid == 0 || policy.engine.user.is_some() => Err(why),
+        uid => Ok(Account::unnamed(Uid::from_raw(uid), Gid::from_raw(about.gid()))),
+    })?;
+    let installation = Installation::of_version(policy.engine.bin_dir.as_deref(), major)?;
+    let settings = Settings::from([("config_file".into(), config_file(data_dir))]);
+    let mut scratch = Scratch::of_cluster(&owner, &installation, settings, data_dir)?;
+    // The cluster may be a container's, whose code must not get to run on the host.
+    scratch.set("dynamic_library_path", "$libdir");
+    let libraries = scratch.ask("shared_preload_libraries")?;
+    if names_a_path(&libraries) {
+        return Err(Error::Refused(format!(
+            "it preloads {libraries:?} from outside PostgreSQL's own libraries, so it is sized \
+             only while it runs"
+        )));
+    }
+    scratch.next_start()
+}
+
+fn names_a_path(libraries: &str) -> bool {
+    libraries.split(',').any(|library| {
+        let library = library.trim().trim_matches('"');
+        library.strip_prefix("$libdir/").unwrap_or(library).contains('/')
+    })
+}
+
+fn config_file(data_dir: &Path) -> String {
+    let apart = settings::debian_config_file(Path::new("/etc/postgresql"), data_dir);
+    apart.unwrap_or_else(|| data_dir.join("postgresql.conf")).display().to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SMALL: Option<Bytes> = Some(Bytes::mib(2));
+    const LARGE: Option<Bytes> = Some(Bytes::gib(1));
+
+    #[test]
+    fn a_pool_of_another_page_size_than_the_servers_goes_unused() {
+        let unused = |ours, page_size| {
+            let (size, huge_pages) = (Bytes::gib(8), "try".into());
+            let next = NextStart { size, huge_pages, is_system_v: false, page_size };
+            why_unused(&HugePool { page_size: ours, ..HugePool::default() }, &next, SMALL)
+        };
+        assert_eq!(
+            [unused(None, LARGE), unused(LARGE, LARGE), unused(SMALL, None)],
+            [None, None, None]
+        );
+        assert!(unused(LARGE, None).unwrap().contains("asks for 2MB pages"));
+    }
+
+    #[test]
+    fn the_servers_page_size_fills_in_for_the_policys() {
+        let fitted = |mode, size, page_size| {
+            let mut policy = Policy::default();
+            policy.engine.mode = mode;
+            let pool = HugePool { size, page_size, ..HugePool::default() };
+            policy.host.hugepages = Some(HugePages::Pool(pool));
+            let demand = Demand { page_size: LARGE, ..Demand::default() };
+            demand.fitted(&policy).host.huge_pool().unwrap().page_size
+        };
+        assert_eq!(fitted(EngineMode::Attach, None, None), LARGE);
+        assert_eq!(fitted(EngineMode::Attach, None, SMALL), SMALL);
+        assert_eq!(fitted(EngineMode::None, Some(Bytes::gib(4)), None), None);
+    }
+
+    #[test]
+    fn only_postgresqls_own_libraries_are_loaded_for_a_stopped_cluster() {
+        assert!(!names_a_path("pg_stat_statements, \"$libdir/auto_explain\""));
+        assert!(names_a_path("a, /srv/volume/b") && names_a_path("$libdir/../../b"));
+    }
 }

@@ -53,6 +53,34 @@ pub fn under_systemd() -> bool {
     Uid::effective().is_root() && Path::new("/run/systemd/system").is_dir()
 }
 
+/// Creates `dir` for the user, also where the daemon's own sandbox is read-only.
+pub(crate) fn create_dir(account: &Account, dir: &Path) -> Result<()> {
+    let created = account.create_dir(dir, 0o755);
+    if created.is_ok() || !under_systemd() {
+        return created;
+    }
+    let run = |user, words: &[&str]| {
+        let words = words.iter().map(OsStr::new).chain(["--".as_ref(), dir.as_os_str()]);
+        run_unconfined(user, &words.collect::<Vec<_>>())
+    };
+    // Where the user could swap the new directory for a link, the user makes it.
+    run(Some(account), &["mkdir", "--mode=755"]).or_else(|_| {
+        run(None, &["mkdir", "--mode=755"])?;
+        run(None, &["chown", "--no-dereference", &format!("+{}:+{}", account.uid, account.gid)])
+    })
+}
+
+/// Has systemd run a command to its end, outside the daemon's sandbox; as root without a `user`.
+pub(crate) fn run_unconfined(user: Option<&Account>, command: &[&OsStr]) -> Result<()> {
+    let mut run = Command::new("systemd-run");
+    run.args(["--quiet", "--collect", "--service-type=oneshot"]);
+    run.args(user.map(|user| format!("--uid={}", user.name)));
+    let ran = output_of(run.arg("--").args(command.iter().map(|word| unexpanded(word))));
+    ran.map(drop).map_err(|why| {
+        Error::Refused(format!("{} failed: {why}", command.join(" ".as_ref()).display()))
+    })
+}
+
 impl Service {
     pub fn start(&self) -> Result<Started> {
         if !self.account.is_current() && !Uid::effective().is_root() {
@@ -106,6 +134,7 @@ impl Service {
         command.args(&self.arguments).stdin(Stdio::null());
         command.stdout(log.try_clone().at(path)?).stderr(log);
         identity::detach(&mut command);
+        identity::raise_limits(&mut command);
         let mut child = command.spawn().at(&self.program)?;
         let process = Process::find(Pid(child.id())).ok();
         // Unreaped, a dead server would keep its pid, and its lock file would block the next.

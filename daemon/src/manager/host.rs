@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 use numasteer_linux::tuning::{Host, Root, latency};
 use numasteer_model::host::drift::BackOff;
 use numasteer_model::host::{ApplyReport, RollbackReport};
-use numasteer_model::policy::{Drift, Policy};
+use numasteer_model::policy::{Drift, EngineMode, Policy};
 use numasteer_model::protocol::{HostState, HostStatus, Refusal, RefusalKind};
-use numasteer_model::status::EngineNeeds;
-use numasteer_postgres::needs::engine_needs;
+use numasteer_postgres::needs::Demand;
 
 use super::loading::refusal;
 
@@ -22,7 +21,7 @@ pub struct HostKeeper {
     host: Host,
     state_dir: PathBuf,
     status: HostStatus,
-    needs: EngineNeeds,
+    demand: Demand,
     applied: ApplyReport,
     latency_limit: Option<latency::Held>,
     back_off: BackOff,
@@ -36,7 +35,7 @@ impl HostKeeper {
             host: Host::new(Root::live(), state_dir),
             state_dir: state_dir.into(),
             status: HostStatus { state, detail, ..HostStatus::default() },
-            needs: EngineNeeds::default(),
+            demand: Demand::default(),
             applied: ApplyReport::default(),
             latency_limit: None,
             back_off: BackOff::default(),
@@ -54,15 +53,20 @@ impl HostKeeper {
 
     /// Whether the last apply lacked something that a running engine can tell.
     pub fn awaits_engine(&self, policy: &Policy) -> bool {
+        let needs = &self.demand.needs;
+        // Another manager may put settings on the command line, which only a running server shows.
+        let was_sized_unseen = policy.host.huge_pool().is_some()
+            && policy.engine.mode == EngineMode::Attach
+            && needs.running.is_none();
         self.state() == HostState::Applied
             && policy.host.depends_on_engine()
-            && self.needs.data_dir.is_none()
+            && (needs.data_dir.is_none() || was_sized_unseen)
     }
 
     /// On a failure the host, and its status, are as they were.
     pub fn apply(&mut self, policy: &Policy) -> Result<ApplyReport, Refusal> {
-        let needs = self.ask_engine(policy)?;
-        let report = self.host.apply(policy, &needs).map_err(refusal)?;
+        let demand = self.ask_engine(policy)?;
+        let report = self.host.apply(&demand.fitted(policy), &demand.needs).map_err(refusal)?;
         let mut skipped = report.skipped_reasons();
         let held = latency::hold(&Root::live(), policy);
         skipped.extend(held.as_ref().err().map(ToString::to_string));
@@ -81,7 +85,7 @@ impl HostKeeper {
         self.enter(HostState::Applied, detail);
         self.status.settings = report.watched.len();
         self.status.skipped = skipped;
-        (self.needs, self.applied, self.back_off) = (needs, report.clone(), BackOff::default());
+        (self.demand, self.applied, self.back_off) = (demand, report.clone(), BackOff::default());
         Ok(report)
     }
 
@@ -136,7 +140,7 @@ impl HostKeeper {
             return;
         }
         let listed = keys.join(", ");
-        match self.host.correct(policy, &self.needs, &keys) {
+        match self.host.correct(&self.demand.fitted(policy), &self.demand.needs, &keys) {
             Ok(report) if report.changed.is_empty() => {}
             Ok(_) => {
                 self.status.corrections += 1;
@@ -150,13 +154,13 @@ impl HostKeeper {
         self.status.drift = self.host.drift(&self.applied);
     }
 
-    fn ask_engine(&self, policy: &Policy) -> Result<EngineNeeds, Refusal> {
+    fn ask_engine(&self, policy: &Policy) -> Result<Demand, Refusal> {
         if !policy.host.depends_on_engine() {
-            return Ok(EngineNeeds::default());
+            return Ok(Demand::default());
         }
         let (answer, answered) = mpsc::channel();
         let (policy, state_dir) = (policy.clone(), self.state_dir.clone());
-        let ask = move || _ = answer.send(engine_needs(&policy, &state_dir));
+        let ask = move || _ = answer.send(Demand::of(&policy, &state_dir));
         thread::Builder::new().spawn(ask).map_err(|error| RefusalKind::Failed.because(error))?;
         let needs = answered.recv_timeout(ENGINE_PATIENCE).map_err(|_| {
             RefusalKind::Failed.because("PostgreSQL did not say in time how much memory it needs")

@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow, sigprocmask};
 use nix::unistd::{Gid, Uid, setgid, setgroups, setsid, setuid};
 
@@ -29,6 +30,22 @@ pub fn detach(command: &mut Command) {
     };
     // SAFETY: between fork and exec the closure makes two system calls and does not allocate.
     unsafe { command.pre_exec(leave) };
+}
+
+/// Gives `command` the descriptors and locked memory that a server on io_uring needs, as far as
+/// the hard limits allow.
+pub fn raise_limits(command: &mut Command) {
+    let raise = || {
+        for (limit, wanted) in
+            [(Resource::RLIMIT_NOFILE, 65536), (Resource::RLIMIT_MEMLOCK, 1 << 30)]
+        {
+            let (soft, hard) = getrlimit(limit)?;
+            setrlimit(limit, soft.max(hard.min(wanted)), hard)?;
+        }
+        Ok(())
+    };
+    // SAFETY: between fork and exec the closure makes four system calls and does not allocate.
+    unsafe { command.pre_exec(raise) };
 }
 
 /// Runs `work` on a short-lived thread whose effective user is `uid`, which is who a Unix

@@ -9,6 +9,17 @@ use super::mounts::{self, Mount};
 use super::{Root, pool};
 use crate::{Error, Result};
 
+/// The size of huge page that a mapping gets unless it asks for another.
+pub fn default_page_size(root: &Root) -> Option<Bytes> {
+    pool::default_page_size(root)
+}
+
+/// Whether [`check`] could fail, for any size of page.
+pub fn exists(root: &Root) -> bool {
+    let sizes = pool::read_all(root).by_size.into_keys().chain(pool::default_page_size(root));
+    sizes.into_iter().any(|page_size| check(root, Bytes::gib(1 << 20), page_size).is_err())
+}
+
 /// Fails if this process's cgroup, or one above it, has no room for the segment in huge pages.
 /// `page_size` is the kernel's default size where it is `None`.
 pub fn check(root: &Root, segment_bytes: Bytes, page_size: impl Into<Option<Bytes>>) -> Result<()> {

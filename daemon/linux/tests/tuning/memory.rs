@@ -212,3 +212,31 @@ fn a_policy_that_drops_the_pool_leaves_the_pages_in_use() {
     fake.apply("host: {hugepages: off}");
     assert_eq!((fake.pages(2048), fake.journal()), ([0, 0], None));
 }
+
+#[test]
+fn an_attached_server_is_provided_for_now_and_at_its_next_start() {
+    let attached = format!("{AUTO}\nengine: {{mode: attach}}");
+    for (now, next) in [(400, 800), (800, 400)] {
+        let mut fake = needing(Bytes::mib(next));
+        fake.needs.running = running(Bytes::mib(now), Bytes::kib(4));
+        assert_eq!(fake.plan(&attached).hugepages.unwrap().total_bytes, Bytes::mib(800));
+    }
+}
+
+#[test]
+fn auto_gives_back_the_pages_of_a_server_that_will_not_use_them() {
+    let mut fake = needing(Bytes::mib(400));
+    fake.apply(AUTO);
+    fake.needs.reason = Some("PostgreSQL is set to huge_pages = off".into());
+    [0, 1].iter().for_each(|node| fake.pool(*node, 2048, 100, 100));
+    fake.needs.running = running(Bytes::mib(400), Bytes::mib(2));
+    assert_says(&fake.apply(AUTO).skipped_reasons()[0], &["huge_pages = off"]);
+    assert_eq!(fake.pages(2048), [100, 100]);
+
+    [0, 1].iter().for_each(|node| fake.pool(*node, 2048, 100, 0));
+    fake.needs.running = running(Bytes::mib(400), Bytes::kib(4));
+    fake.apply(AUTO);
+    assert_eq!(fake.pages(2048), [0, 0]);
+    let fixed = fake.plan("host: {hugepages: 8MB}\nengine: {mode: attach}").hugepages.unwrap();
+    assert_says(fixed.restart.unwrap(), &["huge_pages = off", "unused"]);
+}

@@ -75,7 +75,7 @@ impl Pools {
 impl Situation<'_> {
     pub fn size(&self, request: &HugePool) -> Result<Sizing, PolicyError> {
         let nodes = self.nodes(request)?;
-        let size = request.size.or(self.needs.segment_bytes);
+        let size = request.size.or(self.need());
         self.check_fit(size.unwrap_or_default(), &nodes)?;
         let skipped = |effect, why: &str| {
             let wanted = request.size.map_or("auto".into(), |size| size.to_string());
@@ -108,8 +108,36 @@ impl Situation<'_> {
         self.check_fit(times(page_size, share * nodes.len() as u64), &nodes)?;
         let ideal = self.ideal(request, page_size, pool, &nodes, pages);
         let mut resize = Resize::towards(page_size, pool, ideal);
-        resize.restart = self.restart(&resize);
+        match self.why_unused() {
+            Some(why) if request.size.is_none() && !resize.is_change() => {
+                // A launched server is told to use them, so it would not start.
+                let launches = self.policy.engine.mode == EngineMode::Launch;
+                return skipped(if launches { Effect::Unknown } else { Effect::Unsupported }, why);
+            }
+            Some(why) => {
+                resize.restart = request.size.map(|_| format!("{why}, so they lie unused"))
+            }
+            None => resize.restart = self.restart(&resize),
+        }
         Ok(Sizing::Resize(resize))
+    }
+
+    /// For the next start, and for the present one of a server that somebody else may restart
+    /// with the settings that it has now.
+    fn need(&self) -> Option<Bytes> {
+        let next = self.needs.segment_bytes?;
+        // Pages that it holds now stay in the pool for as long as they are in use.
+        if self.why_unused().is_some() {
+            return Some(Bytes::ZERO);
+        }
+        let is_attached = self.policy.engine.mode != EngineMode::Launch;
+        let present = self.needs.running.as_ref().filter(|_| is_attached);
+        Some(present.map_or(next, |present| present.size_bytes.max(next)))
+    }
+
+    /// Why a server whose size is known will take nothing from this pool at its next start.
+    fn why_unused(&self) -> Option<&str> {
+        self.needs.segment_bytes.and(self.needs.reason.as_deref())
     }
 
     fn bad(&self, why: String) -> PolicyError {
@@ -139,7 +167,7 @@ impl Situation<'_> {
     }
 
     fn check_holds_segment(&self, size: Bytes) -> Result<(), PolicyError> {
-        let is_ours = self.policy.engine.mode != EngineMode::None;
+        let is_ours = self.policy.engine.mode != EngineMode::None && self.why_unused().is_none();
         let segment = self.needs.segment_bytes.filter(|segment| is_ours && *segment > size);
         segment.map_or(Ok(()), |segment| {
             Err(self.bad(format!(

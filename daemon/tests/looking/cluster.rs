@@ -1,0 +1,239 @@
+//! A cluster that is set up and run without numasteer.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::Signal;
+use numasteer_linux::steering::process;
+use numasteer_model::Pid;
+use numasteer_model::policy::EnginePolicy;
+use numasteer_postgres::account::Account;
+use numasteer_postgres::install::Installation;
+use serde_json::{Value, json};
+
+use crate::harness::{Site, complaint, send, wait_until};
+
+/// Left alone, such a server writes nothing.
+const QUIET: &str = "listen_addresses = ''\nfsync = off\nautovacuum = off\nwal_level = minimal\n\
+    max_wal_senders = 0\nbgwriter_lru_maxpages = 0\ncheckpoint_timeout = 1d\n";
+
+/// A user that the host does not have.
+const CONTAINER_USER: &str = "54321";
+
+/// Gives the rest of the command a root of its own, with the cluster in /data. As in most images,
+/// its socket lies behind an absolute link.
+const ENTER_CONTAINER: &str = r#"set -e; home=$1 user=$2; shift 2
+    mkdir -p "$home/root"; mount -t tmpfs -o mode=755 root "$home/root"; cd "$home/root"
+    mkdir -p data etc proc old run/sockets var
+    for dir in bin dev lib lib64 sbin usr; do
+        if [ -d /$dir ]; then mkdir $dir; mount --rbind /$dir $dir; fi
+    done
+    mount --bind "$home/data" data; mount -t proc proc proc
+    ln -s /run var/run; chown "$user" run/sockets
+    echo "postgres:x:$user:$user::/:/bin/sh" >etc/passwd
+    pivot_root . old; cd /; umount -l /old
+    exec setpriv --reuid "$user" --regid "$user" --clear-groups "$@""#;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Host,
+    /// Its own pids, mounts and System V objects, and the host's files.
+    Namespace,
+    Container,
+}
+
+pub struct Cluster {
+    pub data_dir: PathBuf,
+    pub bin_dir: PathBuf,
+    home: PathBuf,
+    pub owner: Account,
+    place: Place,
+    child: Option<Child>,
+}
+
+pub fn programs_of(major: u32) -> Option<PathBuf> {
+    std::env::var_os(format!("NUMASTEER_TEST_PG{major}_BIN")).map(PathBuf::from)
+}
+
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", complaint(&output));
+    String::from_utf8(output.stdout).unwrap().trim().into()
+}
+
+impl Cluster {
+    pub fn running(site: &Site, place: Place) -> Self {
+        let mut cluster = Self::create(site, "theirs", place, None, &[]);
+        cluster.start();
+        cluster
+    }
+
+    pub fn create(
+        site: &Site,
+        name: &str,
+        place: Place,
+        bin_dir: Option<PathBuf>,
+        initdb: &[&str],
+    ) -> Self {
+        let (home, owner) =
+            (site.path(name), Account::for_engine(&EnginePolicy::default()).unwrap());
+        let bin_dir = bin_dir.unwrap_or_else(|| Installation::find(None, None).unwrap().bin_dir);
+        owner.create_dir(&home, 0o755).unwrap();
+        let cluster =
+            Self { data_dir: home.join("data"), bin_dir, home, owner, place, child: None };
+        let options = ["--no-sync", "--auth=peer", "--locale=C", "--encoding=UTF8"];
+        run(cluster.program("initdb").args(options).args(initdb).arg(&cluster.data_dir));
+        cluster.configure(QUIET);
+        cluster
+            .configure(&format!("unix_socket_directories = '{}'", cluster.socket_dir().display()));
+        if place == Place::Container {
+            run(Command::new("chown").args(["-R", CONTAINER_USER]).arg(&cluster.data_dir));
+        }
+        cluster
+    }
+
+    pub fn configure(&self, lines: &str) {
+        let file = self.data_dir.join("postgresql.conf");
+        fs::write(&file, fs::read_to_string(&file).unwrap() + lines + "\n").unwrap();
+    }
+
+    pub fn program(&self, name: &str) -> Command {
+        self.owner.command(self.bin_dir.join(name))
+    }
+
+    fn socket_dir(&self) -> &Path {
+        if self.place == Place::Container { Path::new("/var/run/sockets") } else { &self.home }
+    }
+
+    pub fn start(&mut self) {
+        self.start_through(Command::new("env"));
+    }
+
+    /// `outer` runs the command that it is given as arguments.
+    pub fn start_through(&mut self, mut outer: Command) {
+        if self.place != Place::Host {
+            outer.args(["unshare", "-pfmi", "--mount-proc"]);
+        }
+        if self.place == Place::Container {
+            outer.args(["sh", "-c", ENTER_CONTAINER, "sh"]).arg(&self.home).arg(CONTAINER_USER);
+        } else if !self.owner.is_current() {
+            let (user, group) = (self.owner.uid.to_string(), self.owner.gid.to_string());
+            outer.args(["setpriv", "--reuid", &user, "--regid", &group, "--init-groups"]);
+        }
+        let data_dir =
+            if self.place == Place::Container { Path::new("/data") } else { &self.data_dir };
+        outer.arg(self.bin_dir.join("postgres")).arg("-D").arg(data_dir);
+        let log = self.home.join("log");
+        outer.current_dir("/").env("LC_ALL", "C").stderr(File::create(&log).unwrap());
+        let child = self.child.insert(outer.spawn().unwrap());
+        wait_until("the server is ready", || {
+            let log = fs::read_to_string(&log).unwrap();
+            assert!(child.try_wait().unwrap().is_none(), "{log}");
+            log.contains("ready to accept connections")
+        });
+        // The first session writes caches of the catalogs.
+        self.sql("SELECT 1");
+    }
+
+    pub fn pid(&self) -> Pid {
+        let mut pid = Pid(self.child.as_ref().unwrap().id());
+        while !process::executable(pid).unwrap().ends_with("postgres") {
+            pid = process::children(pid).unwrap()[0];
+        }
+        pid
+    }
+
+    pub fn stop(&mut self) {
+        send(self.pid().0.into(), Signal::SIGINT);
+        self.child.take().unwrap().wait().unwrap();
+    }
+
+    #[track_caller]
+    pub fn sql(&self, statement: &str) -> String {
+        let mut psql = self.program("psql");
+        if self.place == Place::Container {
+            psql = Command::new("nsenter");
+            psql.args(["-m", "-S", CONTAINER_USER, "-G", CONTAINER_USER, "-t"]);
+            psql.arg(self.pid().to_string()).arg(self.bin_dir.join("psql")).env_clear();
+        }
+        run(psql.arg("-h").arg(self.socket_dir()).args(["-XAt", "-d", "postgres", "-c", statement]))
+    }
+
+    /// Sets each for the next start, and waits until the server has noticed.
+    pub fn alter(&self, settings: &[(&str, &str)]) {
+        for (name, value) in settings {
+            self.sql(&format!("ALTER SYSTEM SET {name} = '{value}'"));
+        }
+        let loaded = || self.sql("SELECT pg_conf_load_time()");
+        let before = loaded();
+        self.sql("SELECT pg_reload_conf()");
+        wait_until("the server has reloaded", || loaded() != before);
+    }
+
+    /// A policy for this cluster with `hugepages: auto`.
+    pub fn policy(&self, mode: &str) -> Value {
+        let mut engine = json!({"mode": mode, "data_dir": self.data_dir, "bin_dir": self.bin_dir});
+        if self.place == Place::Container && mode == "launch" {
+            engine["user"] = json!(self.owner.name);
+        }
+        json!({"version": 1, "engine": engine, "host": {"hugepages": "auto"}})
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if self.child.as_mut().is_some_and(|child| child.try_wait().unwrap().is_none()) {
+            self.stop();
+        }
+    }
+}
+
+/// A pid namespace in which commands see only each other. They all end with it.
+pub struct Enclosure {
+    unshare: Child,
+    init: Pid,
+}
+
+impl Enclosure {
+    pub fn new() -> Self {
+        // A shell that waits also reaps the orphans that it is given.
+        let init = ["sh", "-c", "sleep infinity & wait"];
+        let mut command = Command::new("unshare");
+        command.stderr(Stdio::null());
+        let unshare =
+            command.args(["-pf", "--mount-proc", "--kill-child"]).args(init).spawn().unwrap();
+        let first_child = |pid| process::children(pid).ok()?.first().copied();
+        let parent = Pid(unshare.id());
+        wait_until("the namespace is ready", || {
+            first_child(parent).and_then(first_child).is_some()
+        });
+        Self { unshare, init: first_child(parent).unwrap() }
+    }
+
+    pub fn enter(&self) -> Command {
+        let mut nsenter = Command::new("nsenter");
+        nsenter.args(["-p", "-m", "-t", &self.init.to_string()]);
+        nsenter
+    }
+
+    pub fn around(&self, command: &Command) -> Command {
+        let mut nsenter = self.enter();
+        nsenter.args(["env", "-C"]).arg(command.get_current_dir().unwrap());
+        nsenter.arg(command.get_program()).args(command.get_args());
+        nsenter
+    }
+
+    /// Signals one of its processes, by the pid that it has inside.
+    pub fn kill(&self, signal: &str, pid: &Value) {
+        run(self.enter().args(["sh", "-c", &format!("kill -{signal} {pid}")]));
+    }
+}
+
+impl Drop for Enclosure {
+    fn drop(&mut self) {
+        send(self.init.0.into(), Signal::SIGKILL);
+        self.unshare.wait().unwrap();
+    }
+}

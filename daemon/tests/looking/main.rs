@@ -1,0 +1,69 @@
+//! Servers that somebody else set up: looking at them, sizing them, and not launching over them.
+//! A test whose needs this machine does not meet is shown as ignored.
+
+mod attaching;
+mod cluster;
+mod harmless;
+#[path = "../service/harness.rs"]
+#[expect(dead_code, reason = "the service's tests use the rest")]
+mod harness;
+mod launching;
+mod sizing;
+
+use std::path::Path;
+use std::process::Command;
+
+use libtest_mimic::{Arguments, Trial};
+
+use crate::cluster::{Place, programs_of};
+
+/// Each test, named by its path and its arguments, and whether it can run.
+macro_rules! trials {
+    ($($test:path $([$($argument:expr),+])? => $can_run:expr,)+) => {
+        vec![$(
+            Trial::test(concat!(stringify!($test) $($(, "::", stringify!($argument))+)?), || {
+                $test($($($argument),+)?);
+                Ok(())
+            })
+            .with_ignored_flag(!$can_run),
+        )+]
+    };
+}
+
+fn main() {
+    use Place::{Container, Host, Namespace};
+    let succeeds = |command: &mut Command| command.output().is_ok_and(|it| it.status.success());
+    let unshare = succeeds(Command::new("unshare").args(["-pfmi", "--mount-proc", "true"]));
+    let has_pool = |size| Path::new(&format!("/sys/kernel/mm/hugepages/hugepages-{size}")).exists();
+    let (pool, gigabyte_pool) = (has_pool("2048kB"), has_pool("1048576kB"));
+    let [has_14, has_18] = [14, 18].map(|major| programs_of(major).is_some());
+    let io_uring = std::fs::read_to_string("/proc/sys/kernel/io_uring_disabled")
+        .is_ok_and(|disabled| disabled.trim() == "0");
+    let trials = trials![
+        harmless::looking_leaves_a_live_server_as_it_was[Host] => true,
+        harmless::looking_leaves_a_live_server_as_it_was[Namespace] => unshare,
+        harmless::looking_leaves_a_live_server_as_it_was[Container] => unshare,
+        harmless::looking_leaves_a_stopped_cluster_as_it_was => true,
+        launching::anothers_server_is_not_launched_over[Namespace] => unshare,
+        launching::anothers_server_is_not_launched_over[Container] => unshare,
+        launching::a_server_without_its_lock_file_is_not_launched_over => true,
+        launching::a_single_user_server_is_waited_for => true,
+        launching::a_server_out_of_sight_counts_as_live => unshare,
+        launching::our_own_crashed_server_is_restarted_with_little_in_sight => unshare,
+        launching::a_restart_is_rehearsed_with_the_clusters_own_files => true,
+        launching::io_uring_gets_its_descriptors => has_18 && io_uring,
+        launching::version_14_is_refused_by_name => has_14,
+        attaching::a_second_cluster_does_not_displace_the_first => unshare,
+        attaching::a_container_is_found_by_its_volume => unshare,
+        sizing::pending_changes_are_provided_for[Host] => pool,
+        sizing::pending_changes_are_provided_for[Container] => pool && unshare,
+        sizing::a_server_that_takes_no_huge_pages_gets_none[Host] => pool,
+        sizing::a_server_that_takes_no_huge_pages_gets_none[Container] => pool && unshare,
+        sizing::the_servers_page_size_is_used[Host] => gigabyte_pool,
+        sizing::the_servers_page_size_is_used[Container] => gigabyte_pool && unshare,
+        sizing::large_wal_segments_are_counted => pool,
+        sizing::other_versions_are_sized_running_and_stopped[14] => pool && has_14,
+        sizing::other_versions_are_sized_running_and_stopped[18] => pool && has_18,
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
