@@ -8,11 +8,14 @@ use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::tuning::evidence;
 use numasteer_model::Bytes;
 use numasteer_model::host::doctor::{Checkpoints, Review, ServerEvidence, Severity, Unavailable};
+use numasteer_model::protocol::{Request, Status};
 use numasteer_model::text::printable;
 use numasteer_postgres::discover::{self, Postmaster};
+use numasteer_postgres::sql::policy_role;
 
 use super::Session;
 use super::render::wrapped;
+use crate::live::client;
 use crate::output;
 
 const SERVER: &str = "
@@ -23,11 +26,11 @@ const SERVER: &str = "
            pg_size_bytes(current_setting('wal_buffers')) AS wal_buffers,
            pg_size_bytes(current_setting('max_wal_size')) AS max_wal_size,
            extract(epoch FROM current_setting('checkpoint_timeout')::interval)::int8 AS timeout,
-           wal_buffers_full, wal_records, connections, active
-    FROM pg_stat_wal,
-         (SELECT count(*) AS connections, count(*) FILTER (WHERE state = 'active') AS active
+           pg_has_role('pg_read_all_stats', 'USAGE') AS sees_all, connections, active
+    FROM (SELECT count(*) AS connections, count(*) FILTER (WHERE state = 'active') AS active
           FROM pg_stat_activity
           WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()) AS clients";
+const WAL: &str = "SELECT wal_buffers_full, wal_records FROM pg_stat_wal";
 const COUNTED_FOR: &str =
     "extract(epoch FROM now() - coalesce(stats_reset, pg_postmaster_start_time()))::int8";
 
@@ -41,11 +44,14 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
         None if session.root.is_live() => discover::running_clusters(),
         None => Vec::new(),
     };
-    let (mut examined, mut unavailable) = (Vec::new(), Vec::new());
+    let ask = || client::call_if_running(&session.options.socket, &Request::Status).ok().flatten();
+    let daemon: Option<Status> = if servers.is_empty() { None } else { ask() };
+    let (mut examined, mut unavailable, mut gaps) = (Vec::new(), Vec::new(), Vec::new());
     let mut missing =
         |subject, reason| unavailable.push(Unavailable { check: "postgresql", subject, reason });
     for server in &servers {
-        match examine(server) {
+        let role = policy_role(server, daemon.as_ref(), &session.options.state_dir);
+        match examine(server, role.as_deref(), &mut gaps) {
             Ok(evidence) => examined.push(evidence),
             Err(error) => missing(server.data_dir.display().to_string(), format!("{error:#}")),
         }
@@ -57,12 +63,19 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
         missing("host".into(), reason.into());
     }
     let mut review = Review::of(&host, &examined);
+    gaps.into_iter().for_each(|gap| review.withdraw(gap));
     review.unavailable.extend(unavailable);
     Ok(output::show(session.options, &review, text)?)
 }
 
-fn examine(server: &Postmaster) -> Result<ServerEvidence> {
-    let mut client = server.endpoint().connect_anywhere()?;
+/// Adds to `gaps` the checks for which this server or this role has too little to show.
+fn examine(
+    server: &Postmaster,
+    role: Option<&str>,
+    gaps: &mut Vec<Unavailable>,
+) -> Result<ServerEvidence> {
+    let name = server.data_dir.display().to_string();
+    let mut client = server.endpoint().with_role(role).connect_briefly()?;
     let row = client.query_one(SERVER, &[])?;
     let number = |name: &str| row.try_get::<_, i64>(name).map(i64::unsigned_abs);
     let query = match number("version")? {
@@ -75,16 +88,29 @@ fn examine(server: &Postmaster) -> Result<ServerEvidence> {
     };
     let checkpoints = client.query_one(&query, &[])?;
     let counted = |column: usize| checkpoints.try_get::<_, i64>(column).map(i64::unsigned_abs);
+    let mut lacks = |check, reason: &str| {
+        gaps.push(Unavailable { check, subject: name.clone(), reason: reason.into() });
+    };
+    let (wal_buffers_full, wal_records): (i64, i64) = if number("version")? >= 140_000 {
+        let wal = client.query_one(WAL, &[])?;
+        (wal.try_get(0)?, wal.try_get(1)?)
+    } else {
+        lacks("wal_buffers", "how often they fill is counted from PostgreSQL 14 on");
+        (0, 0)
+    };
+    if !row.try_get("sees_all")? {
+        lacks("connections", "this role cannot see other sessions: grant it pg_read_all_stats");
+    }
     Ok(ServerEvidence {
-        name: server.data_dir.display().to_string(),
+        name,
         segment: Segment::find(server.pid).ok().as_ref().map(Segment::status),
         huge_pages: row.try_get("huge_pages")?,
         connections: number("connections")?,
         active_connections: number("active")?,
         max_connections: number("max_connections")?,
         wal_buffers: Bytes(number("wal_buffers")?),
-        wal_buffers_full: number("wal_buffers_full")?,
-        wal_records: number("wal_records")?,
+        wal_buffers_full: wal_buffers_full.unsigned_abs(),
+        wal_records: wal_records.unsigned_abs(),
         checkpoints: Checkpoints {
             timed: counted(0)?,
             requested: counted(1)?,

@@ -116,7 +116,7 @@ impl Present {
         let query = "SELECT current_setting('fsync')::bool, current_setting('wal_sync_method'),
                             current_setting('commit_delay')::int, current_setting('commit_siblings')::int,
                             current_setting('synchronous_commit') <> 'off', pg_is_in_recovery()";
-        let row = target.session()?.query_one(query, &[])?;
+        let row = target.settings_session()?.query_one(query, &[])?;
         if !row.try_get::<_, bool>(0)? {
             bail!(BadInput(
                 "this server has fsync off: it has no flush for commits to share".into()

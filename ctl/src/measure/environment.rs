@@ -6,6 +6,7 @@ use std::fs;
 use numasteer_linux::tuning::{Root, policy_files, topology};
 use numasteer_model::analysis::sweep::Environment;
 use numasteer_model::protocol::{Backends, Status};
+use numasteer_postgres::sql::Verbatim;
 use serde::Serialize;
 
 use super::target::Target;
@@ -44,8 +45,10 @@ pub fn record(target: &Target) -> anyhow::Result<Environment> {
     let policy = target.daemon.as_ref().map(policy).unwrap_or_default();
     let mut environment = Environment { host: host(), policy, ..Environment::default() };
     environment.set_topology(&topology::read(&Root::live())?);
-    for row in target.session()?.query(SERVER_SETTINGS, &[])? {
-        environment.server.insert(row.try_get(0)?, row.try_get(1)?);
+    let mut session = target.settings_session()?;
+    let mut view = Verbatim::begin(&mut session)?;
+    for row in view.query(SERVER_SETTINGS, &[])? {
+        environment.server.insert(row.try_get(0)?, view.shown(&row, 1)?);
     }
     Ok(environment)
 }

@@ -9,11 +9,13 @@ pub struct Summary {
 }
 
 pub fn summary(output: &str) -> anyhow::Result<Summary> {
+    // PostgreSQL 13 gives two rates; the last leaves out connecting, as later versions do.
     let after = |label: &str| {
-        output.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next())
+        output.lines().rev().find_map(|line| line.strip_prefix(label)?.split_whitespace().next())
     };
     let tps = after("tps = ").and_then(|tps| tps.parse().ok());
-    let failed = after("number of failed transactions: ").and_then(|count| count.parse().ok());
+    // Before 15 there is no such line: a transaction that fails ends the run with an error.
+    let failed = after("number of failed transactions: ").map_or(Some(0), |it| it.parse().ok());
     Ok(Summary {
         tps: tps.with_context(|| format!("pgbench gave no throughput: {}", complaint(output)))?,
         failed: failed.context("pgbench gave no count of failed transactions")?,
@@ -43,6 +45,9 @@ mod tests {
                       tps = 2581.5 (without initial connection time)\n";
         assert_eq!(summary(output).unwrap(), Summary { tps: 2581.5, failed: 3 });
         assert!(summary("pgbench: error: no such table\n").is_err());
+        let older = "tps = 90.5 (including connections establishing)\n\
+                     tps = 99.5 (excluding connections establishing)\n";
+        assert_eq!(summary(older).unwrap(), Summary { tps: 99.5, failed: 0 });
         let log = "0 1 2500 0 1700000000 1\n1 1 failed 0 1700000000 2\n";
         assert_eq!(latencies_ms(log).collect::<Vec<_>>(), [2.5]);
     }

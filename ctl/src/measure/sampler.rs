@@ -1,9 +1,10 @@
 //! Looks at `pg_stat_activity`.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use numasteer_linux::steering::process;
+use numasteer_linux::steering::{container, process};
 use numasteer_linux::tuning::{Root, topology};
 use numasteer_model::analysis::waits::{Sighting, WaitProfile};
 use numasteer_model::topology::Topology;
@@ -24,6 +25,8 @@ pub struct WaitSampler {
     query: Statement,
     database: Option<String>,
     topology: Topology,
+    /// Set where the server's pids are those of another namespace.
+    nested_postmaster: Option<Pid>,
     interval: Duration,
     due: Instant,
 }
@@ -40,7 +43,17 @@ impl WaitSampler {
         let query = session.prepare(BUSY_SESSIONS)?;
         let topology = topology::read(&Root::live())?;
         let database = database.map(String::from);
-        Ok(Self { session, query, database, topology, interval, due: Instant::now() })
+        let is_nested = |pid: &Pid| container::names(*pid).is_ok_and(|names| names.is_nested);
+        let nested_postmaster = Some(target.server.pid).filter(is_nested);
+        Ok(Self {
+            session,
+            query,
+            database,
+            topology,
+            nested_postmaster,
+            interval,
+            due: Instant::now(),
+        })
     }
 
     /// Without this privilege the server hides other roles' waits, and they would seem idle.
@@ -63,20 +76,28 @@ impl WaitSampler {
         }
         self.due = Instant::now() + self.interval;
         let mut sightings = Vec::new();
+        let ours = self.nested_postmaster.map(children_by_own_pid);
         for row in self.session.query(&self.query, &[&self.database])? {
             let (kind, event): (Option<String>, Option<String>) =
                 (row.try_get(1)?, row.try_get(2)?);
-            let node = self.node_of(Pid(row.try_get::<_, i32>(0)? as u32));
+            let pid = Pid(row.try_get::<_, i32>(0)? as u32);
+            let node =
+                self.node_of(ours.as_ref().map_or(Some(pid), |ours| ours.get(&pid).copied()));
             sightings.push(Sighting { wait: kind.zip(event), node });
         }
         profile.add_sample(sightings);
         Ok(())
     }
 
-    fn node_of(&self, backend: Pid) -> Option<NodeId> {
+    fn node_of(&self, backend: Option<Pid>) -> Option<NodeId> {
         match &self.topology.nodes[..] {
             [only] => Some(only.id),
-            _ => self.topology.node_of(process::stat(backend).ok()?.last_cpu),
+            _ => self.topology.node_of(process::stat(backend?).ok()?.last_cpu),
         }
     }
+}
+
+fn children_by_own_pid(postmaster: Pid) -> BTreeMap<Pid, Pid> {
+    let children = process::children(postmaster).unwrap_or_default().into_iter();
+    children.filter_map(|pid| Some((container::names(pid).ok()?.own_pid, pid))).collect()
 }

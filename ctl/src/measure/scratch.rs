@@ -12,6 +12,21 @@ use crate::failure::BadInput;
 const PREFIX: &str = "numasteer_bench_";
 const MARK: &str = "Scratch database of numasteerctl bench; safe to drop";
 
+/// For pgbench and psql, which would otherwise take the server's and the role's defaults. Set for
+/// the role in this database, they outrank those, hold through a pooler, and go with the database.
+const DEFAULTS: [&str; 8] = [
+    "role = 'none'",
+    "search_path = public",
+    "default_transaction_read_only = off",
+    "default_transaction_isolation = 'read committed'",
+    "statement_timeout = 0",
+    "lock_timeout = 0",
+    "idle_in_transaction_session_timeout = 0",
+    "standard_conforming_strings = on",
+];
+const DEFAULTS_SINCE: [(i32, &str); 2] =
+    [(14, "idle_session_timeout = 0"), (17, "transaction_timeout = 0")];
+
 /// Dropped with this value.
 pub struct Scratch<'a> {
     target: &'a Target,
@@ -36,6 +51,14 @@ impl<'a> Scratch<'a> {
         session.batch_execute(&format!(
             "COMMENT ON DATABASE {name} IS '{MARK}'; REVOKE ALL ON DATABASE {name} FROM PUBLIC"
         ))?;
+        let major = "SELECT current_setting('server_version_num')::int / 10000";
+        let major: i32 = session.query_one(major, &[])?.try_get(0)?;
+        let newer = DEFAULTS_SINCE.into_iter().filter(|(since, _)| major >= *since);
+        for setting in DEFAULTS.into_iter().chain(newer.map(|(_, setting)| setting)) {
+            session.batch_execute(&format!(
+                "ALTER ROLE CURRENT_USER IN DATABASE {name} SET {setting}"
+            ))?;
+        }
         Ok(scratch)
     }
 

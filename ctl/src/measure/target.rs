@@ -1,12 +1,13 @@
 //! Which server is measured.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, bail};
 use numasteer_model::protocol::{Request, Status};
 use numasteer_postgres::discover::{Postmaster, running_clusters};
-use numasteer_postgres::sql::Endpoint;
+use numasteer_postgres::sql::{self, Endpoint};
 use postgres::Client;
 
 use crate::Options;
@@ -22,7 +23,7 @@ pub struct ServerArgs {
     /// The port of a running cluster
     #[arg(long, short, conflicts_with = "data_dir")]
     port: Option<u16>,
-    /// The role to connect as, over the Unix socket [default: the cluster's owner]
+    /// The role to connect as [default: engine.sql_user, or the cluster's owner]
     #[arg(long, short = 'U')]
     role: Option<String>,
 }
@@ -32,14 +33,28 @@ pub struct Target {
     pub endpoint: Endpoint,
     /// From the daemon, unless there is none or it tends another server.
     pub daemon: Option<Status>,
+    /// For PostgreSQL's programs.
+    host: Option<OsString>,
 }
 
 impl Target {
+    /// For a command that only looks.
+    pub fn to_watch(args: &ServerArgs, options: &Options) -> anyhow::Result<Self> {
+        let daemon = client::call_if_running(&options.socket, &Request::Status)?;
+        Self::locate(args, daemon, &options.state_dir)
+    }
+
+    /// For a benchmark.
     pub fn find(args: &ServerArgs, options: &Options) -> anyhow::Result<Self> {
-        Self::beside(args, client::call_if_running(&options.socket, &Request::Status)?)
+        Self::to_watch(args, options)?.for_benchmarks(args)
     }
 
     pub fn beside(args: &ServerArgs, daemon: Option<Status>) -> anyhow::Result<Self> {
+        let state_dir = daemon.as_ref().map(|status| status.state_dir.clone()).unwrap_or_default();
+        Self::locate(args, daemon, &state_dir)?.for_benchmarks(args)
+    }
+
+    fn locate(args: &ServerArgs, daemon: Option<Status>, state_dir: &Path) -> anyhow::Result<Self> {
         let engine = daemon.as_ref().map(|status| &status.report.engine);
         let engine_dir = engine.and_then(|engine| engine.data_dir.as_ref());
         let server = match args.data_dir.as_ref().or(engine_dir.filter(|_| args.port.is_none())) {
@@ -49,25 +64,52 @@ impl Target {
         };
         let is_another =
             engine.is_some_and(|engine| engine.pid.is_some_and(|pid| pid != server.pid));
-        let endpoint = server.endpoint().with_role(args.role.as_deref());
-        Ok(Self { server, endpoint, daemon: daemon.filter(|_| !is_another) })
+        let role =
+            args.role.clone().or_else(|| sql::policy_role(&server, daemon.as_ref(), state_dir));
+        let endpoint = server.endpoint().with_role(role.as_deref());
+        Ok(Self { server, endpoint, daemon: daemon.filter(|_| !is_another), host: None })
+    }
+
+    /// A benchmark creates a database, so an `engine.sql_user` that only watches gives way to the owner.
+    fn for_benchmarks(mut self, args: &ServerArgs) -> anyhow::Result<Self> {
+        if self.server.bin_dir.as_os_str().is_empty() {
+            bail!(BadInput(
+                "this server is in a container, whose pgbench is not ours to run".into()
+            ));
+        }
+        let owner = self.server.endpoint();
+        if args.role.is_none() && self.endpoint != owner {
+            let is_super = "SELECT current_setting('is_superuser')::bool";
+            let is_super: bool = self.session()?.query_one(is_super, &[])?.try_get(0)?;
+            if !is_super && owner.connect_briefly().is_ok() {
+                self.endpoint = owner;
+            }
+        }
+        let host = self.endpoint.host_for_programs().with_context(|| self.connecting())?;
+        self.host = Some(host.context("pgbench cannot reach this server's socket from this host")?);
+        Ok(self)
+    }
+
+    fn connecting(&self) -> String {
+        format!("connecting to port {} as {:?}", self.endpoint.port, self.endpoint.role)
     }
 
     /// A session that may idle, and wait for a server under heavy load.
     pub fn session(&self) -> anyhow::Result<Client> {
-        let Endpoint { role, port, .. } = &self.endpoint;
-        let connecting = || format!("connecting to port {port} as {role:?}");
-        let mut session = self.endpoint.connect_anywhere().with_context(connecting)?;
-        let patient = "SET idle_session_timeout = 0; SET statement_timeout = '10min'; \
-                       SET lock_timeout = '1min'";
-        session.batch_execute(patient)?;
+        let mut session = self.endpoint.connect_anywhere().with_context(|| self.connecting())?;
+        sql::be_patient(&mut session, "10min")?;
         Ok(session)
     }
 
-    /// One of PostgreSQL's programs, run as the server's owner and aimed at its socket.
+    /// A short session in which the settings that bear on speed are the server's, and not ours.
+    pub fn settings_session(&self) -> anyhow::Result<Client> {
+        self.endpoint.connect_to_read_settings().with_context(|| self.connecting())
+    }
+
+    /// One of PostgreSQL's programs, run as the server's owner and aimed at it.
     pub fn command(&self, program: &str) -> Command {
         let mut command = self.endpoint.account.command(self.server.bin_dir.join(program));
-        command.env("LC_ALL", "C").env("PGHOST", &self.endpoint.socket_dir);
+        command.env("LC_ALL", "C").envs(self.host.iter().map(|host| ("PGHOST", host)));
         command.env("PGPORT", self.endpoint.port.to_string()).env("PGUSER", &self.endpoint.role);
         command
     }

@@ -41,7 +41,7 @@ pub struct Outcome {
 }
 
 pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
-    let target = Target::find(&args.server, options)?;
+    let target = Target::to_watch(&args.server, options)?;
     let mut sampler = WaitSampler::open(&target, args.database.as_deref(), SAMPLE_EVERY)?;
     sampler.require_full_view()?;
     let (interrupt, began) = (Interrupt::watch()?, Instant::now());

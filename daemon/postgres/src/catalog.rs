@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use numasteer_model::Pid;
 use numasteer_model::ids::Oid;
-use numasteer_model::placement::Identity;
+use numasteer_model::placement::{Identity, Relation};
 use postgres::Client;
 use postgres::types::Type;
 
-use crate::Result;
 use crate::buffers::{Region, SegmentLayout};
+use crate::install::OLDEST_MAJOR;
+use crate::sql::{Endpoint, Verbatim};
+use crate::{Error, Result};
 
 /// A client backend or a parallel worker.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +34,12 @@ pub fn segment_layout(client: &mut Client) -> Result<SegmentLayout> {
         &[],
     )?;
     let number = |row: &postgres::Row, at: usize| row.try_get(at).map(i64::unsigned_abs);
+    let major = number(&sizes, 0)? as u32;
+    if major < OLDEST_MAJOR {
+        return Err(Error::Refused(format!(
+            "telling buffers apart needs PostgreSQL {OLDEST_MAJOR} or later, and this is {major}"
+        )));
+    }
     let query = "SELECT name, off, allocated_size FROM pg_shmem_allocations
                  WHERE name IS NOT NULL AND off IS NOT NULL ORDER BY off";
     let mut regions = Vec::new();
@@ -44,7 +52,7 @@ pub fn segment_layout(client: &mut Client) -> Result<SegmentLayout> {
     }
     let block_size = number(&sizes, 1)?;
     let buffers = number(&sizes, 2)? / block_size.max(1);
-    Ok(SegmentLayout { major: number(&sizes, 0)? as u32, block_size, buffers, regions })
+    Ok(SegmentLayout { major, block_size, buffers, regions })
 }
 
 /// Those of `pids` that serve a client.
@@ -54,8 +62,9 @@ pub fn sessions(client: &mut Client, pids: &[Pid]) -> Result<BTreeMap<Pid, Sessi
                  FROM pg_stat_activity
                  WHERE pid = ANY($1) AND datname IS NOT NULL AND usename IS NOT NULL";
     let mut sessions = BTreeMap::new();
-    for row in client.query_typed(query, &[(&pids, Type::INT4_ARRAY)])? {
-        let name = |at: usize| row.try_get::<_, Option<&str>>(at).map(|name| name.map(Into::into));
+    let mut view = Verbatim::begin(client)?;
+    for row in view.query(query, &[(&pids, Type::INT4_ARRAY)])? {
+        let name = |at: usize| view.shown(&row, at).map(|name| Some(name.into()));
         let identity = Identity { database: name(2)?, role: name(3)?, application: name(4)? };
         let leader = row.try_get::<_, Option<i32>>(1)?.map(|pid| Pid(pid as u32));
         sessions.insert(Pid(row.try_get::<_, i32>(0)? as u32), Session { identity, leader });
@@ -67,8 +76,9 @@ pub fn databases(client: &mut Client) -> Result<Databases> {
     let query = "SELECT oid, datname::text, pg_stat_get_db_xact_commit(oid) + pg_stat_get_db_xact_rollback(oid)
                  FROM pg_database";
     let mut databases = Databases::default();
-    for row in client.query_typed(query, &[])? {
-        databases.names.insert(Oid(row.try_get(0)?), row.try_get(1)?);
+    let mut view = Verbatim::begin(client)?;
+    for row in view.query(query, &[])? {
+        databases.names.insert(Oid(row.try_get(0)?), view.shown(&row, 1)?);
         databases.transactions += row.try_get::<_, i64>(2)?.unsigned_abs();
     }
     Ok(databases)
@@ -84,6 +94,54 @@ pub fn relation_names(client: &mut Client, files: &[Oid]) -> Result<BTreeMap<Oid
                    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
                    WHERE c.relfilenode = ANY($1) OR c.relfilenode = 0 AND c.oid < 16384) named
                  WHERE file = ANY($1)";
-    let rows = client.query_typed(query, &[(&files, Type::OID_ARRAY)])?;
-    rows.iter().map(|row| Ok((Oid(row.try_get(0)?), row.try_get(1)?))).collect()
+    let mut view = Verbatim::begin(client)?;
+    let rows = view.query(query, &[(&files, Type::OID_ARRAY)])?;
+    rows.iter().map(|row| Ok((Oid(row.try_get(0)?), view.shown(row, 1)?))).collect()
+}
+
+/// Each relation's name, or `None` where there is none to be had. It ends `client`, and opens one
+/// session in each database that it needs.
+pub fn name_relations(
+    endpoint: &Endpoint,
+    mut client: Client,
+    relations: &[Relation],
+) -> Result<Vec<(Relation, Option<String>)>> {
+    const SHARED: Oid = Oid(0);
+    let mut files: BTreeMap<Oid, Vec<Oid>> = BTreeMap::new();
+    for relation in relations {
+        files.entry(relation.database).or_default().push(relation.file);
+    }
+    let mut names = BTreeMap::new();
+    if let Some(shared) = files.get(&SHARED) {
+        names.insert(SHARED, relation_names(&mut client, shared)?);
+    }
+    // A session in a template would hold up every CREATE DATABASE that copies it.
+    let query = "SELECT oid, datname FROM pg_database
+                  WHERE oid = ANY($1) AND datallowconn AND NOT datistemplate
+                    AND has_database_privilege(oid, 'CONNECT')";
+    let wanted: Vec<u32> = files.keys().map(|database| database.0).collect();
+    let open = Verbatim::begin(&mut client)?.query(query, &[(&wanted, Type::OID_ARRAY)])?;
+    drop(client);
+    for row in open {
+        let database = Oid(row.try_get(0)?);
+        let found = (endpoint.ask(Some(Verbatim::bytes(&row, 1)?)))
+            .and_then(|mut session| relation_names(&mut session.client, &files[&database]));
+        names.insert(database, found.unwrap_or_default());
+    }
+    let name = |it: &Relation| names.get(&it.database)?.get(&it.file).cloned();
+    Ok(relations.iter().map(|relation| (*relation, name(relation))).collect())
+}
+
+/// The name to connect by, for the database that is shown as `name`.
+pub(crate) fn stored_name(client: &mut Client, name: &str) -> Result<Vec<u8>> {
+    let mut view = Verbatim::begin(client)?;
+    // A database that has these very bytes for its name comes first.
+    let mut found = None;
+    for row in view.query("SELECT datname FROM pg_database", &[])? {
+        let stored = Verbatim::bytes(&row, 0)?;
+        if stored == name.as_bytes() || found.is_none() && view.shown(&row, 0)? == name {
+            found = Some(stored.to_vec());
+        }
+    }
+    Ok(found.unwrap_or_else(|| name.into()))
 }

@@ -3,6 +3,7 @@
 use std::process::{Command, Stdio};
 
 use numasteer_linux::Context;
+use postgres::error::SqlState;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -22,10 +23,20 @@ impl From<postgres::Error> for Error {
     }
 }
 
+impl Error {
+    /// The code of an error that the server raised.
+    pub(crate) fn sql_state(&self) -> Option<&SqlState> {
+        if let Self::Sql(error) = self { error.code() } else { None }
+    }
+}
+
 /// The driver's own text is only "db error"; the cause is a level down.
 fn describe(error: &postgres::Error) -> String {
     match (error.as_db_error(), std::error::Error::source(error)) {
         (Some(server), _) => server.message().into(),
+        (None, Some(cause)) if cause.to_string() == "password missing" => {
+            "the server asks for a password, and its owner's ~/.pgpass has none for it".into()
+        }
         (None, Some(cause)) => format!("{error}: {cause}"),
         (None, None) => error.to_string(),
     }

@@ -1,24 +1,36 @@
-//! Short SQL sessions over the server's Unix socket.
+//! Short SQL sessions, wherever the owner's psql would get in without asking for a password.
 
+pub(crate) mod listeners;
+mod login;
+mod pgpass;
+mod policy_role;
+mod relay;
+mod settings;
+mod verbatim;
+
+use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use postgres::error::SqlState;
-use postgres::{Client, Config, NoTls};
+use numasteer_linux::steering::{container, process};
+use numasteer_model::Pid;
+use postgres::Client;
 
+use self::listeners::Address;
+pub(crate) use self::login::Session;
+pub use self::policy_role::policy_role;
+use self::settings::Purpose;
+pub use self::verbatim::Verbatim;
+use crate::Result;
 use crate::account::Account;
 use crate::discover::Postmaster;
-use crate::{Error, Result};
 
 /// The `application_name` of our own sessions.
 pub const APPLICATION: &str = "numasteer";
 
-/// Nothing we run may hold a lock or a session for long, or resolve a name that a user defined.
-const SESSION_OPTIONS: &str = "-c search_path=pg_catalog -c statement_timeout=4s -c lock_timeout=1s \
-     -c idle_in_transaction_session_timeout=4s -c idle_session_timeout=4s -c jit=off";
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
+    /// Where to try first: a directory, or an abstract `@name`. A path under `/proc/PID` stands
+    /// for a server with no socket that this host can name, and the kernel is asked for the way.
     pub socket_dir: PathBuf,
     pub port: u16,
     pub role: String,
@@ -27,13 +39,25 @@ pub struct Endpoint {
 }
 
 impl Postmaster {
-    /// Its local socket, as its owner.
+    /// The way to it, as its owner.
     pub fn endpoint(&self) -> Endpoint {
         Endpoint {
-            socket_dir: self.socket_dir.clone(),
+            socket_dir: self.named_socket_dir().unwrap_or_else(|| process::path(self.pid, "")),
             port: self.port,
             role: self.owner.name.clone(),
             account: self.owner.clone(),
+        }
+    }
+
+    fn named_socket_dir(&self) -> Option<PathBuf> {
+        let dir = &self.socket_dir;
+        match dir.as_os_str().as_encoded_bytes().first()? {
+            b'/' => Some(dir.clone()),
+            b'@' => listeners::shares_our_network(self.pid).then(|| dir.clone()),
+            _ => {
+                let theirs = std::fs::read_link(process::path(self.pid, "cwd")).ok()?.join(dir);
+                Some(container::reach(self.pid, &theirs).ok()?.components().collect())
+            }
         }
     }
 }
@@ -45,25 +69,56 @@ impl Endpoint {
     }
 
     /// The server ends a session that idles, or runs one statement, for 4 seconds; a caller
-    /// that needs longer sets `statement_timeout` and `idle_session_timeout` itself.
+    /// that needs longer calls [`be_patient`].
     pub fn connect(&self, database: &str) -> Result<Client> {
-        if !self.socket_dir.is_absolute() {
-            return Err(Error::Refused("the server has no Unix socket in the file system".into()));
-        }
-        let mut config = Config::new();
-        config.host_path(&self.socket_dir).port(self.port).user(&self.role).dbname(database);
-        config.application_name(APPLICATION).options(SESSION_OPTIONS);
-        config.connect_timeout(Duration::from_secs(4));
-        Ok(self.account.acting(|| config.connect(NoTls))??)
+        self.connect_by_bytes(database.as_bytes())
+    }
+
+    pub(crate) fn connect_by_bytes(&self, database: &[u8]) -> Result<Client> {
+        Ok(login::open(self, Some(database), Purpose::Work)?.client)
     }
 
     /// A session for questions about the whole cluster.
     pub fn connect_anywhere(&self) -> Result<Client> {
-        match self.connect("postgres") {
-            Err(Error::Sql(error)) if error.code() == Some(&SqlState::INVALID_CATALOG_NAME) => {
-                self.connect("template1")
-            }
-            connected => connected,
-        }
+        Ok(login::open(self, None, Purpose::Work)?.client)
     }
+
+    /// Like [`Self::connect_anywhere`], and it also ends if the server is frozen.
+    pub fn connect_briefly(&self) -> Result<Client> {
+        Ok(self.ask(None)?.client)
+    }
+
+    /// A session that shows the settings which bear on speed as the server has them.
+    pub fn connect_to_read_settings(&self) -> Result<Client> {
+        Ok(login::open(self, None, Purpose::ReadSettings)?.client)
+    }
+
+    /// The `PGHOST` by which PostgreSQL's programs get in; `None` if only we know the way.
+    pub fn host_for_programs(&self) -> Result<Option<OsString>> {
+        Ok(match self.ask(None)?.address {
+            Address::Socket(path) if path.starts_with("/proc") => None,
+            Address::Socket(path) => path.parent().map(Into::into),
+            Address::Tcp(address) => Some(address.ip().to_string().into()),
+        })
+    }
+
+    pub(crate) fn ask(&self, database: Option<&[u8]>) -> Result<Session> {
+        login::open(self, database, Purpose::Question)
+    }
+
+    /// The server, where it stands in for a socket directory.
+    pub(crate) fn named_process(&self) -> Option<Pid> {
+        let first = self.socket_dir.strip_prefix("/proc").ok()?.iter().next()?;
+        first.to_str()?.parse().ok().map(Pid)
+    }
+}
+
+/// Lets a session idle for ever, and gives each statement `limit`, such as `10min`.
+pub fn be_patient(client: &mut Client, limit: &str) -> Result<()> {
+    let query = "SELECT set_config(name, value, false)
+                   FROM (VALUES ('statement_timeout', $1), ('lock_timeout', '1min'),
+                                ('idle_session_timeout', '0')) AS wanted (name, value)
+                  WHERE current_setting(name, true) IS NOT NULL";
+    client.execute(query, &[&limit])?;
+    Ok(())
 }

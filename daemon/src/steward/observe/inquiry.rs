@@ -2,6 +2,8 @@
 //!
 //! The questions go to a thread of their own, so a server that hangs delays nothing but answers.
 
+mod names;
+
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -13,14 +15,14 @@ use numasteer_postgres::buffers::SegmentLayout;
 use numasteer_postgres::catalog::{self, Databases, Session};
 use numasteer_postgres::sql::Endpoint;
 
+use self::names::RelationNames;
+
 /// Each session is a fork and perhaps a log line, so they are as few as the need allows.
 const FOR_NAMES: Duration = Duration::from_millis(1900);
 const FOR_THE_GUARD: Duration = Duration::from_millis(4900);
 const AT_REST: Duration = Duration::from_secs(30);
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
 const OVERDUE: Duration = Duration::from_secs(10);
-const DATABASES_A_TIME: usize = 4;
-const MOST_NAMES: usize = 2048;
 
 pub struct Question {
     pub endpoint: Endpoint,
@@ -47,7 +49,7 @@ pub struct Inquiry {
     failure: Option<String>,
     failures: u32,
     pub databases: BTreeMap<Oid, String>,
-    relations: BTreeMap<Relation, Option<String>>,
+    relations: RelationNames,
     transactions: Option<(u64, Instant)>,
     tps: Option<f64>,
 }
@@ -69,7 +71,7 @@ impl Inquiry {
             failure: None,
             failures: 0,
             databases: BTreeMap::new(),
-            relations: BTreeMap::new(),
+            relations: RelationNames::new(Instant::now()),
             transactions: None,
             tps: None,
         }
@@ -77,7 +79,8 @@ impl Inquiry {
 
     /// Sends the question if one is due, and returns whether it did. `guarding` says that throughput matters now.
     pub fn offer(&mut self, mut question: Question, guarding: bool) -> bool {
-        question.relations.retain(|relation| !self.relations.contains_key(relation));
+        let now = Instant::now();
+        question.relations = self.relations.worth_asking(&question.relations, now);
         let curious =
             question.wants_layout || !question.pids.is_empty() || !question.relations.is_empty();
         let interval = match self.failures {
@@ -88,8 +91,8 @@ impl Inquiry {
         };
         let due = !self.waiting && self.asked_at.is_none_or(|at| at.elapsed() >= interval);
         if due {
-            (self.waiting, self.asked_at) =
-                (self.questions.send(question).is_ok(), Some(Instant::now()));
+            self.relations.note_asked(&question.relations, now);
+            (self.waiting, self.asked_at) = (self.questions.send(question).is_ok(), Some(now));
         }
         due
     }
@@ -105,10 +108,7 @@ impl Inquiry {
             Some(count.checked_sub(before)? as f64 / (answer.at - then).as_secs_f64())
         });
         self.databases = std::mem::take(&mut answer.databases.names);
-        if self.relations.len() > MOST_NAMES {
-            self.relations.clear();
-        }
-        self.relations.extend(answer.relations.drain(..));
+        self.relations.learn(std::mem::take(&mut answer.relations), answer.at);
         Some(answer)
     }
 
@@ -124,16 +124,16 @@ impl Inquiry {
 
     /// A relation has no name to be seen until the transaction that made it commits.
     pub fn retry_nameless(&mut self) {
-        self.relations.retain(|_, name| name.is_some());
+        self.relations.retry_nameless(Instant::now());
     }
 
     pub fn name_of(&self, relation: Relation) -> Option<&str> {
-        self.relations.get(&relation)?.as_deref()
+        self.relations.of(relation)
     }
 }
 
 fn ask(question: Question) -> numasteer_postgres::Result<Answer> {
-    let mut client = question.endpoint.connect_anywhere()?;
+    let mut client = question.endpoint.connect_briefly()?;
     let layout = question
         .wants_layout
         .then(|| catalog::segment_layout(&mut client).map_err(|why| why.to_string()));
@@ -142,29 +142,9 @@ fn ask(question: Question) -> numasteer_postgres::Result<Answer> {
         false => catalog::sessions(&mut client, &question.pids)?,
     };
     let (databases, at) = (catalog::databases(&mut client)?, Instant::now());
-    drop(client);
-    let relations = name_relations(&question, &databases);
+    let relations = match question.relations.is_empty() {
+        true => Vec::new(),
+        false => catalog::name_relations(&question.endpoint, client, &question.relations)?,
+    };
     Ok(Answer { layout, asked: question.pids, sessions, databases, relations, at })
-}
-
-fn name_relations(question: &Question, databases: &Databases) -> Vec<(Relation, Option<String>)> {
-    let mut by_database: BTreeMap<Oid, Vec<Oid>> = BTreeMap::new();
-    for relation in &question.relations {
-        by_database.entry(relation.database).or_default().push(relation.file);
-    }
-    let mut named = Vec::new();
-    for (database, files) in by_database.into_iter().take(DATABASES_A_TIME) {
-        let client = match databases.names.get(&database) {
-            // A session in a template would hold up every CREATE DATABASE.
-            Some(name) if name.starts_with("template") => None,
-            Some(name) => question.endpoint.connect(name).ok(),
-            None => question.endpoint.connect_anywhere().ok(),
-        };
-        let names = client.and_then(|mut client| catalog::relation_names(&mut client, &files).ok());
-        let mut names = names.unwrap_or_default();
-        named.extend(
-            files.into_iter().map(|file| (Relation { database, file }, names.remove(&file))),
-        );
-    }
-    named
 }

@@ -69,6 +69,14 @@ impl Review {
         review
     }
 
+    /// For a server's check that lacked part of its evidence: what it found stands, but it has
+    /// not passed.
+    pub fn withdraw(&mut self, missing: Unavailable) {
+        let Unavailable { check, subject, .. } = &missing;
+        self.passed.retain(|passed| *passed != format!("{check} ({subject})"));
+        self.unavailable.push(missing);
+    }
+
     fn add(&mut self, check: &'static str, subject: &str, outcome: Outcome) {
         let subject = subject.to_string();
         match outcome {

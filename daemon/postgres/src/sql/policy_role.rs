@@ -1,0 +1,33 @@
+//! The role that the policy in force gives for SQL on a server.
+
+use std::path::Path;
+
+use numasteer_linux::steering::container::is_same_file;
+use numasteer_linux::tuning::{Root, policy_files};
+use numasteer_model::policy::EngineMode;
+use numasteer_model::protocol::Status;
+
+use crate::discover::Postmaster;
+use crate::launch;
+
+const SERVICE_POLICY: &str = "/etc/numasteer/policy.yaml";
+
+/// `engine.sql_user` of the daemon's policy, or with no daemon of the service's file. A policy
+/// that is about another server, or that does not load, names none.
+pub fn policy_role(
+    server: &Postmaster,
+    daemon: Option<&Status>,
+    state_dir: &Path,
+) -> Option<String> {
+    let source = daemon.map_or(SERVICE_POLICY, |status| &status.policy_source);
+    let overrides = Vec::from_iter(daemon.into_iter().flat_map(|status| status.overrides.clone()));
+    let policy = policy_files::load(source, &Root::live(), &overrides).ok()?.policy;
+    let in_policy = || match policy.engine.mode {
+        EngineMode::Launch => Some(launch::data_dir(&policy, state_dir)),
+        _ => policy.engine.data_dir.clone(),
+    };
+    let data_dir = daemon.and_then(|status| status.report.engine.data_dir.clone());
+    let is_meant =
+        data_dir.or_else(in_policy).is_none_or(|dir| is_same_file(dir, &server.data_dir));
+    policy.engine.sql_user.filter(|_| is_meant)
+}
