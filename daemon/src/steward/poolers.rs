@@ -9,7 +9,7 @@ use std::time::Duration;
 use numasteer_model::policy::{EngineMode, Policy};
 use numasteer_model::status::PoolerStatus;
 use numasteer_model::{NodeId, Pid};
-use numasteer_postgres::discover::Postmaster;
+use numasteer_postgres::discover::{Phase, Postmaster};
 use numasteer_postgres::pooler::{PoolerContext, PoolerSet};
 
 use super::board::Slot;
@@ -60,6 +60,8 @@ impl Poolers {
         let Some(pooler) = wanted else { return self.update(None) };
         let Ok((setting, _)) = machine.setting(policy, None) else { return };
         let role = policy.engine.sql_user.as_deref();
+        // It has yet to say where its socket is.
+        let server = server.filter(|server| server.phase != Phase::Starting);
         self.update(Some(PoolerContext {
             policy: pooler,
             pinned: !paused && setting.layout.no_pinning.is_none(),
@@ -103,10 +105,10 @@ fn keep(mut poolers: PoolerSet, inbox: &Receiver<Order>, seen: &Slot<Seen>) {
         match order {
             Ok(Order::Follow(next)) => context = next,
             Ok(Order::Quit(done)) => {
-                warn_of(poolers.unpin());
+                warn_of(poolers.leave());
                 return done.send(()).unwrap_or_default();
             }
-            Err(RecvTimeoutError::Disconnected) => return warn_of(poolers.unpin()),
+            Err(RecvTimeoutError::Disconnected) => return warn_of(poolers.leave()),
             Err(RecvTimeoutError::Timeout) => {}
         }
         match &context {
@@ -126,5 +128,5 @@ fn warn_of(outcome: numasteer_postgres::Result<()>) {
 /// For a daemon that is gone. Gone `for_good`, it would never bring their rules up to date.
 pub fn release(state_dir: &Path, for_good: bool) -> numasteer_postgres::Result<()> {
     let mut poolers = PoolerSet::adopt(state_dir);
-    if for_good { poolers.remove() } else { poolers.unpin() }
+    if for_good { poolers.remove() } else { poolers.leave() }
 }

@@ -12,7 +12,10 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use bstr::{BString, ByteSlice};
+
 use super::facts::{Database, Facts, Role};
+use super::hba::records::quoted;
 use super::hba::{Method, Origin, Rule};
 
 /// Well formed, and matched by no password: its keys are all zeros. An empty or malformed
@@ -26,9 +29,9 @@ const FALLBACK: &str = "*";
 #[derive(Debug, PartialEq)]
 pub struct Admission {
     /// PgBouncer's `auth_hba_file`.
-    pub hba: String,
+    pub hba: BString,
     /// PgBouncer's `auth_file`.
-    pub users: String,
+    pub users: BString,
     /// By the key of each entry under `[databases]`.
     pub paths: BTreeMap<String, Path>,
 }
@@ -58,33 +61,33 @@ struct Planner<'a> {
 }
 
 impl Admission {
-    pub fn plan(rules: &[Rule], facts: &Facts, system_user: &str) -> Self {
-        let writable = |name: &str| !name.contains(char::is_control);
-        let roles = facts.roles.iter().filter(|role| writable(&role.name)).collect();
+    pub fn plan(rules: &[Rule], facts: &Facts, system_user: &str, has_socket: bool) -> Self {
+        let roles = facts.roles.iter().filter(|role| is_writable(&role.name)).collect();
         let planner = Planner { rules, roles, system_user };
 
         // "pgbouncer" is its console, and its settings file has no quoting for other names.
         let mut entries: BTreeMap<&str, Vec<&Database>> = BTreeMap::new();
         for database in &facts.databases {
-            let name = database.name.as_str();
-            let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-            if name != "pgbouncer" && writable(name) {
-                entries.entry(if plain { name } else { FALLBACK }).or_default().push(database);
+            let is_plain =
+                |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+            if database.name != "pgbouncer" && is_writable(&database.name) {
+                let key = database.name.to_str().ok().filter(is_plain).unwrap_or(FALLBACK);
+                entries.entry(key).or_default().push(database);
             }
         }
 
         let tcp = facts.tcp_address().map(|address| planner.tcp_path(address, facts));
         let mut paths = BTreeMap::new();
-        let mut groups: BTreeMap<Served, Vec<&str>> = BTreeMap::new();
+        let mut served = Vec::new();
         for (key, databases) in entries {
             let reach = |path| planner.reach(path, databases.iter().copied());
-            let path = tcp.filter(|tcp| reach(*tcp) > reach(Path::Socket)).unwrap_or(Path::Socket);
+            let path = tcp
+                .filter(|tcp| !has_socket || reach(*tcp) > reach(Path::Socket))
+                .unwrap_or(Path::Socket);
             paths.insert(key.to_owned(), path);
-            for database in databases {
-                groups.entry(planner.served(path, database)).or_default().push(&database.name);
-            }
+            served.extend(databases.into_iter().map(|it| (it, planner.served(path, it))));
         }
-        Self { hba: planner.hba(&groups), users: planner.users(), paths }
+        Self { hba: planner.hba(&served), users: planner.users(), paths }
     }
 }
 
@@ -115,85 +118,85 @@ impl Planner<'_> {
             }
             _ => false,
         };
-        let rules: Vec<&Rule> = self.rules.iter().filter(on_path).collect();
-        let needs = |role: &Role| match rules
-            .iter()
-            .find(|rule| rule.covers(&database.name, &role.name))?
-            .method
-        {
-            Method::Trust => Some(Needs::Nothing),
-            Method::Peer if role.name == self.system_user => Some(Needs::Nothing),
-            Method::Md5 | Method::Scram if has_scram(role) => Some(Needs::ClientKey),
-            Method::Md5 if role.secret.is_some() => Some(Needs::Nothing),
-            _ => None,
-        };
+        let rules: Vec<&Rule> =
+            self.rules.iter().filter(|it| !it.is_precaution).filter(on_path).collect();
+        let needs =
+            |role: &Role| match rules.iter().find_map(|rule| rule.decides(&database.name, role))? {
+                Method::Trust => Some(Needs::Nothing),
+                Method::Peer if role.name == self.system_user => Some(Needs::Nothing),
+                Method::Md5 | Method::Scram if has_scram(role) => Some(Needs::ClientKey),
+                Method::Md5 if role.secret.is_some() => Some(Needs::Nothing),
+                _ => None,
+            };
         let allowed = self.roles.iter().enumerate().filter(|(_, role)| database.lets_in(role));
         allowed.filter_map(|(index, role)| Some((index, needs(role)?))).collect()
     }
 
-    fn hba(&self, groups: &BTreeMap<Served, Vec<&str>>) -> String {
-        let mut text = String::new();
+    /// For each rule, one line for the databases that share a method and a list of roles.
+    fn hba(&self, served: &[(&Database, Served)]) -> BString {
+        let mut text = BString::default();
         for rule in self.rules {
-            for (served, databases) in groups {
-                let roles: Vec<(&Role, Needs)> = (served.iter())
-                    .map(|&(index, needs)| (self.roles[index], needs))
-                    .filter(|(role, _)| rule.roles.include(&role.name))
-                    .collect();
-                let named = databases.iter().copied().filter(|name| rule.databases.include(name));
-                text += &lines(rule, &named.collect::<Vec<_>>(), &roles);
-                for &(role, needs) in roles.iter().filter(|_| rule.same_user) {
-                    if databases.contains(&role.name.as_str()) {
-                        text += &lines(rule, &[&role.name], &[(role, needs)]);
+            let mut lines: BTreeMap<(Vec<&BString>, Method), Vec<&BString>> = BTreeMap::new();
+            for (database, served) in served {
+                let mut by_method: BTreeMap<Method, Vec<&BString>> = BTreeMap::new();
+                for &(index, needs) in served {
+                    let role = self.roles[index];
+                    if let Some(method) = rule.decides(&database.name, role) {
+                        by_method.entry(usable(method, needs)).or_default().push(&role.name);
                     }
                 }
+                for (method, roles) in by_method {
+                    lines.entry((roles, method)).or_default().push(&database.name);
+                }
+            }
+            for ((roles, method), databases) in lines {
+                text.extend(line(rule.origin, &databases, &roles, method));
             }
         }
         text
     }
 
-    fn users(&self) -> String {
+    fn users(&self) -> BString {
         let line = |role: &&Role| {
-            let secret = role.secret.as_deref().filter(|secret| !secret.contains(char::is_control));
-            format!("{} {}\n", quoted(&role.name), quoted(secret.unwrap_or(NO_PASSWORD)))
+            let secret = role.secret.as_ref().filter(|secret| is_writable(secret));
+            let secret = secret.map_or(NO_PASSWORD.as_bytes(), |secret| secret);
+            [&quoted(&role.name)[..], b" ", &quoted(secret), b"\n"].concat()
         };
-        self.roles.iter().map(line).collect()
+        self.roles.iter().flat_map(line).collect()
     }
 }
 
 /// The first line to match decides, so a role that this one cannot serve is rejected by it too.
-fn lines(rule: &Rule, databases: &[&str], roles: &[(&Role, Needs)]) -> String {
-    let gives_key = matches!(rule.method, Method::Md5 | Method::Scram);
-    let (served, unserved): (Vec<_>, Vec<_>) =
-        roles.iter().partition(|(_, needs)| gives_key || *needs == Needs::Nothing);
-    let (kind, network) = match rule.origin {
+fn usable(method: Method, needs: Needs) -> Method {
+    let gives_key = matches!(method, Method::Md5 | Method::Scram);
+    if gives_key || needs == Needs::Nothing { method } else { Method::Reject }
+}
+
+fn line(origin: Origin, databases: &[&BString], roles: &[&BString], method: Method) -> Vec<u8> {
+    let (kind, network) = match origin {
         Origin::Socket => ("local", String::new()),
         Origin::Tcp { network, tls: None } => ("host", format!("{network} ")),
         Origin::Tcp { network, tls: Some(true) } => ("hostssl", format!("{network} ")),
         Origin::Tcp { network, tls: Some(false) } => ("hostnossl", format!("{network} ")),
     };
-    let line = |(roles, method): (Vec<(&Role, Needs)>, Method)| {
-        let databases = list(databases.iter().copied())?;
-        let roles = list(roles.iter().map(|(role, _)| role.name.as_str()))?;
-        Some(format!("{kind} {databases} {roles} {network}{method}\n"))
-    };
-    [(served, rule.method), (unserved, Method::Reject)].into_iter().filter_map(line).collect()
+    let list = |names: &[&BString]| bstr::join(",", names.iter().map(|name| quoted(name)));
+    bstr::join(
+        " ",
+        [kind.into(), list(databases), list(roles), format!("{network}{method}\n").into()],
+    )
 }
 
 fn has_scram(role: &Role) -> bool {
-    role.secret.as_ref().is_some_and(|secret| secret.starts_with("SCRAM-SHA-256$"))
+    role.secret.as_ref().is_some_and(|secret| secret.starts_with(b"SCRAM-SHA-256$"))
 }
 
-fn list<'a>(names: impl Iterator<Item = &'a str>) -> Option<String> {
-    names.map(quoted).reduce(|list, name| list + "," + &name)
-}
-
-fn quoted(text: &str) -> String {
-    format!("\"{}\"", text.replace('"', "\"\""))
+fn is_writable(text: &[u8]) -> bool {
+    !text.iter().any(u8::is_ascii_control)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::hba::parse;
+    use super::super::hba::Rules;
     use super::*;
 
     const DEBIAN: &str = "local all all peer\nhost all all 127.0.0.1/32 scram-sha-256";
@@ -203,19 +206,21 @@ mod tests {
             name: name.into(),
             superuser: name == "postgres",
             secret: (name != "postgres").then(|| "SCRAM-SHA-256$4096:a$b:c".into()),
+            groups: [name.into()].into(),
         };
         let database = |&(name, only): &(&str, Option<&str>)| Database {
             name: name.into(),
             owner: "postgres".into(),
-            only: only.map(|role| vec![role.into()]),
+            only: only.map(|role| [role.into()].into()),
         };
         let settings = [("listen_addresses", "localhost"), ("ssl", "on")];
         let facts = Facts {
             roles: roles.iter().map(role).collect(),
             databases: databases.iter().map(database).collect(),
             settings: settings.map(|(name, value)| (name.into(), value.into())).into(),
+            ..Facts::default()
         };
-        Admission::plan(&parse(hba).unwrap(), &facts, "postgres")
+        Admission::plan(&Rules::parse(hba.as_bytes(), &facts).rules, &facts, "postgres", true)
     }
 
     fn loopback(tls: bool) -> Path {
@@ -232,7 +237,7 @@ host "shop" "app" 127.0.0.1 255.255.255.255 scram-sha-256
 host "own" "postgres" 127.0.0.1 255.255.255.255 scram-sha-256
 "#;
         assert_eq!(plan.hba, expected);
-        assert!(plan.users.ends_with(&format!("\"postgres\" \"{NO_PASSWORD}\"\n")));
+        assert!(plan.users.ends_with_str(format!("\"postgres\" \"{NO_PASSWORD}\"\n")));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! PgBouncer's settings file.
 
-use std::path::Path as FilePath;
+use std::path::{Path as FilePath, PathBuf};
 
 use numasteer_model::policy::PoolerPolicy;
 
@@ -12,6 +12,11 @@ use crate::{Error, Result};
 
 const BACKENDS_PER_CORE: u32 = 3;
 const FEWEST_BACKENDS: u32 = 4;
+/// PgBouncer has one thread, which keeps about this many cores busy with short queries.
+const CORES_PER_PROCESS: usize = 16;
+pub const MOST_PROCESSES: usize = 8;
+/// Followed by their number, in the file of one of several processes.
+pub const ONE_OF: &str = "; Processes on this port: ";
 const DEFAULT_MAX_CLIENTS: u32 = 10_000;
 /// Time for the daemon to notice a reload of the server, even on a busy host.
 const GRACE_SECONDS: u32 = 15;
@@ -29,6 +34,15 @@ pub struct Common<'a> {
     pub poolers: usize,
 }
 
+/// One process's place in its node's pooler.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub port: u16,
+    pub cores: usize,
+    pub index: usize,
+    pub processes: usize,
+}
+
 /// The file is `fixed` and then `reloadable`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -40,34 +54,52 @@ pub struct Config {
 type Settings = Vec<(&'static str, String)>;
 
 impl Common<'_> {
-    pub fn config(&self, port: u16, cores: usize) -> Result<Config> {
-        let fixed = format!(
+    /// How many a node should have. Only TCP clients can be shared out.
+    pub fn processes(&self, cores: usize) -> usize {
+        let backends = self.policy.pool_size.unwrap_or(self.backends(cores, 1));
+        let wanted = cores.div_ceil(CORES_PER_PROCESS).min((backends / FEWEST_BACKENDS) as usize);
+        if self.facts.listen_addresses().count() == 0 { 1 } else { wanted.clamp(1, MOST_PROCESSES) }
+    }
+
+    /// Where a process that cannot have a socket beside the engine's has its console.
+    pub fn private_socket_dir(&self, index: usize) -> Option<PathBuf> {
+        let is_private = index > 0 || self.engine.named_process().is_some();
+        is_private.then(|| self.dir.join(format!("socket{}", index + 1)))
+    }
+
+    pub fn config(&self, seat: Seat) -> Result<Config> {
+        let mut fixed = format!(
             "; Written by numasteer for user {}; edits are overwritten.\n[pgbouncer]\n{}",
             self.engine.account.uid,
-            lines(self.listening(port))?
+            lines(self.listening(seat))?
         );
-        let settings = [self.pooling(cores), self.authentication(), self.client_tls()?].concat();
+        if seat.processes > 1 {
+            fixed += &format!("{ONE_OF}{}\nso_reuseport = 1\n", seat.processes);
+        }
+        let settings = [self.pooling(seat), self.authentication(), self.client_tls()?].concat();
         let entries = self.admission.paths.iter().map(|(key, path)| (key, self.target(*path)));
         let reloadable = format!("\n{}\n[databases]\n{}", lines(settings)?, lines(entries)?);
         Ok(Config { fixed, reloadable })
     }
 
-    fn listening(&self, port: u16) -> Settings {
+    fn listening(&self, Seat { port, index, .. }: Seat) -> Settings {
+        let socket_dir = self.private_socket_dir(index).unwrap_or(self.engine.socket_dir.clone());
         vec![
             ("listen_addr", self.facts.listen_addresses().collect::<Vec<_>>().join(",")),
             ("listen_port", port.to_string()),
             ("listen_backlog", "4096".into()),
-            ("unix_socket_dir", self.engine.socket_dir.display().to_string()),
+            ("unix_socket_dir", socket_dir.display().to_string()),
             ("unix_socket_mode", self.facts.setting("unix_socket_permissions").into()),
             ("unix_socket_group", self.facts.setting("unix_socket_group").into()),
         ]
     }
 
-    fn pooling(&self, cores: usize) -> Settings {
-        let by_cores = self.backends(cores);
+    fn pooling(&self, Seat { cores, processes, .. }: Seat) -> Settings {
+        let by_cores = self.backends(cores, processes as u32);
+        let size = self.policy.pool_size.map_or(by_cores, |size| (size / processes as u32).max(1));
         let mut settings = vec![
             ("pool_mode", "transaction".into()),
-            ("default_pool_size", self.policy.pool_size.unwrap_or(by_cores).to_string()),
+            ("default_pool_size", size.to_string()),
             ("max_db_connections", self.policy.pool_size.map_or(by_cores, |_| 0).to_string()),
             ("max_client_conn", self.policy.max_clients.unwrap_or(DEFAULT_MAX_CLIENTS).to_string()),
             // The engine checks each role again this often, with or without a daemon.
@@ -83,11 +115,16 @@ impl Common<'_> {
         settings
     }
 
+    /// For each process. One alone can keep every core busy, since all clients may be on one host.
     /// One database's pools never take more than half of the server's connections.
-    fn backends(&self, cores: usize) -> u32 {
+    fn backends(&self, cores: usize, processes: u32) -> u32 {
         let slots: u32 = self.facts.setting("max_connections").parse().unwrap_or(u32::MAX);
-        let share = slots / 2 / self.poolers.max(1) as u32;
-        (BACKENDS_PER_CORE * cores as u32).max(FEWEST_BACKENDS).min(share).max(1)
+        let share = slots / 2 / self.poolers.max(1) as u32 / processes;
+        (BACKENDS_PER_CORE * cores as u32 / processes)
+            .max(cores as u32)
+            .max(FEWEST_BACKENDS)
+            .min(share)
+            .max(1)
     }
 
     fn authentication(&self) -> Settings {
@@ -185,7 +222,7 @@ mod tests {
         let facts = Facts { settings, ..Facts::default() };
         let account = Account::current()?;
         let common = Common {
-            admission: &Admission::plan(&[], &facts, "postgres"),
+            admission: &Admission::plan(&[], &facts, "postgres", true),
             facts: &facts,
             engine: &Endpoint { socket_dir: "/run/pg".into(), port: 1, role: "r".into(), account },
             policy: &PoolerPolicy { port: 2, pool_size: None, max_clients: None },
@@ -194,7 +231,8 @@ mod tests {
             keeps_prepared_statements: false,
             poolers: 4,
         };
-        common.config(2, cores).map(|config| config.fixed + &config.reloadable)
+        let seat = Seat { port: 2, cores, index: 0, processes: common.processes(cores) };
+        common.config(seat).map(|config| config.fixed + &config.reloadable)
     }
 
     #[test]
@@ -204,6 +242,20 @@ mod tests {
             let expected = format!("default_pool_size = {size}\nmax_db_connections = {size}\n");
             assert!(text.contains(&expected), "{text}");
         }
+    }
+
+    #[test]
+    fn a_large_node_shares_its_port_and_its_connections_among_processes() {
+        for (slots, cores, processes, size) in
+            [("4000", 64, 4, 64), ("4000", 17, 2, 25), ("100", 64, 3, 4)]
+        {
+            let text =
+                config(&[("max_connections", slots), ("listen_addresses", "*")], cores).unwrap();
+            assert!(text.contains(&format!("{ONE_OF}{processes}\nso_reuseport = 1\n")), "{text}");
+            assert!(text.contains(&format!("max_db_connections = {size}\n")), "{text}");
+        }
+        assert!(!config(&[("listen_addresses", "*")], 16).unwrap().contains("so_reuseport"));
+        assert!(!config(&[], 64).unwrap().contains("so_reuseport"));
     }
 
     #[test]

@@ -50,6 +50,11 @@ impl Console {
             .collect())
     }
 
+    /// Holds until it next reads its settings file.
+    pub fn set(&mut self, name: &str, value: u32) -> io::Result<()> {
+        self.exchange(b"Q", format!("SET {name} = {value}\0").as_bytes()).map(drop)
+    }
+
     /// Sends one message, and returns those that come before ReadyForQuery.
     fn exchange(&mut self, kind: &[u8], body: &[u8]) -> io::Result<Vec<(u8, Vec<u8>)>> {
         let length = (body.len() as u32 + 4).to_be_bytes();
@@ -85,7 +90,11 @@ fn connect(path: &Path) -> io::Result<UnixStream> {
     let stream = UnixStream::from(socket);
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
-    socket::connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
+    let address = match path.as_os_str().as_encoded_bytes().strip_prefix(b"@") {
+        Some(name) => UnixAddr::new_abstract(name)?,
+        None => UnixAddr::new(path)?,
+    };
+    socket::connect(stream.as_raw_fd(), &address)?;
     Ok(stream)
 }
 

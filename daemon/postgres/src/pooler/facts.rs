@@ -1,15 +1,20 @@
 //! What the server says about who may connect, and how.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use postgres::Client;
+use bstr::{BString, ByteSlice};
+use postgres::types::Type;
 
+use super::hba::{Interface, records};
 use crate::Result;
+use crate::sql::Verbatim;
 
-/// A password is withdrawn this long before it expires, which is longer than between two looks.
-const PASSWORD_HOLDS: &str = "coalesce(rolvaliduntil > now() + interval '5 s', true)";
+/// A password is withdrawn this long before it expires, which outlasts a look that hangs.
+const PASSWORD_HOLDS: &str = "coalesce(rolvaliduntil > now() + interval '8 s', true)";
 
 /// Cheap to ask for, and different whenever [`Facts`] may be.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,26 +32,33 @@ pub struct Facts {
     /// Those that take connections.
     pub databases: Vec<Database>,
     pub settings: BTreeMap<String, String>,
+    pub major: u32,
+    /// This host's, if the rules speak of them.
+    pub interfaces: Vec<Interface>,
+    /// For each regular expression of the rules, the ASCII names that it matches.
+    pub matches: BTreeMap<Vec<u8>, BTreeSet<BString>>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Role {
-    pub name: String,
+    pub name: BString,
+    /// Itself, and every role that it is a member of, directly or not.
+    pub groups: BTreeSet<BString>,
     pub superuser: bool,
     /// The stored form of its password, unless it has none or that has expired.
-    pub secret: Option<String>,
+    pub secret: Option<BString>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Database {
-    pub name: String,
-    pub owner: String,
-    /// The roles that may connect, in order; `None` for every role.
-    pub only: Option<Vec<String>>,
+    pub name: BString,
+    pub owner: BString,
+    /// The roles that may connect; `None` for every role.
+    pub only: Option<BTreeSet<BString>>,
 }
 
 impl Stamp {
-    pub fn read(session: &mut Client) -> Result<Self> {
+    pub fn read(view: &mut Verbatim) -> Result<Self> {
         let query = format!(
             "SELECT (extract(epoch FROM pg_conf_load_time()) * 1000000)::int8,
                     current_setting('hba_file'),
@@ -56,48 +68,80 @@ impl Stamp {
                         (SELECT array_agg((datname, datdba, datallowconn, datconnlimit, datacl))
                            FROM pg_database))))"
         );
-        let row = session.query_one(&query, &[])?;
-        let hba_file: String = row.try_get(1)?;
+        let row = view.one(&query, &[])?;
         Ok(Self {
             loaded_at: row.try_get(0)?,
-            hba_file: hba_file.into(),
+            hba_file: OsStr::from_bytes(Verbatim::bytes(&row, 1)?).into(),
             catalog_digest: row.try_get(2)?,
         })
     }
 }
 
 impl Facts {
-    pub fn read(session: &mut Client) -> Result<Self> {
+    /// `hba` is the text of the server's rules.
+    pub fn read(view: &mut Verbatim, hba: &[u8]) -> Result<Self> {
         let roles = format!(
-            "SELECT rolname::text, CASE WHEN {PASSWORD_HOLDS} THEN rolpassword END, rolsuper
-               FROM pg_authid WHERE rolcanlogin AND (rolsuper OR rolconnlimit <> 0) ORDER BY 1"
+            "WITH RECURSIVE belongs (member, parent) AS (
+                 SELECT oid, oid FROM pg_authid WHERE rolcanlogin
+                 UNION SELECT b.member, roleid FROM belongs b JOIN pg_auth_members m ON m.member = parent)
+             SELECT rolname, CASE WHEN {PASSWORD_HOLDS} THEN rolpassword END, rolsuper, groups
+               FROM pg_authid JOIN (SELECT member, array_agg(textsend(pg_get_userbyid(parent))) AS groups
+                                      FROM belongs GROUP BY member) all_groups ON member = oid
+              WHERE rolsuper OR rolconnlimit <> 0 ORDER BY 1"
         );
         // A limit of -2 marks a database whose DROP was interrupted.
         let databases = "
-            SELECT datname::text,
+            SELECT datname,
                    CASE WHEN datconnlimit = 0 OR NOT has_database_privilege('public', d.oid, 'CONNECT')
-                   THEN ARRAY(SELECT rolname::text FROM pg_authid a WHERE rolcanlogin AND (rolsuper
+                   THEN ARRAY(SELECT textsend(rolname) FROM pg_authid a WHERE rolcanlogin AND (rolsuper
                         OR datconnlimit <> 0 AND has_database_privilege(a.oid, d.oid, 'CONNECT')))
                    END,
-                   pg_get_userbyid(datdba)::text
+                   pg_get_userbyid(datdba)
               FROM pg_database d WHERE datallowconn AND datconnlimit <> -2 ORDER BY 1";
         let settings = "
             SELECT name, setting FROM pg_settings WHERE name ~ '^(ssl|unix_socket_)' OR name IN
-                   ('listen_addresses', 'data_directory', 'max_connections', 'log_connections')";
+                   ('listen_addresses', 'data_directory', 'max_connections', 'log_connections',
+                    'server_version_num')";
+        let names = |names: Vec<Vec<u8>>| names.into_iter().map(BString::from).collect();
         let mut facts = Self::default();
-        for row in session.query(&roles, &[])? {
-            let (name, secret) = (row.try_get(0)?, row.try_get(1)?);
-            facts.roles.push(Role { name, secret, superuser: row.try_get(2)? });
+        for row in view.query(&roles, &[])? {
+            facts.roles.push(Role {
+                name: Verbatim::bytes(&row, 0)?.into(),
+                secret: Some(Verbatim::bytes(&row, 1)?).filter(|it| !it.is_empty()).map(Into::into),
+                superuser: row.try_get(2)?,
+                groups: names(row.try_get(3)?),
+            });
         }
-        for row in session.query(databases, &[])? {
-            let mut only: Option<Vec<String>> = row.try_get(1)?;
-            only.iter_mut().for_each(|roles| roles.sort());
-            facts.databases.push(Database { name: row.try_get(0)?, owner: row.try_get(2)?, only });
+        for row in view.query(databases, &[])? {
+            facts.databases.push(Database {
+                name: Verbatim::bytes(&row, 0)?.into(),
+                only: row.try_get::<_, Option<_>>(1)?.map(names),
+                owner: Verbatim::bytes(&row, 2)?.into(),
+            });
         }
-        for row in session.query(settings, &[])? {
-            facts.settings.insert(row.try_get(0)?, row.try_get(1)?);
+        for row in view.query(settings, &[])? {
+            facts.settings.insert(row.try_get(0)?, Verbatim::bytes(&row, 1)?.to_str_lossy().into());
         }
+        facts.major = facts.setting("server_version_num").parse().unwrap_or(0) / 10_000;
+        facts.interfaces = interfaces_for(hba)?;
+        facts.match_patterns(view, hba)?;
         Ok(facts)
+    }
+
+    /// The server is asked, since its regular expressions are like nobody else's.
+    fn match_patterns(&mut self, view: &mut Verbatim, hba: &[u8]) -> Result<()> {
+        let names =
+            self.roles.iter().map(|it| &it.name).chain(self.databases.iter().map(|it| &it.name));
+        let names: Vec<&str> = names.filter_map(|name| ascii(name)).collect();
+        let query = r#"SELECT name FROM unnest($1) name WHERE name COLLATE "C" ~ $2"#;
+        let records = records::split(hba);
+        let tokens = records.iter().flat_map(|record| record.iter().skip(1).take(2).flatten());
+        for pattern in tokens.filter_map(|token| ascii(token.pattern(self.major)?)) {
+            let rows = view.query(query, &[(&names, Type::TEXT_ARRAY), (&pattern, Type::TEXT)])?;
+            let matched = rows.iter().map(|row| Ok(Verbatim::bytes(row, 0)?.into()));
+            self.matches.insert(pattern.into(), matched.collect::<Result<_>>()?);
+        }
+        Ok(())
     }
 
     /// Empty where this server has no such setting.
@@ -132,6 +176,20 @@ impl Database {
     }
 
     pub fn lets_in(&self, role: &Role) -> bool {
-        self.only.as_ref().is_none_or(|roles| roles.binary_search(&role.name).is_ok())
+        self.only.as_ref().is_none_or(|roles| roles.contains(&role.name))
     }
+}
+
+/// This host's addresses, if the rules depend on them.
+pub fn interfaces_for(hba: &[u8]) -> Result<Vec<Interface>> {
+    let is_needed = records::split(hba)
+        .concat()
+        .concat()
+        .iter()
+        .any(|it| it.is("samehost") || it.is("samenet"));
+    if is_needed { Interface::all() } else { Ok(vec![]) }
+}
+
+fn ascii(text: &[u8]) -> Option<&str> {
+    text.to_str().ok().filter(|text| text.is_ascii())
 }

@@ -1,10 +1,11 @@
 //! The poolers' directory. It is ours, so the database user can plant no link in it.
 
 use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{FallocateFlags, fallocate};
 use numasteer_linux::Context;
 
 use crate::Result;
@@ -12,6 +13,8 @@ use crate::account::Account;
 
 pub const HBA: &str = "hba.conf";
 pub const USERS: &str = "users.txt";
+/// Kept beyond the end of each file, so that it can grow while the disk is full.
+const SPARE_BYTES: usize = 32 * 1024;
 
 #[derive(Clone, Copy)]
 pub enum Readers<'a> {
@@ -40,29 +43,62 @@ pub fn remove(dir: &Path) -> Result<()> {
     }
 }
 
-/// Replaces the file whole. One that is right already is left alone, so a full disk is no harm.
-pub fn write(path: &Path, text: &str, readers: Readers) -> Result<()> {
+/// Replaces the file whole, or on a full disk overwrites it in the room that it has.
+pub fn write(path: &Path, text: &[u8], readers: Readers) -> Result<()> {
     let (mode, owner) = match readers {
         Readers::Everyone => (0o644, None),
         Readers::Us => (0o600, None),
         Readers::Only(account) => (0o400, Some(account.uid.as_raw())),
     };
-    let looks_right = |about: fs::Metadata| {
-        about.len() == text.len() as u64 && owner.is_none_or(|owner| owner == about.uid())
-    };
-    if fs::metadata(path).is_ok_and(looks_right)
-        && fs::read(path).is_ok_and(|old| old == text.as_bytes())
-    {
+    let has_owner = fs::metadata(path).is_ok_and(|it| owner.is_none_or(|owner| owner == it.uid()));
+    if has_owner && fs::read(path).is_ok_and(|old| old.trim_ascii_end() == text.trim_ascii_end()) {
         return Ok(());
     }
     let draft = path.with_file_name("draft");
     let _ = fs::remove_file(&draft);
     let replace = || {
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-        file.write_all(text.as_bytes())?;
+        file.write_all(text)?;
+        let spared = reserve(&file, text.len() + SPARE_BYTES);
+        // The old file has its spare room still.
+        if has_owner && spared.is_err_and(|error| is_full(&error)) {
+            return Err(ErrorKind::StorageFull.into());
+        }
         file.set_permissions(Permissions::from_mode(mode))?;
         fchown(&file, owner, None)?;
         fs::rename(&draft, path)
     };
-    Ok(replace().at(path)?)
+    let replaced = replace().inspect_err(|_| drop(fs::remove_file(&draft)));
+    Ok(match replaced {
+        Err(error) if has_owner && is_full(&error) => overwrite(path, text, mode),
+        outcome => outcome,
+    }
+    .at(path)?)
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
+fn reserve(file: &File, bytes: usize) -> io::Result<()> {
+    Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, bytes as i64)?)
+}
+
+/// Blank lines make up the old length, since cutting the file would give its room away.
+fn overwrite(path: &Path, text: &[u8], mode: u32) -> io::Result<()> {
+    let open = || File::options().write(true).open(path);
+    let mut file = open().or_else(|_| {
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        let file = open();
+        fs::set_permissions(path, Permissions::from_mode(mode))?;
+        file
+    })?;
+    let length = file.metadata()?.len() as usize;
+    // Half a file must not be written. XFS refuses this when full even if the room is there.
+    if text.len() as u64 > file.metadata()?.blocks() * 512 {
+        reserve(&file, text.len())?;
+    }
+    let mut padded = text.to_vec();
+    padded.resize(length.max(text.len()), b'\n');
+    file.write_all(&padded)
 }

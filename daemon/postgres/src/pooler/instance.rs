@@ -1,22 +1,22 @@
-//! One node's PgBouncer process.
+//! One PgBouncer process.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
+use numasteer_linux::Context;
 use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::{CpuSet, NodeId, Pid};
 
-use super::config::Config;
+use super::config::{Config, MOST_PROCESSES, ONE_OF};
 use super::console::Console;
 use super::files::{self, Readers};
 use super::program::PgBouncer;
+use crate::account::Account;
 use crate::service::Service;
-use crate::sql::Endpoint;
 use crate::{Error, Result};
 
 const START_PATIENCE: Duration = Duration::from_secs(20);
@@ -36,10 +36,13 @@ const UNIT_PROPERTIES: [&str; 4] = [
 ];
 
 pub struct Instance {
-    node: NodeId,
+    pub node: NodeId,
+    /// Its place among its node's processes.
+    pub index: usize,
     config_file: PathBuf,
     process: Option<Process>,
     console: Option<Console>,
+    backends: Vec<Pid>,
     back_off: Duration,
     not_before: Instant,
     died: bool,
@@ -49,12 +52,14 @@ pub struct Instance {
 }
 
 impl Instance {
-    pub fn new(dir: &Path, node: NodeId) -> Self {
+    pub fn new(dir: &Path, node: NodeId, index: usize) -> Self {
         Self {
             node,
-            config_file: dir.join(format!("node{node}.ini")),
+            index,
+            config_file: dir.join(format!("{}.ini", name(node, index))),
             process: None,
             console: None,
+            backends: Vec::new(),
             back_off: Duration::ZERO,
             not_before: Instant::now(),
             died: false,
@@ -64,23 +69,36 @@ impl Instance {
     }
 
     /// The poolers that an earlier daemon left running, known by their settings files.
-    pub fn adopt_all(dir: &Path) -> BTreeMap<NodeId, Self> {
+    pub fn adopt_all(dir: &Path) -> Vec<Self> {
         let Ok(owner) = fs::metadata(dir.join(files::USERS)).map(|about| about.uid()) else {
-            return BTreeMap::new();
+            return Vec::new();
         };
         let same_dir = |other: &Path| fs::canonicalize(other).ok() == fs::canonicalize(dir).ok();
         let adopt = |pid: Pid| {
             let process = Process::find(pid).ok()?;
             let file = PathBuf::from(process::arguments(pid).ok()?.pop()?);
-            let node = NodeId(file.file_stem()?.to_str()?.strip_prefix("node")?.parse().ok()?);
+            let stem = file.file_stem()?.to_str()?;
+            let node = NodeId(stem.strip_prefix("node")?.split('_').next()?.parse().ok()?);
+            let index = (0..MOST_PROCESSES).find(|&index| name(node, index) == stem)?;
             (process::owner(pid).ok()?.as_raw() == owner && same_dir(file.parent()?))
-                .then(|| (node, Self { process: Some(process), ..Self::new(dir, node) }))
+                .then(|| Self { process: Some(process), ..Self::new(dir, node, index) })
         };
         process::eldest_named(&["pgbouncer"]).into_iter().filter_map(adopt).collect()
     }
 
     pub fn pid(&self) -> Option<Pid> {
         self.process.map(|process| process.pid)
+    }
+
+    /// How many processes share its port.
+    pub fn one_of(&self) -> usize {
+        self.written(ONE_OF).and_then(|it| it.parse().ok()).unwrap_or(1).min(MOST_PROCESSES)
+    }
+
+    /// The rest of the line that starts so in its settings file.
+    fn written(&self, start: &str) -> Option<String> {
+        let text = fs::read_to_string(&self.config_file).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(start)).map(String::from)
     }
 
     pub fn notice_death(&mut self) {
@@ -95,44 +113,60 @@ impl Instance {
         self.process.is_none() && Instant::now() >= self.not_before
     }
 
+    /// Whether it can change to these settings while it runs.
+    pub fn can_take(&self, config: &Config) -> bool {
+        let fixed = format!("{}\n", config.fixed);
+        fs::read_to_string(&self.config_file).is_ok_and(|old| old.starts_with(&fixed))
+    }
+
     /// Gives it new settings. It is stopped if it cannot take them while it runs.
     pub fn configure(&mut self, config: &Config) -> Result<()> {
-        let fixed = format!("{}\n", config.fixed);
-        if !fs::read_to_string(&self.config_file).is_ok_and(|old| old.starts_with(&fixed)) {
+        let can_take = self.can_take(config);
+        let text = format!("{}{}", config.fixed, config.reloadable);
+        files::write(&self.config_file, text.as_bytes(), Readers::Everyone)?;
+        if !can_take {
             self.stop();
             self.not_before = Instant::now();
         }
-        let text = format!("{}{}", config.fixed, config.reloadable);
-        files::write(&self.config_file, &text, Readers::Everyone)?;
         self.reload()
+    }
+
+    /// Changes a setting until the next [`Self::reload`], with no file written.
+    pub fn set(&mut self, name: &str, value: u32) -> Result<()> {
+        if self.process.is_none() {
+            return Ok(());
+        }
+        let outcome = self.console()?.set(name, value);
+        self.console.take_if(|_| outcome.is_err());
+        Ok(outcome.doing(format_args!("setting the pooler's {name}"))?)
     }
 
     pub fn reload(&self) -> Result<()> {
         Ok(self.process.map_or(Ok(()), |process| process.signal(Signal::SIGHUP))?)
     }
 
-    /// `own` is the pooler's own socket and account.
-    pub fn start(&mut self, program: &PgBouncer, own: &Endpoint) {
+    pub fn start(&mut self, program: &PgBouncer, account: &Account) {
         // One that ran for a while is started again at once; one that keeps dying, ever later.
         let was_steady = self.not_before.elapsed() > LONGEST_BACK_OFF;
         let doubled = if was_steady { Duration::ZERO } else { self.back_off * 2 };
         self.back_off = doubled.clamp(Duration::from_secs(1), LONGEST_BACK_OFF);
-        self.trouble = self.launch(program, own).err().map(|error| error.to_string());
+        self.trouble = self.launch(program, account).err().map(|error| error.to_string());
         self.not_before = Instant::now() + self.back_off;
         match &self.trouble {
             Some(why) => log::warn!("the pooler of node {} did not start: {why}", self.node),
             None => {
-                log::info!("started the pooler of node {} on port {}", self.node, own.port);
+                let port = self.written("listen_port = ").unwrap_or_default();
+                log::info!("started the pooler of node {} on port {port}", self.node);
                 self.restarts += u32::from(std::mem::take(&mut self.died));
             }
         }
     }
 
-    fn launch(&mut self, program: &PgBouncer, own: &Endpoint) -> Result<()> {
+    fn launch(&mut self, program: &PgBouncer, account: &Account) -> Result<()> {
         let service = Service {
-            name: format!("numasteer-pooler-node{}", self.node),
+            name: format!("numasteer-pooler-{}", name(self.node, self.index)),
             description: format!("PgBouncer for node {}, launched by numasteer", self.node),
-            account: own.account.clone(),
+            account: account.clone(),
             program: "/bin/sh".into(),
             arguments: vec![
                 "-c".into(),
@@ -146,7 +180,7 @@ impl Instance {
         let started = service.start()?;
         self.process = started.process;
         let deadline = Instant::now() + START_PATIENCE;
-        while let Err(error) = self.console(own) {
+        while let Err(error) = self.console() {
             if !started.is_alive() || Instant::now() > deadline {
                 self.stop();
                 let words = started.last_words();
@@ -157,19 +191,28 @@ impl Instance {
         Ok(())
     }
 
-    fn console(&mut self, own: &Endpoint) -> Result<&mut Console> {
+    fn console(&mut self) -> Result<&mut Console> {
         let pid = self.pid().ok_or_else(|| Error::Refused("it ended at once".into()))?;
-        let socket = own.socket_dir.join(format!(".s.PGSQL.{}", own.port));
-        let open = || Console::open(&socket, &own.account, pid);
-        let console = self.console.take().map_or_else(open, Ok)?;
+        let console = match self.console.take() {
+            Some(console) => console,
+            None => {
+                let [dir, port] = ["unix_socket_dir = ", "listen_port = "]
+                    .map(|it| self.written(it).unwrap_or_default());
+                let account = Account::with_uid(process::owner(pid)?)?;
+                Console::open(&Path::new(&dir).join(format!(".s.PGSQL.{port}")), &account, pid)?
+            }
+        };
         Ok(self.console.insert(console))
     }
 
-    /// `None` if it does not answer.
-    pub fn backends(&mut self, own: &Endpoint) -> Option<Vec<Pid>> {
-        let backends = self.console(own).ok()?.backends().ok();
-        self.console.take_if(|_| backends.is_none());
-        backends
+    /// If it does not answer, those that it had before.
+    pub fn backends(&mut self) -> Vec<Pid> {
+        match self.console().ok().and_then(|console| console.backends().ok()) {
+            Some(backends) => self.backends = backends,
+            None if self.process.is_none() => self.backends.clear(),
+            None => self.console = None,
+        }
+        self.backends.clone()
     }
 
     /// Holds it on `cpus`, or frees it.
@@ -198,4 +241,9 @@ impl Instance {
         }
         log::info!("stopped the pooler of node {}", self.node);
     }
+}
+
+/// Of its files and its unit.
+fn name(node: NodeId, index: usize) -> String {
+    if index == 0 { format!("node{node}") } else { format!("node{node}_{}", index + 1) }
 }

@@ -1,74 +1,183 @@
 //! The pg_hba.conf that the server is going by, which need not be the one on disk.
 //!
 //! The server reads the file only at a reload, keeps its old rules if the new have errors, and
-//! has no view of the rules in force. So a copy is kept, named after the reload that read it.
+//! has no view of the rules in force. So a copy is kept, named after the reload that read it, with
+//! the files that it includes written out in their places.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use numasteer_linux::Context;
-use postgres::Client;
+use numasteer_linux::steering::{container, process};
+use numasteer_model::Pid;
+use postgres::types::Type;
 
 use super::facts::Stamp;
 use super::files::{self, Readers};
-use crate::Result;
+use super::hba::records::{self, Record};
+use crate::sql::Verbatim;
+use crate::{Error, Result};
 
 const COPY_PREFIX: &str = "loaded-at-";
+/// As in the server.
+const DEEPEST: usize = 10;
 
-pub enum LoadedRules {
-    Known(String),
-    /// Why there is no telling.
-    Unknown(String),
+#[derive(Clone)]
+pub struct LoadedRules {
+    loaded_at: i64,
+    pub text: Vec<u8>,
 }
 
-/// `before` is the text that was in force at the previous look, if that was moments ago.
-pub fn read(
-    session: &mut Client,
-    stamp: &Stamp,
-    dir: &Path,
-    before: Option<&str>,
-) -> Result<LoadedRules> {
-    if let Ok(text) = fs::read_to_string(copy_path(dir, stamp)) {
-        return Ok(LoadedRules::Known(text));
-    }
-    // A line with an error and a type, such as hostssl with TLS off, is only a warning.
-    let query = "SELECT pg_read_binary_file(current_setting('hba_file')), count(*) > 0,
-                        min(line_number)
-                   FROM pg_hba_file_rules WHERE error IS NOT NULL AND type IS NULL";
-    let row = session.query_one(query, &[])?;
-    let (bytes, broken, line): (Vec<u8>, bool, Option<i32>) =
-        (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+struct Reader<'a, 'v> {
+    view: &'a mut Verbatim<'v>,
+    server: Pid,
+    loaded_at: i64,
+}
 
-    // The change time, since a file that is moved into place keeps its modification time.
-    let about = fs::metadata(&stamp.hba_file).at(&stamp.hba_file)?;
-    let file = stamp.hba_file.display();
-    if about.ctime() * 1_000_000 + about.ctime_nsec() / 1000 > stamp.loaded_at {
-        let why = format!("{file} has changed since the server read it; reload the server");
-        return Ok(LoadedRules::Unknown(why));
-    }
-    Ok(match before {
-        _ if !broken => LoadedRules::Known(String::from_utf8_lossy(&bytes).into_owned()),
-        Some(text) => LoadedRules::Known(text.into()),
-        None => {
-            let place = line.map(|line| format!(" line {line}")).unwrap_or_default();
-            LoadedRules::Unknown(format!("{file}{place} has an error; see pg_hba_file_rules"))
+impl LoadedRules {
+    /// `last` is what was read before; `is_fresh` says that it held at a look only moments ago.
+    pub fn read(
+        view: &mut Verbatim,
+        server: Pid,
+        stamp: &Stamp,
+        dir: &Path,
+        last: Option<&Self>,
+        is_fresh: bool,
+    ) -> Result<Self> {
+        let loaded_at = stamp.loaded_at;
+        let remembered = last.filter(|last| last.loaded_at == loaded_at).map(|it| it.text.clone());
+        if let Some(text) = remembered.or_else(|| fs::read(copy_path(dir, loaded_at)).ok()) {
+            return Ok(Self { loaded_at, text });
         }
-    })
-}
-
-/// Keeps the copy for this reload, and drops the earlier ones.
-pub fn keep(dir: &Path, stamp: &Stamp, text: &str) -> Result<()> {
-    let copy = copy_path(dir, stamp);
-    files::write(&copy, text, Readers::Us)?;
-    for entry in fs::read_dir(dir).at(dir)?.flatten() {
-        if entry.file_name().to_string_lossy().starts_with(COPY_PREFIX) && entry.path() != copy {
-            fs::remove_file(entry.path()).at(entry.path())?;
-        }
+        // A line with an error and a type, such as hostssl with TLS off, is only a warning.
+        let query = "SELECT count(*) > 0, min(line_number)
+                       FROM pg_hba_file_rules WHERE error IS NOT NULL AND type IS NULL";
+        let row = view.one(query, &[])?;
+        let (is_broken, line): (bool, Option<i32>) = (row.try_get(0)?, row.try_get(1)?);
+        let records = Reader { view, server, loaded_at }.file(&stamp.hba_file, 0)?;
+        let text = match last.filter(|_| is_fresh) {
+            _ if !is_broken => {
+                records.iter().flat_map(|it| [records::join(it), b"\n".into()]).flatten().collect()
+            }
+            Some(last) => last.text.clone(),
+            None => {
+                let place = line.map(|line| format!(" line {line}")).unwrap_or_default();
+                let file = stamp.hba_file.display();
+                return Err(Error::Refused(format!(
+                    "{file}{place} has an error; see pg_hba_file_rules"
+                )));
+            }
+        };
+        Ok(Self { loaded_at, text })
     }
-    Ok(())
+
+    /// Keeps the copy for the next daemon, and drops the earlier ones.
+    pub fn keep(&self, dir: &Path) -> Result<()> {
+        let copy = copy_path(dir, self.loaded_at);
+        for entry in fs::read_dir(dir).at(dir)?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(COPY_PREFIX) && entry.path() != copy
+            {
+                fs::remove_file(entry.path()).at(entry.path())?;
+            }
+        }
+        files::write(&copy, &self.text, Readers::Us)
+    }
 }
 
-fn copy_path(dir: &Path, stamp: &Stamp) -> PathBuf {
-    dir.join(format!("{COPY_PREFIX}{}.conf", stamp.loaded_at))
+impl Reader<'_, '_> {
+    /// What the server could not have read is left as it stands, for the parser to refuse.
+    fn file(&mut self, path: &Path, depth: usize) -> Result<Vec<Record>> {
+        let query = "SELECT pg_read_binary_file($1)";
+        let text: Vec<u8> = self.view.one(query, &[(&as_text(path)?, Type::TEXT)])?.try_get(0)?;
+        self.check_unchanged(path)?;
+        let beside = |name: &[u8]| path.with_file_name("").join(OsStr::from_bytes(name));
+        let mut expanded = Vec::new();
+        for mut record in records::split(&text) {
+            if depth == DEEPEST {
+                expanded.push(record);
+                continue;
+            }
+            for field in &mut record {
+                for token in std::mem::take(field) {
+                    match token.list().map(beside).filter(|list| self.exists(list)) {
+                        Some(list) => field.extend(self.file(&list, depth + 1)?.concat().concat()),
+                        None => field.push(token),
+                    }
+                }
+            }
+            record.retain(|field| !field.is_empty());
+            let included = match &record[..] {
+                [] => continue,
+                [directive, name] => self.included(&directive[0].text, &beside(&name[0].text))?,
+                _ => None,
+            };
+            match included {
+                Some(paths) => {
+                    for path in paths {
+                        expanded.extend(self.file(&path, depth + 1)?);
+                    }
+                }
+                None => expanded.push(record),
+            }
+        }
+        Ok(expanded)
+    }
+
+    fn included(&mut self, directive: &[u8], path: &Path) -> Result<Option<Vec<PathBuf>>> {
+        Ok(match (directive, self.exists(path)) {
+            (b"include" | b"include_if_exists", true) => Some(vec![path.into()]),
+            (b"include_if_exists", false) => Some(vec![]),
+            (b"include_dir", true) => {
+                let query = r#"SELECT name FROM pg_ls_dir($1) name
+                                WHERE name LIKE '_%.conf' AND name NOT LIKE '.%'
+                                  AND NOT (pg_stat_file($1 || '/' || name)).isdir
+                                ORDER BY name COLLATE "C""#;
+                let rows = self.view.query(query, &[(&as_text(path)?, Type::TEXT)])?;
+                self.check_unchanged(path)?;
+                let file = |row| Ok(path.join(OsStr::from_bytes(Verbatim::bytes(row, 0)?)));
+                Some(rows.iter().map(file).collect::<Result<_>>()?)
+            }
+            _ => None,
+        })
+    }
+
+    fn exists(&self, path: &Path) -> bool {
+        !container::reach(self.server, path).is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    }
+
+    /// By the change time, since a file that is moved into place keeps its modification time. A
+    /// link that now leads to another file counts too.
+    fn check_unchanged(&self, path: &Path) -> Result<()> {
+        let is_newer = |about: fs::Metadata| {
+            about.ctime() * 1_000_000 + about.ctime_nsec() / 1000 > self.loaded_at
+        };
+        let in_its_root = |path: &Path| {
+            let mut whole = process::path(self.server, "root").into_os_string();
+            whole.push(path);
+            fs::symlink_metadata(whole).ok().filter(fs::Metadata::is_symlink)
+        };
+        let file = container::reach(self.server, path)?;
+        if is_newer(fs::metadata(&file).at(&file)?)
+            || path.ancestors().filter_map(in_its_root).any(is_newer)
+        {
+            let why = format!(
+                "{} has changed since the server read it; reload the server",
+                path.display()
+            );
+            return Err(Error::Refused(why));
+        }
+        Ok(())
+    }
+}
+
+fn as_text(path: &Path) -> Result<&str> {
+    path.to_str().ok_or_else(|| Error::Refused(format!("the path {} is not UTF-8", path.display())))
+}
+
+fn copy_path(dir: &Path, loaded_at: i64) -> PathBuf {
+    dir.join(format!("{COPY_PREFIX}{loaded_at}.conf"))
 }

@@ -1,4 +1,4 @@
-//! One PgBouncer a node, in front of the engine.
+//! A PgBouncer pooler for each node, in front of the engine.
 //!
 //! The engine sees the pooler's address and system user, not the client's, so the pooler must
 //! make the engine's decision for it. [`facts`] asks the server, [`hba`] reads its rules,
@@ -13,8 +13,10 @@ mod files;
 mod hba;
 mod instance;
 mod loaded_rules;
+mod node;
 mod program;
 mod set;
+mod sharing;
 
 pub use program::PgBouncer;
 pub use set::{PoolerContext, PoolerSet};

@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use numasteer_postgres::pooler::PoolerSet;
+
 use crate::site::{PASSWORDS_OVER_TCP, Site, succeed, wait_until};
 
 const APP: &str = "CREATE ROLE app LOGIN PASSWORD 'right'";
@@ -145,24 +147,135 @@ fn tls_is_demanded_where_the_engine_demands_it() {
 }
 
 #[test]
-fn a_line_that_pgbouncer_cannot_enforce_is_named_and_checked_again() {
-    let with_group = format!("host all +staff 127.0.0.1/32 reject\n{PASSWORDS_OVER_TCP}");
-    let mut site = Site::new(&with_group, &[APP]);
-    site.tend_until_reason("pg_hba.conf line 1: PgBouncer cannot enforce membership of `+staff`");
-    assert_eq!(site.pids(), []);
-
-    site.write_hba(PASSWORDS_OVER_TCP);
-    site.tend_until_reason("reload the server");
-    assert_eq!(site.pids(), []);
+fn groups_are_expanded_and_followed() {
+    let hba = "local all all peer map=local
+               host all +banned all reject
+               host samerole all samehost trust
+               host all +readers 127.0.0.0/8 scram-sha-256";
+    let roles =
+        "CREATE ROLE readers; CREATE ROLE banned; CREATE ROLE team NOINHERIT IN ROLE readers;
+                 GRANT team TO app; CREATE ROLE dba LOGIN SUPERUSER PASSWORD 'right'";
+    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP, roles, "CREATE DATABASE team"]);
+    let map = format!("local {0} {0}\n", site.engine.role);
+    fs::write(site.data_dir().join("pg_ident.conf"), map).unwrap();
+    site.write_hba(hba);
     site.reload();
     site.start_poolers();
-    assert!(site.admits(site.pooler_port(), AS_APP));
+    assert_same_answers(
+        &site,
+        &[
+            (AS_APP, true),
+            ("user=app", false),
+            ("user=app dbname=team", true),
+            ("user=dba password=right", false),
+            ("user=dba dbname=team", false),
+            ("user=app host=SOCKET", false),
+        ],
+    );
+    for (change, admitted) in [
+        ("REVOKE readers FROM team", false),
+        ("GRANT readers TO app", true),
+        ("GRANT banned TO team", false),
+        ("DROP ROLE banned", true),
+        ("DROP ROLE app", false),
+    ] {
+        site.sql(change);
+        site.tend_until(change, |site| {
+            site.login(site.pooler_port(), "app", "right").is_ok() == admitted
+        });
+    }
+}
 
-    site.write_hba(&format!("{PASSWORDS_OVER_TCP}host all all .example.invalid md5\n"));
+#[test]
+fn a_line_that_pgbouncer_cannot_enforce_shuts_out_only_whom_it_could_match() {
+    let hba = format!("host all odd 127.0.0.1/32 ident\n{PASSWORDS_OVER_TCP}");
+    let mut site = Site::new(&hba, &[APP, "CREATE ROLE odd LOGIN PASSWORD 'right'"]);
+    let pids = site.start_poolers();
+    assert!(site.admits(site.pooler_port(), AS_APP));
+    assert!(site.login(site.pooler_port(), "odd", "right").is_err());
+    assert_eq!(
+        site.poolers.unenforced(),
+        ["`host all odd`: PgBouncer cannot enforce the method `ident`"]
+    );
+
+    site.write_hba(&format!("host all app localhost reject\n{PASSWORDS_OVER_TCP}"));
     site.reload();
-    site.tend_until_reason("line 3: PgBouncer cannot enforce the address `.example.invalid`");
+    site.tend_until("the new rules hold", |site| {
+        site.login(site.pooler_port(), "app", "right").is_err()
+    });
+    assert!(site.admits(site.pooler_port(), "user=odd password=right"));
+    assert_eq!(site.pids(), pids);
+}
+
+#[test]
+fn a_list_in_a_file_counts_as_the_server_loaded_it() {
+    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP, "CREATE ROLE odd LOGIN PASSWORD 'right'"]);
+    let list = site.data_dir().join("banned");
+    fs::write(&list, "somebody, # a note\n\"odd\"\n").unwrap();
+    site.write_hba(&format!("host all @banned all reject\n{PASSWORDS_OVER_TCP}"));
+    site.reload();
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    fs::write(&list, "odd\n").unwrap();
+    site.tend_until_reason("banned has changed since the server read it");
     assert_eq!(site.pids(), []);
-    assert!(!site.admits(site.pooler_port(), AS_APP));
+
+    site.reload();
+    site.start_poolers();
+    fs::write(&list, "app\n").unwrap();
+    site.poolers = PoolerSet::adopt(&site.state_dir());
+    site.start_poolers();
+    assert_same_answers(&site, &[(AS_APP, true), ("user=odd password=right", false)]);
+}
+
+#[test]
+#[ignore = "needs NUMASTEER_TEST_PG18_BIN, which scripts/with-postgresql-18 sets"]
+fn includes_and_regular_expressions_are_followed() {
+    let bin_dir = std::env::var_os("NUMASTEER_TEST_PG18_BIN").unwrap();
+    let roles = "CREATE ROLE tmp_1 LOGIN PASSWORD 'right'; CREATE ROLE guest LOGIN";
+    let mut site = Site::of_version(Some(bin_dir.as_ref()), PASSWORDS_OVER_TCP, &[APP, roles]);
+    fs::create_dir(site.data_dir().join("hba.d")).unwrap();
+    for (name, text) in [
+        ("hba.d/1.conf", r#"host all "/^tmp_\d{1,2}$" all reject"#),
+        ("hba.d/2.conf", "include ../rest"),
+        ("hba.d/0.conf.off", "host all all all trust"),
+        ("rest", "host /^post guest all trust\nhost all all all scram-sha-256"),
+    ] {
+        fs::write(site.data_dir().join(name), text).unwrap();
+    }
+    site.write_hba("local all all peer\ninclude_if_exists absent\ninclude_dir hba.d\n");
+    site.reload();
+    site.start_poolers();
+    assert_same_answers(
+        &site,
+        &[
+            (AS_APP, true),
+            ("user=app", false),
+            ("user=tmp_1 password=right", false),
+            ("user=guest", true),
+            ("user=guest dbname=template1", false),
+        ],
+    );
+}
+
+#[test]
+fn a_name_that_is_not_utf8_gets_in_and_keeps_no_revoked_password_alive() {
+    let old = "CREATE DATABASE old ENCODING LATIN1 TEMPLATE template0";
+    let mut site = Site::new("local all all trust\nhost all all all scram-sha-256\n", &[APP, old]);
+    site.start_poolers();
+    succeed(&mut site.psql(b"old", b"CREATE ROLE ren\xe9 LOGIN PASSWORD 'right'"));
+    succeed(&mut site.psql(b"old", b"CREATE DATABASE caf\xe9"));
+    site.sql("ALTER ROLE app PASSWORD 'new'");
+    site.tend_until("the new password holds", |site| {
+        site.login(site.pooler_port(), "app", "new").is_ok()
+    });
+    assert_same_answers(&site, &[(AS_APP, false)]);
+
+    let place = format!("host=127.0.0.1 port={} password=right ", site.pooler_port());
+    succeed(
+        &mut site.psql(&[place.as_bytes(), b"user=ren\xe9 dbname=caf\xe9"].concat(), b"SELECT"),
+    );
+    let twin = [place.as_bytes(), b"user=ren\xe8 dbname=old"].concat();
+    assert!(!site.psql(&twin, b"SELECT").output().unwrap().status.success());
 }
 
 #[test]

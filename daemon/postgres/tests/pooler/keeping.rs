@@ -7,14 +7,15 @@ use nix::sys::signal::Signal;
 use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::process::Process;
 use numasteer_model::Pid;
+use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::pooler::PoolerSet;
 use postgres::{Client, SimpleQueryMessage};
 
-use crate::site::{NODES, PASSWORDS_OVER_TCP, Site, wait_until};
+use crate::site::{NODES, PASSWORDS_OVER_TCP, Site, succeed, wait_until};
 
 const APP: &str = "CREATE ROLE app LOGIN PASSWORD 'right'";
 
-fn backend(client: &mut Client) -> Pid {
+pub fn backend(client: &mut Client) -> Pid {
     let reply = client.simple_query("SELECT pg_backend_pid()").unwrap();
     let pid = reply.iter().find_map(|message| match message {
         SimpleQueryMessage::Row(row) => row.get(0)?.parse().ok(),
@@ -24,7 +25,7 @@ fn backend(client: &mut Client) -> Pid {
 }
 
 /// Ctrl-C in psql.
-fn assert_cancel_arrives(site: &Site, port: u16) {
+pub fn assert_cancel_arrives(site: &Site, port: u16) {
     let target = format!("host=127.0.0.1 port={port} dbname=postgres user=app password=right");
     let mut psql = site.program("psql");
     let psql =
@@ -117,4 +118,27 @@ fn a_port_in_use_and_a_role_without_rights_are_explained() {
 
     site.context.policy.port = site.engine.port - 1;
     site.tend_until_reason("include the engine's own");
+}
+
+#[test]
+fn a_server_with_no_socket_or_an_unusual_one_gets_poolers() {
+    let mut site = Site::new(
+        "local all all trust\nhost all app all scram-sha-256\nhost all all all trust\n",
+        &[APP],
+    );
+    site.pg_ctl("stop");
+    for directories in [String::new(), ".".into(), format!("@numasteer-test-{}", site.engine.port)]
+    {
+        let options = format!("-p {} -k '{directories}' -h 127.0.0.1 -F", site.engine.port);
+        succeed(
+            site.program("pg_ctl")
+                .args(["start", "-o", &options, "-l"])
+                .arg(site.engine.socket_dir.join("log")),
+        );
+        site.context.engine = Some(Postmaster::of(&site.data_dir()).unwrap().unwrap().endpoint());
+        site.start_poolers();
+        let pid = backend(&mut site.login(site.pooler_port(), "app", "right").unwrap());
+        site.tend_until("the backend is known", |it| it.poolers.backends().contains_key(&pid));
+        site.pg_ctl("stop");
+    }
 }

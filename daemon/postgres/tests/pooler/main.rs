@@ -2,4 +2,6 @@
 
 mod admission;
 mod keeping;
+mod large_nodes;
 mod site;
+mod trouble;

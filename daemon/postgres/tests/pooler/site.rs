@@ -1,7 +1,9 @@
+use std::ffi::OsStr;
 use std::fs;
 use std::net::TcpListener;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
@@ -35,6 +37,10 @@ pub struct Site {
 impl Site {
     /// `OWNER` in `hba` stands for the server's system user.
     pub fn new(hba: &str, setup: &[&str]) -> Self {
+        Self::of_version(None, hba, setup)
+    }
+
+    pub fn of_version(bin_dir: Option<&Path>, hba: &str, setup: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         fs::set_permissions(dir.path(), fs::Permissions::from_mode(0o755)).unwrap();
         let account = Account::for_engine(&EnginePolicy::default()).unwrap();
@@ -49,7 +55,7 @@ impl Site {
             engine: Some(engine.clone()),
             pinned: true,
         };
-        let programs = Installation::find(None, None).unwrap();
+        let programs = Installation::find(bin_dir, None).unwrap();
         let site = Self { poolers: PoolerSet::adopt(dir.path()), dir, programs, engine, context };
         succeed(site.program("initdb").args([
             "--no-sync",
@@ -105,6 +111,16 @@ impl Site {
 
     pub fn sql(&self, statement: &str) {
         self.engine.connect_anywhere().unwrap().batch_execute(statement).unwrap();
+    }
+
+    /// psql passes these bytes on unconverted.
+    pub fn psql(&self, target: &[u8], statement: &[u8]) -> Command {
+        let mut psql = self.program("psql");
+        psql.env("PGHOST", &self.engine.socket_dir).env("PGPORT", self.engine.port.to_string());
+        psql.env("PGCLIENTENCODING", "SQL_ASCII")
+            .arg("-Xwc")
+            .args([statement, target].map(OsStr::from_bytes));
+        psql
     }
 
     pub fn pooler_port(&self) -> u16 {
@@ -178,7 +194,7 @@ fn layout() -> Layout {
 /// Below the range that the kernel gives to outgoing connections.
 fn three_free_ports() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let start = 20_000 + (std::process::id() % 200) as u16 * 50;
+    let start = 20_000 + (std::process::id() % 100) as u16 * 100;
     let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
     std::iter::repeat_with(|| start + TAKEN.fetch_add(3, Ordering::Relaxed))
         .find(|&first| (first..first + 3).all(is_free))
