@@ -102,7 +102,7 @@ fn wait_until_ready(stream: &impl AsFd, event: PollFlags, deadline: Instant) -> 
     }
 }
 
-/// A panic in one request must not take every later one with it.
+/// A panic ends the process, so no lock is ever seen poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -28,10 +28,13 @@ pub struct Cli {
     /// error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info", env = "NUMASTEER_LOG")]
     pub(crate) log_level: LevelFilter,
-    /// Free the CPUs of backends that an earlier daemon left pinned, and exit
+    /// Take back the pins and the memory policy that an earlier daemon left, and exit
     #[arg(long)]
     pub(crate) release: bool,
-    /// With --release: also give the shared segment its default memory policy back
+    /// With --release: no daemon will follow, so end the poolers too
     #[arg(long, requires = "release")]
     pub(crate) reset_segment: bool,
+    /// Be the process that frees the backends if the daemon which started it dies or freezes
+    #[arg(long, hide = true)]
+    pub(crate) watchdog: bool,
 }

@@ -180,7 +180,8 @@ impl Daemon {
         let before = manager.policy().clone();
         let outcome = act(&mut manager);
         self.publish(&manager);
-        if *manager.policy() != before {
+        let after = manager.policy();
+        if *after != before || after.states_move_budget() != before.states_move_budget() {
             self.steward.set_policy(manager.policy().clone());
             self.await_steward();
         }

@@ -18,6 +18,8 @@ use crate::systemd::Notifier;
 use crate::watch::Watch;
 use crate::{Cli, control, logging, manager, state_dir, steward};
 
+/// The exit status that Rust gives a panic of the main thread.
+const PANICKED: u8 = 101;
 const TICK: Duration = Duration::from_secs(1);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// Lets an editor, or a tool that writes several files, finish.
@@ -26,9 +28,13 @@ const SETTLING: Duration = Duration::from_millis(300);
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     logging::start(cli.log_level);
-    let Err(error) = (if cli.release { release(&cli) } else { run(cli) }) else {
-        return ExitCode::SUCCESS;
+    end_on_any_panic();
+    let outcome = match cli {
+        Cli { watchdog: true, .. } => steward::keep_watch(&cli.state_dir),
+        Cli { release: true, .. } => release(&cli),
+        _ => run(cli),
     };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     if log::log_enabled!(log::Level::Error) {
         log::error!(event = "exit"; "{error:#}");
     } else {
@@ -36,6 +42,21 @@ pub fn main() -> ExitCode {
     }
     let refusal = error.downcast_ref::<Refusal>();
     ExitCode::from(if refusal.is_some_and(|it| it.kind == RefusalKind::BadInput) { 2 } else { 1 })
+}
+
+/// With one thread gone the rest would hold pins that nobody tends, and report that all is well.
+/// Ending frees the backends, and systemd starts another daemon.
+fn end_on_any_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        let thread = thread::current();
+        let _ = writeln!(
+            io::stderr(),
+            "numasteerd: the {} thread {panic}",
+            thread.name().unwrap_or("unnamed")
+        );
+        // Not `abort`: a core file could hold a mapped window of the shared buffers.
+        signal_hook::low_level::exit(PANICKED.into())
+    }));
 }
 
 fn release(cli: &Cli) -> anyhow::Result<()> {
@@ -117,4 +138,24 @@ fn start_upkeep(daemon: Arc<Daemon>, wake: SyncSender<()>, woken: Receiver<()>) 
         }
     };
     thread::Builder::new().name("upkeep".into()).spawn(work).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// It runs itself in a process of its own, which is the one that panics.
+    #[test]
+    fn a_panic_on_any_thread_ends_the_process() {
+        const NAME: &str = "lifecycle::tests::a_panic_on_any_thread_ends_the_process";
+        if std::env::var_os("NUMASTEER_TEST_PANIC").is_some() {
+            end_on_any_panic();
+            let work = thread::Builder::new().name("steering".into()).spawn(|| panic!("a bug"));
+            return drop(work.unwrap().join());
+        }
+        let mut test = std::process::Command::new(std::env::current_exe().unwrap());
+        let ended = test.args(["--exact", NAME]).env("NUMASTEER_TEST_PANIC", "1").output().unwrap();
+        assert_eq!(ended.status.code(), Some(PANICKED.into()));
+        assert!(String::from_utf8_lossy(&ended.stderr).contains("the steering thread panicked"));
+    }
 }

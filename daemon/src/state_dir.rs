@@ -3,10 +3,15 @@
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use nix::fcntl::OFlag;
 use nix::unistd::Uid;
+
+/// A dead daemon's watchdog has the directory for a moment.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The kernel lets go of it when the process ends, however it ends.
 pub struct Claim(#[expect(dead_code, reason = "held for its lock")] File);
@@ -29,9 +34,13 @@ fn create_and_lock(dir: &Path) -> anyhow::Result<Claim> {
     let mut options = File::options();
     options.write(true).create(true).mode(0o600).custom_flags(OFlag::O_NOFOLLOW.bits());
     let file = options.open(dir.join("daemon.lock"))?;
-    match file.try_lock() {
-        Ok(()) => Ok(Claim(file)),
-        Err(TryLockError::WouldBlock) => bail!("another numasteerd is using it"),
-        Err(TryLockError::Error(error)) => Err(error.into()),
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(Claim(file)),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(PATIENCE / 100),
+            Err(TryLockError::WouldBlock) => bail!("another numasteerd is using it"),
+            Err(TryLockError::Error(error)) => return Err(error.into()),
+        }
     }
 }

@@ -1,7 +1,7 @@
 """The prebuilt cluster started without numasteer: for peers and for the lab's own tests."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from guest import kernel
 from guest.postgres import BIN_DIR, LAUNCH_DATA_DIR, Cluster
@@ -12,7 +12,11 @@ _OVERHEAD_MB = 32
 
 
 def start_bare_server(
-    *, shared_buffers_mb: int = 128, huge_pages: bool = False, prefix: Sequence[str] = ()
+    *,
+    shared_buffers_mb: int = 128,
+    huge_pages: bool = False,
+    prefix: Sequence[str] = (),
+    settings: Mapping[str, str] | None = None,
 ) -> Cluster:
     """`prefix` is a command to start the server under, such as numactl."""
     if huge_pages:
@@ -22,6 +26,7 @@ def start_bare_server(
         "shared_buffers": f"{shared_buffers_mb}MB",
         "huge_pages": "on" if huge_pages else "off",
         "max_connections": "250",
+        **(settings or {}),
     }
     options = shlex.join(f"--{name}={value}" for name, value in settings.items())
     start = [str(BIN_DIR / "pg_ctl"), "start", "--wait", f"--pgdata={LAUNCH_DATA_DIR}"]

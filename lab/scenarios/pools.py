@@ -83,7 +83,7 @@ def pools_leave_reserved_cores(guest: Guest) -> None:
 
 
 def _start_slow_parallel_scan(cluster: Cluster) -> subprocess.Popen[bytes]:
-    settings = "-c max_parallel_workers_per_gather=3 -c min_parallel_table_scan_size=0"
+    settings = "-c max_parallel_workers_per_gather=1 -c min_parallel_table_scan_size=0"
     scan = "SELECT count(*) FROM pgbench_accounts WHERE pg_sleep(0.05 + abalance * 0)::text = ''"
     return subprocess.Popen(
         as_user(cluster.user, [str(BIN_DIR / "psql"), "-X", "-c", scan, SHOP.database]),
@@ -103,14 +103,14 @@ def _parallel_teams(cluster: Cluster) -> dict[int, list[int]]:
 
 @scenario(cpus=4, groups=["ci"])
 def parallel_workers_join_their_leader(guest: Guest) -> None:
-    """`assign: spread` deals two leaders to two nodes, and each one's workers go with it."""
+    """`assign: spread` deals two leaders to two nodes, and a worker that fits goes with each."""
     policy = launch_policy(pools={"assign": "spread"}, placement={"strategy": "interleave"})
     cluster = guest.daemon.launch(policy)
     scans = [_start_slow_parallel_scan(cluster) for _ in range(2)]
 
     def teams_together() -> None:
         teams = _parallel_teams(cluster)
-        expect_equal([len(workers) for workers in teams.values()], [3, 3], "workers of each scan")
+        expect_equal([len(workers) for workers in teams.values()], [1, 1], "workers of each scan")
         leader_cpus = sorted((kernel.allowed_cpus(leader) for leader in teams), key=min)
         expect_equal(leader_cpus, list(kernel.node_cpus().values()), "the leaders' CPUs")
         for leader, workers in teams.items():

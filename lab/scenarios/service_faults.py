@@ -86,16 +86,16 @@ def launched_cluster_outlives_the_daemon(guest: Guest) -> None:
 
 @scenario(groups=GROUPS, package=True)
 def watchdog_replaces_a_frozen_daemon(guest: Guest) -> None:
-    """systemd kills a daemon that has stopped turning, and the next one takes over."""
-    with unit_settings("WatchdogSec=10s\nTimeoutAbortSec=2s"):
-        load_lightly(guest, attach(guest, pools=RULES))
-        wait_pinned(guest)
-        frozen = guest.daemon.pid()
-        os.kill(frozen, signal.SIGSTOP)
-        wait_for_new_daemon(guest, frozen)
-        expect_says(guest.daemon.log(), "Watchdog timeout")
-        wait_pinned(guest)
-        guest.finish_loads()
+    """With its whole unit frozen, systemd frees the backends in 15 s, and starts another daemon."""
+    load_lightly(guest, attach(guest, pools=RULES))
+    wait_pinned(guest)
+    frozen = guest.daemon.pid()
+    run("systemctl", "kill", "--signal=STOP", UNIT)
+    eventually("free backends", lambda: expect_free(guest), timeout=15, in_a_row=1)
+    wait_for_new_daemon(guest, frozen)
+    expect_says(guest.daemon.log(), "Watchdog timeout")
+    wait_pinned(guest)
+    guest.finish_loads()
 
 
 def _start_moving_pages(guest: Guest, node: int) -> None:

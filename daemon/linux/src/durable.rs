@@ -19,6 +19,11 @@ struct Versioned<T> {
 
 /// Replaces `path` atomically, and returns once the new content is on disk.
 pub fn write(path: &Path, content: &[u8]) -> Result<()> {
+    replace(path, content, File::sync_all)?;
+    sync_parent(path)
+}
+
+fn replace(path: &Path, content: &[u8], sync: fn(&File) -> std::io::Result<()>) -> Result<()> {
     let mut draft = path.as_os_str().to_owned();
     draft.push(".new");
     let _ = fs::remove_file(&draft);
@@ -27,13 +32,12 @@ pub fn write(path: &Path, content: &[u8]) -> Result<()> {
         .create_new(true)
         .mode(0o644)
         .open(&draft)
-        .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
+        .and_then(|mut file| file.write_all(content).and_then(|()| sync(&file)))
         .and_then(|()| fs::rename(&draft, path));
     if written.is_err() {
         let _ = fs::remove_file(&draft);
     }
-    written.at(path)?;
-    sync_parent(path)
+    written.at(path)
 }
 
 /// Removes `path` for good; one that is already gone is no error.
@@ -49,6 +53,12 @@ pub fn store<T: Serialize>(path: &Path, version: u32, content: &T) -> Result<()>
     let mut json = serde_json::to_vec_pretty(&Versioned { version, content }).at(path)?;
     json.push(b'\n');
     write(path, &json)
+}
+
+/// The same for what describes running processes. It outlives our own death as they do, and is
+/// not worth waiting for the disk: a crash of the host may leave it empty, but ends them too.
+pub fn store_for_this_boot<T: Serialize>(path: &Path, version: u32, content: &T) -> Result<()> {
+    replace(path, &serde_json::to_vec(&Versioned { version, content }).at(path)?, |_| Ok(()))
 }
 
 /// Reads what [`store`] wrote, if the file exists, and refuses a format newer than `version`.

@@ -2,6 +2,7 @@
 //! so any machine can be a unit test.
 
 pub mod analysis;
+pub mod bounds;
 pub mod host;
 pub mod ids;
 pub mod idset;

@@ -113,7 +113,7 @@ pub enum Shape {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Pace {
-    /// The machine is idle, or cannot be sampled.
+    /// The server is idle, or cannot be sampled.
     #[default]
     Off,
     /// Nothing has changed lately.
@@ -131,7 +131,7 @@ pub enum Pinning {
     Affinity,
 }
 
-/// Timings of page move batches. A batch starts no further call once it is past its cap.
+/// Timings of page move batches. No call is made that is expected to end past the cap.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BatchStatus {
@@ -162,7 +162,8 @@ pub struct NodeStatus {
 pub struct PoolStatus {
     pub node: NodeId,
     pub cpus: CpuSet,
-    /// Backends that the kernel confirms can run only on this node.
+    /// Backends that the kernel confirms are held in this pool, and those in no pool that last
+    /// ran on its node.
     pub pids: Vec<Pid>,
     /// CPUs' worth of time that they ran.
     pub running: Option<f64>,

@@ -59,6 +59,14 @@ impl Topology {
         Self { nodes: (0..nodes).map(node).collect(), ..Self::default() }
     }
 
+    /// The whole machine. The cpuset of the process that read it says nothing about a server's.
+    pub fn without_our_limits(mut self) -> Self {
+        for node in &mut self.nodes {
+            (node.allowed_cpus, node.memory_allowed) = (node.cpus.clone(), true);
+        }
+        self
+    }
+
     pub fn node(&self, id: NodeId) -> Option<&Node> {
         self.nodes.binary_search_by_key(&id, |node| node.id).ok().map(|at| &self.nodes[at])
     }

@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{Gid, Uid};
 use numasteer_linux::Context;
 use numasteer_linux::steering::maps::Segment;
-use numasteer_linux::steering::process;
-use numasteer_linux::tuning::{Root, hugetlb_limit};
-use numasteer_model::Bytes;
-use numasteer_model::policy::{EngineMode, HugePages, HugePool, Policy};
+use numasteer_linux::steering::{affinity, limits, process};
+use numasteer_linux::tuning::{Root, hugetlb_limit, topology};
+use numasteer_model::bounds::Bounds;
+use numasteer_model::layout::Layout;
+use numasteer_model::policy::{EngineMode, HugePages, HugePool, Policy, Selection};
 use numasteer_model::status::EngineNeeds;
+use numasteer_model::{Bytes, NodeSet, Pid};
 
 use crate::account::Account;
 use crate::attachment::Attachment;
@@ -22,16 +24,17 @@ use crate::scratch::Scratch;
 use crate::settings::{self, NextStart, Settings};
 use crate::{Error, Result, estimate};
 
-/// What the engine needs, and the size of huge page that it asks for.
+/// What the engine needs, and the size and place of the huge pages that it can take.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Demand {
     pub needs: EngineNeeds,
     page_size: Option<Bytes>,
+    nodes: Option<NodeSet>,
 }
 
 impl From<EngineNeeds> for Demand {
     fn from(needs: EngineNeeds) -> Self {
-        Self { needs, page_size: None }
+        Self { needs, ..Self::default() }
     }
 }
 
@@ -49,6 +52,8 @@ impl Demand {
         let running =
             server.as_ref().ok().and_then(|server| Segment::find(server.as_ref()?.pid).ok());
         let pool = policy.host.huge_pool();
+        let present = running.as_ref().filter(|_| pool.is_some());
+        let nodes = present.and_then(|segment| own_nodes(segment.postmaster, policy));
         let next = match (pool, server, &data_dir) {
             (None, ..) => Err(Error::Refused("the policy wants no huge pages".into())),
             _ if policy.engine.mode == EngineMode::Launch => {
@@ -69,6 +74,7 @@ impl Demand {
         let next = next.ok();
         Ok(Self {
             page_size: next.as_ref().filter(|_| reason.is_none()).and_then(|next| next.page_size),
+            nodes,
             needs: EngineNeeds {
                 data_dir,
                 reason,
@@ -78,7 +84,7 @@ impl Demand {
         })
     }
 
-    /// `policy`, with the server's `huge_page_size` where it leaves the page size open. A pool
+    /// `policy`, with the server's `huge_page_size` and nodes where it leaves those open. A pool
     /// of a fixed size with no engine may be for something else.
     pub fn fitted(&self, policy: &Policy) -> Policy {
         let mut policy = policy.clone();
@@ -86,6 +92,9 @@ impl Demand {
             && (pool.size.is_none() || policy.engine.mode != EngineMode::None)
         {
             pool.page_size = pool.page_size.or(self.page_size);
+            if let (Selection::All, Some(nodes)) = (&pool.nodes, &self.nodes) {
+                pool.nodes = Selection::Only(nodes.clone());
+            }
         }
         policy
     }
@@ -102,6 +111,20 @@ fn cluster(policy: &Policy, state_dir: &Path) -> (Option<PathBuf>, Result<Option
         last.as_ref().map_or_else(|| discover::attachable(named.as_deref()), |it| it.server());
     let found = server.as_ref().ok().and_then(|server| Some(server.as_ref()?.data_dir.clone()));
     (named.or(found).or(last.map(|last| last.data_dir)), server)
+}
+
+/// The nodes that its operator keeps a server to. Huge pages anywhere else would be remote to it
+/// after its next start, or out of its reach.
+fn own_nodes(postmaster: Pid, policy: &Policy) -> Option<NodeSet> {
+    let machine = topology::read(&Root::live()).ok()?.without_our_limits();
+    let (mask, layout) = (affinity::get(postmaster).ok()?, Layout::resolve(policy, &machine).ok()?);
+    let is_our_limit = layout.limits_cpus && mask == layout.engine_cpus;
+    let bound_to = limits::policy_nodes(postmaster).ok()?;
+    let bounds = Bounds {
+        cpus: if is_our_limit { machine.online_cpus() } else { mask },
+        memory: limits::within_cpuset(limits::memory_nodes(postmaster).ok()?, bound_to.as_ref()),
+    };
+    bounds.memory_nodes(policy, &machine)
 }
 
 fn why_unused(pool: &HugePool, next: &NextStart, usual: Option<Bytes>) -> Option<String> {

@@ -55,8 +55,8 @@ pub fn load_noting(
     let sources = Sources { files, drop_in_dir };
     let fingerprint = sources.fingerprint();
     let topology = topology::read(&root).map_err(|error| refusal(error.into()))?;
-    let layout = Layout::resolve(&policy, &topology).map_err(|error| refusal(error.into()))?;
-    let pools = layout.pool_nodes();
+    let layout = Layout::resolve(&policy, &topology.without_our_limits());
+    let pools = layout.map_err(|error| refusal(error.into()))?.pool_nodes();
     if let Some(pin) = adjustments.pins.iter().find(|pin| !pools.contains(pin.node)) {
         return Err(RefusalKind::BadInput.because(format!(
             "the pin of {}: node {} has no pool; the pools are on nodes {pools}",

@@ -12,6 +12,7 @@ mod poolers;
 mod report;
 mod steering;
 mod watch;
+mod watchdog;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use numasteer_model::policy::Policy;
 use numasteer_model::status::{Decision, Report};
 
 use self::board::Board;
+pub use self::watchdog::keep_watch;
 
 /// Longer than any one step of the steering loop, short of a kernel that is stuck.
 const STEERING_PATIENCE: Duration = Duration::from_secs(20);
@@ -76,7 +78,7 @@ impl Steward {
         self.board.heartbeat.get()
     }
 
-    /// Frees the CPUs. The engine goes on running, with its pages where they are.
+    /// Takes our changes back. The engine goes on running, with its pages where they are.
     pub fn shutdown(&self) {
         let _ = self.engine.send(engine::Order::Quit);
         self.wait_for_steering(steering::Order::Quit);
@@ -104,11 +106,12 @@ impl Steward {
     }
 }
 
-/// Undoes what a daemon that is gone left on the engine: the pinning, and with `reset_segment`
-/// the segment's memory policy and the poolers too.
-pub fn release(state_dir: &Path, reset_segment: bool) -> Result<()> {
-    let poolers = poolers::release(state_dir, reset_segment);
-    act::imprint::release(state_dir, reset_segment)?;
+/// Undoes what a daemon that is gone left on the engine: the pinning and the segment's memory
+/// policy. One that is gone `for_good` takes its poolers along.
+pub fn release(state_dir: &Path, for_good: bool) -> Result<()> {
+    let server = act::imprint::release(state_dir);
+    let poolers = poolers::release(state_dir, for_good);
+    server?;
     Ok(poolers?)
 }
 

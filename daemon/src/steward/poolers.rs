@@ -30,6 +30,7 @@ pub struct Poolers {
 struct Seen {
     statuses: Vec<PoolerStatus>,
     backends: BTreeMap<Pid, NodeId>,
+    unenforced: Vec<String>,
 }
 
 enum Order {
@@ -82,6 +83,11 @@ impl Poolers {
         self.seen.with(|seen| seen.statuses.clone())
     }
 
+    pub fn limitations(&self) -> Vec<String> {
+        let explain = |line: &String| format!("poolers refuse the clients who may meet {line}");
+        self.seen.with(|seen| seen.unenforced.iter().map(explain).collect())
+    }
+
     /// The node of the pooler that each pooled backend serves.
     pub fn backends(&self) -> BTreeMap<Pid, NodeId> {
         self.seen.with(|seen| seen.backends.clone())
@@ -115,7 +121,11 @@ fn keep(mut poolers: PoolerSet, inbox: &Receiver<Order>, seen: &Slot<Seen>) {
             Some(context) => poolers.tend(context),
             None => warn_of(poolers.remove()),
         }
-        seen.set(Seen { statuses: poolers.statuses(), backends: poolers.backends() });
+        seen.set(Seen {
+            statuses: poolers.statuses(),
+            backends: poolers.backends(),
+            unenforced: poolers.unenforced().into(),
+        });
     }
 }
 

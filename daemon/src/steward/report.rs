@@ -6,7 +6,8 @@ use numasteer_model::layout::Pool;
 use numasteer_model::placement::{Heat, Load, Setting, Snapshot, Subject, Tenant, range_of};
 use numasteer_model::policy::Policy;
 use numasteer_model::status::{
-    NodeStatus, PlacementStatus, PoolStatus, RegionStatus, RelationStatus, Report, TenantStatus,
+    NodeStatus, PlacementStatus, PoolStatus, RegionStatus, RelationStatus, Report, SegmentStatus,
+    TenantStatus,
 };
 use numasteer_model::topology::Node;
 use numasteer_model::{Bytes, NodeId, NodeSet, Pid};
@@ -17,6 +18,7 @@ use super::steering::Steering;
 use super::watch::Watch;
 
 const HOTTEST_REGIONS: usize = 8;
+const FEW_SAMPLES: &str = "too few buffer accesses were sampled lately";
 /// What the server allocates without giving it a name.
 const UNNAMED_REGION: &str = "locks, process table and hash entries";
 
@@ -59,9 +61,11 @@ pub fn with_engine(
 ) -> Report {
     let (observer, plan) = (&watch.observer, &watch.plan);
     let (remote_share, private) = (remote_share(observer), observer.private.share());
-    let floor = match watch.floor() {
-        _ if plan.pages.is_none() => Err("numasteer is not placing pages".to_owned()),
-        Some(floor) => remote_share.clone().map(|_| floor),
+    let floor = match watch.mover().and_then(|mover| mover.floor(plan)) {
+        _ if steering.paused => Err("steering is paused".to_owned()),
+        // Both are estimates, and what has been reached can be reached.
+        Some((floor, why)) => remote_share.clone().map(|share| (floor.min(share), why)),
+        None if plan.reach.is_none() => remote_share.clone().and(Err(FEW_SAMPLES.into())),
         None => remote_share.clone().and(Err("it is known after a pass over the segment".into())),
     };
     Report {
@@ -82,12 +86,15 @@ pub fn with_engine(
                 .unwrap_or_default(),
             pinning: watch.pinner.mechanism,
             settled: watch.is_settled(setting),
-            sampling: observer.pace,
+            sampling: observer.sampling.pace,
             batches: steering.allowance.pacing.status().clone(),
         },
         nodes: nodes(steering, |node| observer.survey.bytes_on(node)),
-        pools: pools(watch, setting, snapshot),
-        segment: observer.segment.as_ref().map(|segment| segment.status()),
+        pools: pools(steering, watch, setting, snapshot),
+        segment: watch.mover().map(|mover| SegmentStatus {
+            page_size_bytes: mover.page_size(),
+            ..mover.segment().status()
+        }),
         moved_bytes: steering.allowance.moved,
         remote_share: remote_share.as_ref().ok().copied(),
         remote_share_reason: remote_share.err(),
@@ -106,15 +113,19 @@ pub fn with_engine(
 }
 
 fn remote_share(observer: &Observer) -> Result<f64, String> {
-    match (&observer.sampler, &observer.map) {
-        (Some(Err(why)), _) => Err(why.clone()),
+    match (observer.sampling.failure(), &observer.map) {
+        (Some(why), _) => Err(why.clone()),
         (_, Map::Ranges { .. }) => {
             Err("buffers cannot be told from the rest of the segment without SQL access".into())
         }
-        _ => observer
-            .accesses
-            .remote_share_of_data()
-            .ok_or_else(|| "too few buffer accesses were sampled lately".into()),
+        _ => observer.accesses.remote_share_of_data().ok_or_else(|| {
+            if observer.activity.is_idle() {
+                "the server is idle, so it is not sampled"
+            } else {
+                FEW_SAMPLES
+            }
+            .into()
+        }),
     }
 }
 
@@ -134,10 +145,17 @@ fn nodes(steering: &Steering, segment_bytes: impl Fn(NodeId) -> Option<Bytes>) -
     machine.topology.nodes.iter().map(status).collect()
 }
 
-fn pools(watch: &Watch, setting: &Setting, snapshot: &Snapshot) -> Vec<PoolStatus> {
+/// A backend that no pool holds is counted on the node where it last ran.
+fn pools(
+    steering: &Steering,
+    watch: &Watch,
+    setting: &Setting,
+    snapshot: &Snapshot,
+) -> Vec<PoolStatus> {
     let mut members: BTreeMap<NodeId, (Vec<Pid>, Load)> = BTreeMap::new();
     for backend in &snapshot.backends {
-        if let Some(&pool) = watch.pinner.members.get(&backend.pid) {
+        let ran_on = || steering.machine.node_of(watch.observer.backends.last_cpu(backend.pid)?);
+        if let Some(pool) = watch.pinner.pool_of(backend.pid).or_else(ran_on) {
             let (pids, load) = members.entry(pool).or_default();
             pids.push(backend.pid);
             *load += backend.load;

@@ -5,15 +5,17 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use numasteer_model::placement::Controller;
-use numasteer_model::status::Report;
+use numasteer_model::status::{EngineState, Report};
 use numasteer_model::text::printable;
 
 use super::act::batch::Allowance;
+use super::act::imprint;
 use super::board::Board;
 use super::observe::machine::Machine;
 use super::poolers::Poolers;
 use super::report;
 use super::watch::Watch;
+use super::watchdog::Watchdog;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -32,12 +34,15 @@ pub struct Steering {
     pub machine: Machine,
     pub controller: Controller,
     pub allowance: Allowance,
+    pub watchdog: Watchdog,
     poolers: Poolers,
 }
 
 pub fn spawn(board: Arc<Board>, paused: bool) -> Sender<Order> {
     let (orders, inbox) = mpsc::channel();
     super::spawn_named("steering", move || {
+        // What an earlier daemon left is taken back even if this one has no server to watch.
+        imprint::release(&board.state_dir).unwrap_or_else(|why| log::warn!("{why}"));
         let steering = Steering {
             poolers: Poolers::spawn(&board.state_dir),
             board,
@@ -46,6 +51,7 @@ pub fn spawn(board: Arc<Board>, paused: bool) -> Sender<Order> {
             machine: Machine::default(),
             controller: Controller::default(),
             allowance: Allowance::default(),
+            watchdog: Watchdog::default(),
         };
         steering.run(&inbox);
     });
@@ -57,9 +63,13 @@ impl Steering {
         let (mut watch, mut next_tick) = (None, Instant::now());
         let mut waiting: Option<Sender<()>> = None;
         loop {
+            if self.watchdog.feed() {
+                watch.iter_mut().for_each(Watch::start_afresh);
+            }
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + TICK;
-                let report = self.tick(&mut watch);
+                let mut report = self.tick(&mut watch);
+                report.limitations.extend(self.poolers.limitations());
                 self.publish(Report { poolers: self.poolers.statuses(), ..report });
                 waiting.take().map(|done| done.send(()));
             }
@@ -74,6 +84,7 @@ impl Steering {
                 Ok(Order::Quit(done)) => {
                     watch.iter_mut().for_each(Watch::let_go);
                     self.poolers.let_go();
+                    self.watchdog.dismiss();
                     let _ = done.send(());
                     return;
                 }
@@ -98,11 +109,15 @@ impl Steering {
         self.poolers.follow(&policy, &self.machine, engine.server.as_ref(), self.paused);
         self.board.pooled.set(self.poolers.backends());
         let Some(server) = engine.server else {
-            return report::without_engine(self, &policy, "no engine is running".into());
+            let why = match engine.status.state {
+                EngineState::Starting => "the engine is still starting",
+                _ => "no engine is running",
+            };
+            return report::without_engine(self, &policy, why.into());
         };
         let watch = watch.get_or_insert_with(|| Watch::new(server, &self.board.state_dir));
         if hardware_changed {
-            watch.note_new_hardware();
+            watch.start_afresh();
         }
         watch.tick(self, &policy).unwrap_or_else(|why| {
             watch.let_go();

@@ -22,11 +22,8 @@ pub fn get(pid: Pid) -> Result<CpuSet> {
 
 /// Its mask as the kernel keeps it, with the CPUs that are offline or only just coming online.
 pub fn mask(pid: Pid) -> Result<CpuSet> {
-    let path = super::process::path(pid, "status");
-    let status = std::fs::read(&path).at(&path)?;
-    let status = String::from_utf8_lossy(&status);
-    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
-    list.and_then(|list| list.trim().parse().ok()).map_or_else(|| get(pid), Ok)
+    let list = super::process::status_field(pid, "Cpus_allowed_list")?;
+    list.and_then(|list| list.parse().ok()).map_or_else(|| get(pid), Ok)
 }
 
 pub fn set(pid: Pid, cpus: &CpuSet) -> Result<()> {

@@ -12,10 +12,11 @@ use cgroups_rs::fs::Controller;
 use cgroups_rs::fs::cpuset::CpuSetController;
 use numasteer_model::{CpuSet, NodeId, Pid};
 
-use super::process;
+use super::limits::{Cpuset, MOUNT};
+use super::{affinity, process};
 use crate::{Context, Error, Result};
 
-const MOUNT: &str = "/sys/fs/cgroup";
+const EFFECTIVE: &str = "cpuset.cpus.effective";
 
 /// A subgroup of the unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,16 +41,45 @@ impl Delegated {
         controllers.split_whitespace().any(|name| name == "cpuset").then_some(Self { unit_dir })
     }
 
+    /// The unit's own CPUs, which its manager sets.
+    pub fn cpuset(&self) -> Result<Cpuset> {
+        Cpuset::first_of([self.unit_dir.join(EFFECTIVE)])
+    }
+
     /// Empties the unit's own cgroup into [`Group::Main`], as a cgroup with subgroups must be.
     pub fn prepare(&self, postmaster: Pid) -> Result<()> {
         self.create(Group::Main)?;
         // The postmaster goes first, so that it forks no more into the old place.
-        self.add(Group::Main, postmaster)?;
-        for pid in read_pids(&self.unit_dir)? {
-            let _ended_meanwhile = self.add(Group::Main, pid);
+        self.keeping_masks(|| {
+            self.add(Group::Main, postmaster)?;
+            for pid in read_pids(&self.unit_dir)? {
+                let _ended_meanwhile = self.add(Group::Main, pid);
+            }
+            let control = self.unit_dir.join("cgroup.subtree_control");
+            fs::write(&control, "+cpuset").at(&control)
+        })
+    }
+
+    /// Linux before 6.2 forgets a process's own mask when its cpuset changes. This gives back
+    /// the masks that `change` wipes out, which are an operator's: ours are the cpusets.
+    pub fn keeping_masks<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut narrowed = Vec::new();
+        for dir in self.groups().map(|group| self.dir(group)).chain([self.unit_dir.clone()]) {
+            let cpuset = Cpuset::first_of([&dir, &self.unit_dir].map(|dir| dir.join(EFFECTIVE)))?;
+            let masks = read_pids(&dir).unwrap_or_default().into_iter();
+            let masks = masks.filter_map(|pid| Some((pid, affinity::get(pid).ok()?)));
+            narrowed.extend(masks.filter(|(_, mask)| *mask != cpuset.cpus));
         }
-        let control = self.unit_dir.join("cgroup.subtree_control");
-        fs::write(&control, "+cpuset").at(&control)
+        let outcome = change();
+        for (pid, mask) in narrowed {
+            let wiped = Cpuset::of(pid).is_ok_and(|cpuset| {
+                affinity::get(pid).is_ok_and(|now| now == cpuset.cpus && now != mask)
+            });
+            if wiped {
+                let _outside_its_cpuset_now = affinity::set(pid, &mask);
+            }
+        }
+        outcome
     }
 
     /// Returns the CPUs that the kernel then gives the group.
@@ -58,7 +88,7 @@ impl Delegated {
         let dir = self.dir(group);
         let written = self.controller(group).set_cpus(&cpus.to_string());
         written.map_err(|why| Error::invalid(dir.display(), why))?;
-        let path = dir.join("cpuset.cpus.effective");
+        let path = dir.join(EFFECTIVE);
         fs::read_to_string(&path)
             .at(&path)?
             .parse()
@@ -85,13 +115,19 @@ impl Delegated {
 
     /// Gives every group all of the unit's CPUs, with no process changing its cgroup.
     pub fn widen_all(&self) -> Result<()> {
-        let groups = self.pools().into_iter().map(Group::Pool).chain([Group::Main]);
-        let lists =
-            groups.map(|group| self.dir(group).join("cpuset.cpus")).filter(|list| list.exists());
+        let lists = self
+            .groups()
+            .map(|group| self.dir(group).join("cpuset.cpus"))
+            .filter(|list| list.exists());
         // An empty list would mean "inherit", but the kernel refuses one for a group with members.
         let possible = "/sys/devices/system/cpu/possible";
         let all = fs::read_to_string(possible).at(possible)?;
-        lists.map(|list| fs::write(&list, &all).at(&list)).fold(Ok(()), Result::and)
+        let widen = |list: PathBuf| fs::write(&list, &all).at(&list);
+        self.keeping_masks(|| lists.map(widen).fold(Ok(()), Result::and))
+    }
+
+    fn groups(&self) -> impl Iterator<Item = Group> {
+        self.pools().into_iter().map(Group::Pool).chain([Group::Main])
     }
 
     fn create(&self, group: Group) -> Result<()> {

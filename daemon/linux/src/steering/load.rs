@@ -56,6 +56,14 @@ pub fn huge_page_pools() -> Result<Bytes> {
     meminfo_field("/proc/meminfo", "Hugetlb")
 }
 
+/// A node's huge pages of one size that nothing uses.
+pub fn free_huge_pages(node: NodeId, size: Bytes) -> Result<u64> {
+    let kb = size.0 / 1024;
+    let path =
+        format!("/sys/devices/system/node/node{node}/hugepages/hugepages-{kb}kB/free_hugepages");
+    fs::read_to_string(&path).at(&path)?.trim().parse().map_err(|why| Error::invalid(&path, why))
+}
+
 pub(super) fn meminfo_field(path: &str, name: &str) -> Result<Bytes> {
     field_in(path, &fs::read_to_string(path).at(path)?, name)
 }

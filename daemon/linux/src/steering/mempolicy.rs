@@ -102,7 +102,16 @@ pub(super) fn interleave(address: u64, length: u64, nodes: &NodeSet) -> Result<(
         bind(libc::MPOL_LOCAL, nodes)?;
     }
     bind(wanted, nodes)?;
+    let (mode, taken) = policy_at(address)?;
+    if (mode, &taken) != (wanted, nodes) {
+        let why = format!("asked for nodes {nodes}, the kernel took {taken}");
+        return Err(Error::invalid("the segment's memory policy", why));
+    }
+    Ok(())
+}
 
+/// The mode and the nodes of the policy of one of our own mappings.
+pub(super) fn policy_at(address: u64) -> Result<(c_int, NodeSet)> {
     let (mut mode, mut mask): (c_int, _) = (0, Mask::with_room_for(MOST_NODES));
     // SAFETY: the kernel writes one int, and at most `MOST_NODES` bits, which the mask holds.
     let result = unsafe {
@@ -115,12 +124,8 @@ pub(super) fn interleave(address: u64, length: u64, nodes: &NodeSet) -> Result<(
             MPOL_F_ADDR,
         )
     };
-    Errno::result(result).doing("reading the segment's memory policy back")?;
-    if (mode, &mask.ids()) != (wanted, nodes) {
-        let why = format!("asked for nodes {nodes}, the kernel took {}", mask.ids::<NodeId>());
-        return Err(Error::invalid("the segment's memory policy", why));
-    }
-    Ok(())
+    Errno::result(result).doing("reading the segment's memory policy")?;
+    Ok((mode, mask.ids()))
 }
 
 /// Pages that `work` touches first come from `node`, or from another if that one is full.

@@ -4,6 +4,7 @@ pub mod affinity;
 pub mod container;
 pub mod cpuset;
 pub mod identity;
+pub mod limits;
 pub mod load;
 pub mod maps;
 mod mask;
@@ -13,6 +14,7 @@ pub mod process;
 mod ring;
 pub mod sampler;
 pub mod shared_pages;
+mod transparent;
 mod window;
 
 pub use mempolicy::{Moved, nodes_of};

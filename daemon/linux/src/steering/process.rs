@@ -114,13 +114,40 @@ pub fn cpu_times(pid: Pid) -> Result<CpuTimes> {
     }
 }
 
+/// One line of `status`, without its name.
+pub(super) fn status_field(pid: Pid, name: &str) -> Result<Option<String>> {
+    let path = path(pid, "status");
+    let status = fs::read(&path).at(&path)?;
+    let value = |line: &str| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into());
+    Ok(String::from_utf8_lossy(&status).lines().find_map(value))
+}
+
 /// The real user, which unlike the owner of /proc/PID holds for undumpable processes too.
 pub fn owner(pid: Pid) -> Result<Uid> {
-    let status = read_short(pid, "status")?;
-    let ids = status.lines().find_map(|line| line.strip_prefix("Uid:"));
-    ids.and_then(|ids| ids.split_whitespace().next()?.parse().ok())
+    (status_field(pid, "Uid")?.and_then(|ids| ids.split_whitespace().next()?.parse().ok()))
         .map(Uid::from_raw)
         .ok_or_else(|| Error::invalid(path(pid, "status").display(), "no Uid line"))
+}
+
+/// The pid by which it knows itself, which in a pid namespace is not the one that we see.
+pub fn own_pid(pid: Pid) -> Result<Pid> {
+    let pids = status_field(pid, "NSpid")?;
+    Ok(pids.and_then(|pids| pids.split_whitespace().last()?.parse().ok()).map_or(pid, Pid))
+}
+
+/// Every process on the host.
+pub fn all() -> Result<Vec<Pid>> {
+    numbered("/proc".into())
+}
+
+/// Each has CPUs of its own, and takes a pid's place in the calls that read and set them.
+pub fn threads(pid: Pid) -> Result<Vec<Pid>> {
+    numbered(path(pid, "task"))
+}
+
+fn numbered(dir: PathBuf) -> Result<Vec<Pid>> {
+    let entries = fs::read_dir(&dir).at(&dir)?.flatten();
+    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid)).collect())
 }
 
 pub fn arguments(pid: Pid) -> Result<Vec<String>> {
@@ -149,10 +176,8 @@ pub fn children(parent: Pid) -> Result<Vec<Pid>> {
         Ok(text) => Ok(text.split(' ').filter_map(|pid| pid.parse().ok().map(Pid)).collect()),
         // Without CONFIG_PROC_CHILDREN every process has to be asked.
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            let entries = fs::read_dir("/proc").at("/proc")?.flatten();
-            let pids =
-                entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid));
-            Ok(pids.filter(|&pid| stat(pid).is_ok_and(|stat| stat.parent == parent)).collect())
+            let is_child = |pid: &Pid| stat(*pid).is_ok_and(|stat| stat.parent == parent);
+            Ok(all()?.into_iter().filter(is_child).collect())
         }
         Err(error) => Err(error).at(&list),
     }

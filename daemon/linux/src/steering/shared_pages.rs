@@ -45,6 +45,16 @@ impl Segment {
         mempolicy::interleave(window.address_of(0), window.length(), nodes)
     }
 
+    /// The nodes that the segment's own memory policy names, if it has one.
+    pub fn policy_nodes(&self) -> Result<Option<NodeSet>> {
+        if self.has_huge_pages() {
+            return Ok(None);
+        }
+        let window = Window::map(&self.open()?, 0..1, self.page_size.0)?;
+        let (_, nodes) = mempolicy::policy_at(window.address_of(0))?;
+        Ok(Some(nodes).filter(|nodes| !nodes.is_empty()))
+    }
+
     /// Takes untouched huge pages out of the segment's reservation, on `node` where it has any.
     pub fn allocate_huge_pages(&self, pages: &[u64], node: NodeId) -> Result<()> {
         mempolicy::preferring(node, || self.touch(pages))
@@ -77,7 +87,7 @@ impl Segment {
         self.read_pieces(&offsets, 1).map(drop)
     }
 
-    fn open(&self) -> Result<File> {
+    pub(super) fn open(&self) -> Result<File> {
         let path = map_file(self.postmaster, &self.addresses);
         let file =
             File::open(&path).doing("opening the segment (map_files needs CAP_SYS_ADMIN)")?;

@@ -33,7 +33,10 @@ impl Survey {
         needs: &EngineNeeds,
         journal: &Journal,
     ) -> Result<Self, TuningError> {
-        let topology = topology::read(root)?;
+        let mut topology = topology::read(root)?;
+        if root.is_live() {
+            topology = topology.without_our_limits();
+        }
         let layout = Layout::resolve(policy, &topology)?;
         names::check(policy, root)?;
         let knobs = probe::knobs(root, &policy.host, needs, journal);

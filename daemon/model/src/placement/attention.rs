@@ -1,9 +1,11 @@
-//! How closely to watch: every sample interrupts a backend, so a steady server gets fewer.
+//! How closely to watch. Every sample interrupts a CPU, so a steady server gets fewer, an idle one
+//! none, and CPUs that it does not use none either.
 
 use std::time::Duration;
 
 use super::snapshot::{Snapshot, Target};
 use super::streak::seconds;
+use crate::CpuSet;
 use crate::status::Pace;
 
 const REST_AFTER: Duration = seconds(30);
@@ -14,6 +16,37 @@ const LOAD_DRIFT: f64 = 0.35;
 /// still enough to tell tenants apart.
 const TRAFFIC: (f64, f64) = (50.0, 6.0);
 const SMOOTHING: f64 = 0.3;
+/// A server is idle once its backends have used under this many CPUs for this long.
+const IDLE: (f64, Duration) = (0.01, seconds(5));
+
+/// Whether there is anything to sample.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    busy_at: Option<Duration>,
+    transient_load: f64,
+}
+
+impl Activity {
+    /// Takes the CPUs' worth that backends ran in the last second. Short connections count only
+    /// in two seconds running: alone, they are autovacuum or a session of our own.
+    pub fn observe(&mut self, running: f64, transient_load: f64, now: Duration) {
+        let earlier = std::mem::replace(&mut self.transient_load, transient_load);
+        if running + transient_load.min(earlier) >= IDLE.0 {
+            self.busy_at = Some(now);
+        }
+        self.busy_at.take_if(|at| now - *at > IDLE.1);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.busy_at.is_none()
+    }
+}
+
+/// Those that the server may use, but of the `shielded` (`nohz_full` or isolated) only the ones
+/// that its backends were `seen_on`.
+pub fn cpus_to_sample(allowed: &CpuSet, shielded: &CpuSet, seen_on: &CpuSet) -> CpuSet {
+    allowed.difference(&shielded.difference(seen_on))
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Baseline {
@@ -84,6 +117,24 @@ mod tests {
         let mut attention = Attention::default();
         (0..=last_second).for_each(|second| attention.observe(snapshot, false, seconds(second)));
         attention
+    }
+
+    #[test]
+    fn a_server_is_idle_until_backends_work_or_short_connections_keep_coming() {
+        let mut activity = Activity::default();
+        let mut idle_after = |second, running, transient_load| {
+            activity.observe(running, transient_load, seconds(second));
+            activity.is_idle()
+        };
+        assert!(idle_after(0, 0.001, 0.0) && idle_after(1, 0.0, 0.3) && idle_after(2, 0.0, 0.0));
+        assert!(!idle_after(3, 0.5, 0.0) && !idle_after(8, 0.0, 0.0) && idle_after(9, 0.0, 0.3));
+        assert!(!idle_after(10, 0.0, 0.3));
+    }
+
+    #[test]
+    fn a_shielded_cpu_is_sampled_only_while_a_backend_runs_there() {
+        let [allowed, shielded, seen_on] = ["0-5", "4-7", "1,5"].map(|cpus| cpus.parse().unwrap());
+        assert_eq!(cpus_to_sample(&allowed, &shielded, &seen_on).to_string(), "0-3,5");
     }
 
     #[test]

@@ -35,6 +35,11 @@ pub struct Change {
 }
 
 impl Confinement {
+    /// Whether a narrowing is being waited for.
+    pub fn is_near(&self) -> bool {
+        self.light.has_begun()
+    }
+
     pub fn widen(
         &mut self,
         world: &World,
@@ -45,7 +50,7 @@ impl Confinement {
         let is_full = load.demand() > FULL * capacity || load.waiting > WAITING * capacity;
         let can_widen = active.len() < world.setting.layout.pools.len();
         let strays = world.setting.placement.strategy == Strategy::Adaptive
-            && mostly_transient(world, evidence);
+            && mostly_out_of_reach(world, evidence);
         let no_room = !holds_memory(world, active, 1.0);
         if !self.full.lasts(can_widen && (is_full || strays || no_room), world.now, WIDEN_AFTER) {
             return None;
@@ -60,7 +65,7 @@ impl Confinement {
         let reason = if is_full {
             format!("backends want {:.1} CPUs of the {capacity} that they have", load.demand())
         } else if strays {
-            "most work is done by connections too short to pin".into()
+            "most work is done by connections too short to pin, or pinned by hand".into()
         } else {
             "the segment no longer fits".into()
         };
@@ -75,12 +80,14 @@ impl Confinement {
     ) -> Option<Change> {
         let demand = evidence.demand().max(evidence.load().demand());
         let worthwhile = (IDLE..LIGHT * world.setting.capacity_of(active)).contains(&demand)
-            && !mostly_transient(world, evidence)
+            && !mostly_out_of_reach(world, evidence)
             && self.back_off.allows(world.now);
         let fewer =
             worthwhile.then(|| fewest(world, demand)).filter(|nodes| nodes.len() < active.len());
         // A lull must outlast the moving that it causes.
-        let long = NARROW_AFTER.max(2 * world.setting.time_to_move(world.snapshot.segment_bytes));
+        let elsewhere = |nodes| world.snapshot.segment_bytes.saturating_sub(held_by(world, nodes));
+        let moving = world.setting.time_to_move(fewer.as_ref().map_or(Bytes::ZERO, elsewhere));
+        let long = NARROW_AFTER.max(2 * moving);
         if !self.light.lasts(fewer.is_some(), world.now, long) {
             return None;
         }
@@ -103,11 +110,15 @@ pub fn fewest(world: &World, demand: f64) -> NodeSet {
         .map(|seed| grow(world, NodeSet::single(seed), |nodes| fits(world, nodes, demand)))
         .min_by_key(|nodes| {
             let memory = world.setting.memory_of(nodes);
-            let there: Bytes = memory.iter().map(|node| world.node(node).segment_bytes).sum();
             let reach: u32 = nodes.iter().map(|node| distance_to(world, node, &memory)).sum();
-            (nodes.len(), reach, std::cmp::Reverse(there))
+            (nodes.len(), reach, std::cmp::Reverse(held_by(world, nodes)))
         })
         .unwrap_or_default()
+}
+
+/// How much of the segment is in these pools' memory.
+fn held_by(world: &World, pools: &NodeSet) -> Bytes {
+    world.setting.memory_of(pools).iter().map(|node| world.node(node).segment_bytes).sum()
 }
 
 /// Adds the nearest pools, one at a time, until `enough` or there are no more.
@@ -137,7 +148,11 @@ fn holds_memory(world: &World, nodes: &NodeSet, usable_share: f64) -> bool {
     world.snapshot.segment_bytes.0 as f64 <= usable_share * space.0 as f64
 }
 
-/// Connections that end within a second run on every node, wherever the memory is.
-fn mostly_transient(world: &World, evidence: &Evidence) -> bool {
-    world.snapshot.transient_load > evidence.demand().max(0.25)
+/// Connections that end within a second run on every node, wherever the memory is, and backends
+/// that are pinned by hand stay where they are.
+fn mostly_out_of_reach(world: &World, evidence: &Evidence) -> bool {
+    let by_hand = evidence.members.iter().filter(|member| member.by_hand.is_some());
+    let by_hand: f64 = by_hand.map(|member| member.demand).sum();
+    let ours = evidence.demand() - by_hand;
+    world.snapshot.transient_load > ours.max(0.25) || by_hand > ours.max(IDLE)
 }

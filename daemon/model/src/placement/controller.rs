@@ -1,5 +1,6 @@
-//! The decision: confine, partition or interleave, whichever is the cheapest that fits.
+//! The decision: confine, partition or interleave where that gains something, and else nothing.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,15 +11,16 @@ use super::groups::{self, Group};
 use super::guard::{Guard, Reading};
 use super::homes::{Homes, Usage};
 use super::members;
-use super::pages::PagePlan;
+use super::pages::{Homeless, PagePlan};
 use super::partition::{self, Partitioning};
 use super::plan::{Event, EventKind, Plan};
 use super::snapshot::Snapshot;
+use super::spreading::{self, Spreading};
 use super::streak::{Streak, seconds};
 use super::tenants;
 use super::widen::Loans;
 use super::world::{Setting, World, name_nodes};
-use crate::policy::{Assign, Strategy};
+use crate::policy::{Assign, Selection, Strategy};
 use crate::status::Shape;
 use crate::{Bytes, NodeSet, Pid};
 
@@ -32,7 +34,15 @@ struct Arrangement {
     active: Arc<NodeSet>,
     /// Whether the controller, rather than the policy, has chosen to give groups their own nodes.
     partitioned: bool,
+    /// Whether spreading the pages that have no home has been found to pay.
+    spreads: bool,
     reason: String,
+}
+
+impl Arrangement {
+    fn on(pools: NodeSet, reason: String) -> Self {
+        Self { active: Arc::new(pools), reason, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -50,6 +60,7 @@ pub struct Controller {
     arrangement: Arrangement,
     confinement: Confinement,
     partitioning: Partitioning,
+    spreading: Spreading,
     unbalanced: Streak,
     resting_until: Duration,
     remembered: Remembered,
@@ -60,6 +71,17 @@ pub struct Controller {
 }
 
 impl Controller {
+    /// Names the backends whose CPUs the operator has set, each with the nodes that it runs on.
+    /// From the next decision on, they are planned around.
+    pub fn leave_alone(&mut self, by_hand: BTreeMap<Pid, NodeSet>) {
+        self.evidence.by_hand = by_hand;
+    }
+
+    /// The share of the usual pace at which pages may move. The guard lowers it.
+    pub fn pace(&self) -> f64 {
+        self.guard.pace()
+    }
+
     /// `now` is the time since any fixed moment, and never goes back.
     pub fn decide(&mut self, setting: &Setting, snapshot: &Snapshot, now: Duration) -> Plan {
         let world = &World { setting, snapshot, now };
@@ -67,8 +89,8 @@ impl Controller {
         self.follow_setting(world);
         let mut groups = groups::form(setting, &self.evidence);
         let (strategy, pins) = (setting.placement.strategy, pins(setting));
+        self.judge_trial(world);
         if pins {
-            self.judge_trial(world);
             self.choose_nodes(world);
             self.choose_partitioning(world, &groups);
             self.allocate(world, &mut groups);
@@ -77,24 +99,26 @@ impl Controller {
         } else {
             groups.iter_mut().for_each(|group| group.nodes = self.arrangement.active.clone());
         }
+        self.choose_spreading(world);
 
         let usage = Usage::of(world, &self.evidence, &groups);
-        let spread = setting.memory_of(&self.arrangement.active);
+        let (spread, homeless) =
+            (setting.memory_of(&self.arrangement.active), self.homeless(setting));
         let pages = match strategy {
             Strategy::Off => None,
             Strategy::Adaptive if pins && self.divides(setting) => {
-                Some(self.homes.follow(world, &usage, spread))
+                Some(self.homes.follow(world, &usage, spread, homeless))
             }
-            _ => Some(self.homes.spread(spread)),
+            _ => Some(self.homes.spread(spread, homeless)),
         };
-        let shape = self.shape(setting, pages.as_deref());
+        let shape = self.shape(world, pages.as_deref());
         Plan {
             reason: self.explain(world, shape, &groups),
             shape,
-            pools: tenants::pools(&self.evidence, snapshot),
+            pools: tenants::pools(world, &self.evidence),
             borrowed: self.loans.borrowed(),
             tenants: tenants::busiest(setting, &self.evidence, &groups),
-            reach: pages.as_ref().and_then(|pages| usage.reach(pages)),
+            reach: pages.as_ref().map_or_else(|| usage.best_reach(world), |it| usage.reach(it)),
             pages,
             events: std::mem::take(&mut self.events),
         }
@@ -128,7 +152,7 @@ impl Controller {
                 ("confine to", "the policy says so", confine::fewest(world, self.evidence.demand()))
             }
             Strategy::Adaptive => {
-                ("interleave over", "nothing better is known yet", setting.pool_nodes())
+                ("watch", "nothing moves until a gain is expected", setting.pool_nodes())
             }
             _ => ("interleave over", "the policy says so", setting.pool_nodes()),
         };
@@ -136,8 +160,7 @@ impl Controller {
             let action = format!("{verb} {}", name_nodes(&setting.memory_of(&active)));
             self.events.push(Event::firm(action, reason.into()));
         }
-        self.arrangement =
-            Arrangement { active: Arc::new(active), partitioned: false, reason: reason.into() };
+        self.arrangement = Arrangement::on(active, reason.into());
     }
 
     fn judge_trial(&mut self, world: &World) {
@@ -148,7 +171,11 @@ impl Controller {
         else {
             return;
         };
+        // Pages that the trial gathered are spread again.
+        let gathered = (&self.arrangement.active, self.arrangement.partitioned)
+            != (&undo.arrangement.active, undo.arrangement.partitioned);
         self.arrangement = undo.arrangement;
+        self.arrangement.spreads |= gathered;
         for (pid, home) in undo.homes {
             if let Some(at) = self.evidence.index_of(pid) {
                 self.evidence.members[at].home = home;
@@ -166,7 +193,7 @@ impl Controller {
         let homes =
             self.evidence.members.iter().map(|member| (member.pid, member.home.clone())).collect();
         let undo = Undo { action: action.clone(), arrangement: self.arrangement.clone(), homes };
-        self.guard.watch(undo, world.now);
+        self.guard.watch(undo, world.now, world.setting.time_to_move(world.snapshot.segment_bytes));
         self.events.push(Event { action, reason, kind: EventKind::Trial });
     }
 
@@ -203,7 +230,7 @@ impl Controller {
         } else {
             return;
         };
-        self.arrangement = Arrangement { active: Arc::new(nodes), partitioned: false, reason };
+        self.arrangement = Arrangement::on(nodes, reason);
     }
 
     fn choose_partitioning(&mut self, world: &World, groups: &[Group]) {
@@ -218,11 +245,40 @@ impl Controller {
             let Some(reason) = self.partitioning.stop(world, &self.evidence, groups) else {
                 return;
             };
-            self.events.push(Event::firm(format!("interleave over {nodes}"), reason));
+            self.events.push(Event::firm(format!("end the partition over {nodes}"), reason));
             self.arrangement.partitioned = false;
         } else if let Some(reason) = self.partitioning.start(world, &self.evidence, groups) {
             self.put_on_trial(world, format!("partition over {nodes}"), reason.clone());
-            (self.arrangement.partitioned, self.arrangement.reason) = (true, reason);
+            let active = self.arrangement.active.clone();
+            self.arrangement = Arrangement { active, partitioned: true, spreads: false, reason };
+        }
+    }
+
+    fn choose_spreading(&mut self, world: &World) {
+        let may = self.homeless(world.setting) != Homeless::EvenOut
+            && self.guard.allows(world.now)
+            && !self.confinement.is_near()
+            && (self.arrangement.partitioned || !self.partitioning.is_near());
+        let (pages, demand) = (self.homes.plan(), self.evidence.demand());
+        let demand = demand + world.snapshot.transient_load;
+        let Some(reason) = self.spreading.start(world, pages, demand, may) else { return };
+        let action = format!("interleave over {}", name_nodes(&pages.spread));
+        self.put_on_trial(world, action, reason.clone());
+        self.arrangement.spreads = true;
+        if !self.arrangement.partitioned {
+            self.arrangement.reason = reason;
+        }
+    }
+
+    fn homeless(&self, setting: &Setting) -> Homeless {
+        let confined = self.arrangement.active.len() < setting.layout.pools.len();
+        if confined || self.arrangement.spreads || setting.placement.strategy != Strategy::Adaptive
+        {
+            Homeless::EvenOut
+        } else if setting.placement.nodes == Selection::All {
+            Homeless::Stay
+        } else {
+            Homeless::LeaveOtherNodes
         }
     }
 
@@ -238,8 +294,9 @@ impl Controller {
         let active = self.arrangement.active.clone();
         let divides = self.divides(world.setting);
         for group in groups.iter_mut() {
-            group.nodes =
-                group.fixed_node().map_or(active.clone(), |node| Arc::new(NodeSet::single(node)));
+            let anchor = group.anchor.filter(|&node| divides && active.contains(node));
+            let fixed = group.fixed_node().or(anchor);
+            group.nodes = fixed.map_or(active.clone(), |node| Arc::new(NodeSet::single(node)));
             group.keeps_home = divides && group.is_movable();
         }
         if !divides {
@@ -264,10 +321,16 @@ impl Controller {
         self.remembered.record(groups, &self.evidence);
     }
 
-    fn shape(&self, setting: &Setting, pages: Option<&PagePlan>) -> Shape {
+    fn shape(&self, world: &World, pages: Option<&PagePlan>) -> Shape {
+        let setting = world.setting;
         match pages {
             None => Shape::Unmanaged,
             Some(pages) if pages.has_homes() || self.arrangement.partitioned => Shape::Partitioned,
+            Some(pages)
+                if pages.moves_nothing() && !spreading::lies_evenly(world, &pages.spread) =>
+            {
+                Shape::Unmanaged
+            }
             Some(pages) if pages.spread.len() == 1 => Shape::Confined,
             Some(_) if self.arrangement.active.len() < setting.layout.pools.len() => {
                 Shape::Confined
@@ -279,15 +342,20 @@ impl Controller {
     fn explain(&self, world: &World, shape: Shape, groups: &[Group]) -> String {
         let setting = world.setting;
         let reason = match (shape, setting.placement.strategy) {
-            (Shape::Unmanaged, _) => "the policy leaves pages where they are",
+            (_, Strategy::Off) => "the policy leaves pages where they are",
             _ if setting.topology.nodes.len() == 1 => "this machine has one node",
+            _ if setting.layout.memory_nodes.len() == 1 => "the server may use one node's memory",
             (Shape::Partitioned, _) if setting.directed() => {
                 "data follows the backends that the policy places"
             }
-            (Shape::Interleaved, Strategy::Adaptive) if self.guard.backing_off(world.now) => {
+            (Shape::Interleaved | Shape::Unmanaged, Strategy::Adaptive)
+                if self.guard.backing_off(world.now) =>
+            {
                 "the last change hurt and was undone"
             }
-            (Shape::Interleaved, Strategy::Adaptive) => partition::why_not(&self.evidence, groups),
+            (Shape::Interleaved | Shape::Unmanaged, Strategy::Adaptive) => {
+                partition::why_not(&self.evidence, groups)
+            }
             _ => &self.arrangement.reason,
         };
         reason.into()

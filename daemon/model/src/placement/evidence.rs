@@ -54,6 +54,8 @@ pub struct Member {
     pub identity: Identity,
     pub pooler: Option<NodeId>,
     pub born_on: Option<NodeId>,
+    /// The nodes that its operator has it run on, if they have set its CPUs.
+    pub by_hand: Option<NodeSet>,
     pub touched: Tally<Subject>,
     /// Where the data that it touched was.
     pub data_on: Tally<NodeId>,
@@ -75,6 +77,7 @@ pub struct Evidence {
     pub transient: Tally<Subject>,
     /// Data samples a second.
     pub traffic: f64,
+    pub by_hand: BTreeMap<Pid, NodeSet>,
     census: BTreeMap<Option<Subject>, f64>,
     census_total: f64,
     segment_bytes: Bytes,
@@ -133,6 +136,7 @@ impl Evidence {
                     identity: Identity::default(),
                     pooler: None,
                     born_on: backend.born_on,
+                    by_hand: None,
                     touched: Tally::default(),
                     data_on: Tally::default(),
                     load: Load::default(),
@@ -145,6 +149,7 @@ impl Evidence {
                 member.identity = backend.identity.clone();
             }
             (member.pooler, member.load) = (backend.pooler, backend.load);
+            member.by_hand = self.by_hand.get(&member.pid).cloned();
             self.members.push(member);
         }
         for worker in &snapshot.backends {

@@ -34,6 +34,8 @@ pub struct Group {
     pub nodes: Arc<NodeSet>,
     /// Whether those nodes were chosen for it, and so are to be kept.
     pub keeps_home: bool,
+    /// The node on which the operator has pinned most of its load. The rest of it goes there too.
+    pub anchor: Option<NodeId>,
 }
 
 pub fn form(setting: &Setting, evidence: &Evidence) -> Vec<Group> {
@@ -50,14 +52,32 @@ pub fn form(setting: &Setting, evidence: &Evidence) -> Vec<Group> {
             samples: 0.0,
             nodes: Arc::default(),
             keeps_home: false,
+            anchor: None,
         });
         group.members.push(at);
         group.demand += member.demand;
         group.samples += member.touched.total();
     }
     let mut groups: Vec<Group> = groups.into_values().collect();
+    for group in &mut groups {
+        group.anchor = anchor(setting, evidence, group);
+    }
     groups.sort_by(|a, b| b.demand.total_cmp(&a.demand));
     groups
+}
+
+fn anchor(setting: &Setting, evidence: &Evidence, group: &Group) -> Option<NodeId> {
+    let mut pinned: BTreeMap<NodeId, f64> = BTreeMap::new();
+    for member in group.each(evidence) {
+        let nodes = member.by_hand.as_ref().filter(|nodes| nodes.len() == 1);
+        if let Some(node) = nodes.and_then(NodeSet::first) {
+            *pinned.entry(node).or_default() += member.demand;
+        }
+    }
+    let holds_most = |&(node, demand): &(NodeId, f64)| {
+        demand > group.demand / 2.0 && setting.pool(node).is_some()
+    };
+    pinned.into_iter().find(holds_most).map(|(node, _)| node)
 }
 
 /// The group that the policy puts a backend in. A pooler comes before any rule: its backends
@@ -140,7 +160,7 @@ impl Group {
 
     /// Whether the controller chooses its nodes.
     pub fn is_movable(&self) -> bool {
-        matches!(self.kind, Kind::Cluster(_) | Kind::Named(_))
+        matches!(self.kind, Kind::Cluster(_) | Kind::Named(_)) && self.anchor.is_none()
     }
 
     pub fn each<'a>(&'a self, evidence: &'a Evidence) -> impl Iterator<Item = &'a Member> {

@@ -2,6 +2,9 @@
 //!
 //! Clients come and go by themselves, so a fall in throughput alone proves nothing. It counts only
 //! while about as many backends want as much CPU as before.
+//!
+//! It judges while pages still move, which for a large segment is most of the time. Harm then may
+//! come from the moving itself, and going back would double it. So the pages are first held still.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,8 +14,11 @@ use super::streak::{BackOff, seconds};
 
 /// Readings in one window. Two windows in a row must both be worse.
 const WINDOW: usize = 10;
-/// Pages take time to arrive, but a long move is not waited for: it may be the harm.
-const LONGEST_SETTLING: Duration = seconds(120);
+/// A trial ends after this long, or this multiple of the time that the whole segment takes to
+/// move, even if eviction keeps pages moving.
+const LONGEST_TRIAL: (Duration, u32) = (seconds(120), 4);
+/// The share of the usual pace below which moving is not slowed.
+const SLOWEST: f64 = 0.125;
 const FIRST_BACK_OFF: Duration = seconds(60);
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,9 +31,14 @@ pub struct Reading {
 #[derive(Clone, Debug)]
 struct Trial<T> {
     undo: T,
-    started: Duration,
+    deadline: Duration,
     before: Reading,
+    /// The window so far, and whether pages were moving in it.
     after: Vec<Reading>,
+    moving: bool,
+    was_worse: bool,
+    holds_pages: bool,
+    pace: f64,
 }
 
 /// `T` is what it takes to go back.
@@ -54,9 +65,23 @@ impl<T> Guard<T> {
         !self.back_off.allows(now)
     }
 
-    pub fn watch(&mut self, undo: T, now: Duration) {
-        let before = mean(self.recent.make_contiguous());
-        self.trial = Some(Trial { undo, started: now, before, after: Vec::new() });
+    /// `whole_move` is how long the budget takes to move the segment.
+    pub fn watch(&mut self, undo: T, now: Duration, whole_move: Duration) {
+        self.trial = Some(Trial {
+            undo,
+            deadline: now + LONGEST_TRIAL.0.max(LONGEST_TRIAL.1 * whole_move),
+            before: mean(self.recent.make_contiguous()),
+            after: Vec::new(),
+            moving: true,
+            was_worse: false,
+            holds_pages: false,
+            pace: 1.0,
+        });
+    }
+
+    /// The share of the usual pace at which pages may move now.
+    pub fn pace(&self) -> f64 {
+        self.trial.as_ref().map_or(1.0, |trial| if trial.holds_pages { 0.0 } else { trial.pace })
     }
 
     pub fn cancel(&mut self) {
@@ -75,17 +100,30 @@ impl<T> Guard<T> {
         }
         self.recent.push_back(reading);
         let trial = self.trial.as_mut()?;
-        if settled || now >= trial.started + LONGEST_SETTLING {
-            trial.after.push(reading);
-        } else {
-            trial.after.clear();
+        let arrived = settled || now >= trial.deadline;
+        let moving = !arrived && !trial.holds_pages;
+        if std::mem::replace(&mut trial.moving, moving) != moving {
+            (trial.after, trial.was_worse) = (Vec::new(), false);
         }
-        if trial.after.is_empty() || !trial.after.len().is_multiple_of(WINDOW) {
+        trial.after.push(reading);
+        if trial.after.len() < WINDOW {
             return None;
         }
-        let harm = harm(&trial.before, &mean(&trial.after[trial.after.len() - WINDOW..]));
-        if harm.is_some() && trial.after.len() == WINDOW {
-            return None;
+        let harm = harm(&trial.before, &mean(&std::mem::take(&mut trial.after)));
+        let was_worse = std::mem::replace(&mut trial.was_worse, harm.is_some());
+        match harm {
+            Some(_) if !was_worse => return None,
+            Some(_) if moving => {
+                trial.holds_pages = true;
+                return None;
+            }
+            None if !arrived => {
+                if std::mem::take(&mut trial.holds_pages) {
+                    trial.pace = (trial.pace / 2.0).max(SLOWEST);
+                }
+                return None;
+            }
+            _ => {}
         }
         let (trial, harm) = (self.trial.take()?, harm?);
         let pause = self.back_off.fail(now, FIRST_BACK_OFF);
@@ -136,7 +174,7 @@ mod tests {
         for second in 0..10 {
             guard.observe(reading(1000.0, 4.0, 1.0, 8.0), true, seconds(second));
         }
-        guard.watch((), seconds(10));
+        guard.watch((), seconds(10), Duration::ZERO);
         let undone = (0..30)
             .any(|second| guard.observe(after(second), true, seconds(10 + second)).is_some());
         assert_eq!(guard.allows(seconds(40)), !undone);
@@ -146,6 +184,31 @@ mod tests {
     #[test]
     fn less_throughput_with_more_waiting_is_undone() {
         assert!(undone_after(|_| reading(780.0, 3.2, 2.4, 8.0)));
+    }
+
+    /// A move that takes 87 minutes. Returns when it was undone, and the last pace above zero.
+    fn long_move(hurts: impl Fn(u64, f64) -> bool) -> (Option<u64>, f64) {
+        let (good, bad) = (reading(1000.0, 4.0, 1.0, 8.0), reading(500.0, 3.2, 2.4, 8.0));
+        let (mut guard, mut pace) = (Guard::default(), 1.0);
+        guard.observe(good, true, Duration::ZERO);
+        guard.watch((), Duration::ZERO, seconds(87 * 60));
+        let undone = (1..87 * 60).find(|&second| {
+            pace = Some(guard.pace()).filter(|pace| *pace > 0.0).unwrap_or(pace);
+            let reading = if hurts(second, guard.pace()) { bad } else { good };
+            guard.observe(reading, false, seconds(second)).is_some()
+        });
+        (undone, pace)
+    }
+
+    #[test]
+    fn harm_is_undone_at_any_point_of_a_long_move() {
+        assert_eq!(long_move(|_, _| true).0, Some(40));
+        assert_eq!(long_move(|second, _| second > 3000).0, Some(3040));
+    }
+
+    #[test]
+    fn harm_from_the_moving_itself_slows_it_and_undoes_nothing() {
+        assert_eq!(long_move(|_, pace| pace > 0.3), (None, 0.25));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::evidence::Evidence;
 use super::groups::Group;
-use super::pages::PagePlan;
+use super::pages::{Homeless, PagePlan};
 use super::plan::Reach;
 use super::snapshot::Subject;
 use super::streak::seconds;
@@ -87,6 +87,12 @@ impl Usage {
         (all >= SAMPLES.1).then_some(reach)
     }
 
+    /// What would be local if pages followed the backends, for when they are not made to.
+    pub fn best_reach(&self, world: &World) -> Option<Reach> {
+        let spread = world.setting.layout.memory_nodes.clone();
+        self.reach(&Homes::default().follow(world, self, spread, Homeless::Stay))
+    }
+
     fn by_database(&self) -> BTreeMap<Oid, Users> {
         let mut databases: BTreeMap<Oid, Users> = BTreeMap::new();
         for (database, users) in
@@ -101,17 +107,28 @@ impl Usage {
 }
 
 impl Homes {
-    /// The plan in which everything is spread over `nodes`.
-    pub fn spread(&mut self, nodes: NodeSet) -> Arc<PagePlan> {
-        self.last_used.clear();
-        self.adopt(PagePlan::spread_over(nodes))
+    pub fn plan(&self) -> &PagePlan {
+        &self.plan
     }
 
-    pub fn follow(&mut self, world: &World, usage: &Usage, spread: NodeSet) -> Arc<PagePlan> {
+    /// The plan in which nothing has a home of its own.
+    pub fn spread(&mut self, nodes: NodeSet, homeless: Homeless) -> Arc<PagePlan> {
+        self.last_used.clear();
+        self.adopt(PagePlan { homeless, ..PagePlan::spread_over(nodes) })
+    }
+
+    pub fn follow(
+        &mut self,
+        world: &World,
+        usage: &Usage,
+        spread: NodeSet,
+        homeless: Homeless,
+    ) -> Arc<PagePlan> {
         let mut plan = PagePlan::clone(&self.plan);
         if *plan.spread != spread {
             plan = PagePlan::spread_over(spread);
         }
+        plan.homeless = homeless;
         let memory: Vec<Arc<NodeSet>> = usage
             .pools
             .iter()

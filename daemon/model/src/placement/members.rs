@@ -7,6 +7,7 @@ use super::evidence::{Evidence, Member};
 use super::groups::Group;
 use super::streak::seconds;
 use super::world::World;
+use crate::policy::Strategy;
 use crate::{NodeId, NodeSet};
 
 /// What an idle backend counts for, so that idle ones are shared out by number.
@@ -28,8 +29,13 @@ pub fn assign(world: &World, evidence: &mut Evidence, groups: &[Group]) {
         for &at in &group.members {
             let member = &mut evidence.members[at];
             member.home = group.keeps_home.then(|| group.nodes.clone());
-            member.pool = member.pool.filter(|&pool| group.nodes.contains(pool));
+            let stays = roaming(world, member, group).is_none();
+            member.pool = member.pool.filter(|&pool| stays && group.nodes.contains(pool));
             pressures.add(member.pool, weight(member));
+            if let Some(nodes) = roaming(world, member, group) {
+                let part = weight(member) / nodes.len() as f64;
+                nodes.iter().for_each(|node| pressures.add(Some(node), part));
+            }
         }
     }
     // Groups with no choice come first, so that the others fill in around them.
@@ -38,13 +44,24 @@ pub fn assign(world: &World, evidence: &mut Evidence, groups: &[Group]) {
     for group in by_choice {
         for &at in &group.members {
             let member = &mut evidence.members[at];
-            if let Some(pool) = pressures.better_pool(member, &group.nodes, world.now) {
+            if roaming(world, member, group).is_none()
+                && let Some(pool) = pressures.better_pool(member, &group.nodes, world.now)
+            {
                 pressures.add(member.pool, -weight(member));
                 pressures.add(Some(pool), weight(member));
                 (member.pool, member.in_pool_since) = (Some(pool), world.now);
             }
         }
     }
+}
+
+/// The nodes on which a backend runs with no pin of ours, if it does. In a group that has every
+/// pool, a pin would bring it no nearer to its data; the policy may ask for one all the same.
+fn roaming<'a>(world: &World, member: &'a Member, group: &'a Group) -> Option<&'a NodeSet> {
+    let setting = world.setting;
+    let asked_for = setting.directed() || setting.placement.strategy == Strategy::Interleave;
+    let gains_nothing = !asked_for && group.nodes.len() == setting.layout.pools.len();
+    member.by_hand.as_ref().or(gains_nothing.then_some(&group.nodes))
 }
 
 fn weight(member: &Member) -> f64 {

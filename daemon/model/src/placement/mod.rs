@@ -16,19 +16,23 @@ mod homes;
 mod members;
 mod pacing;
 mod pages;
+mod parallel;
 mod partition;
+mod passes;
 mod plan;
 mod snapshot;
+mod spreading;
 mod streak;
 mod tenants;
 mod widen;
 mod world;
 
 pub use accesses::{Accesses, Heat};
-pub use attention::Attention;
+pub use attention::{Activity, Attention, cpus_to_sample};
 pub use controller::Controller;
-pub use pacing::{BATCH_CAP, Pacing};
+pub use pacing::{BATCH_CAP, Pacing, default_budget};
 pub use pages::{Mixing, PageMove, PagePlan, moves_in_slice, range_of};
+pub use passes::{Pass, Passes};
 pub use plan::{Event, EventKind, Plan, Reach, Tenant};
 pub use snapshot::{
     Backend, Buffer, Identity, Load, NodeState, Relation, Snapshot, Subject, Target, Touch,

@@ -1,10 +1,12 @@
 //! How many pages the next move may take: within the byte budget, and in short batches.
 //!
 //! A move visits every backend's mapping, so its cost is learnt rather than assumed. A call cannot
-//! be stopped once made. So calls are sized far below the cap, and a batch makes its last one early.
+//! be stopped once made. So calls are sized far below the cap, a batch makes its last one early, and
+//! none is made larger than would end by the cap at the cost of the one before.
 
 use std::time::Duration;
 
+use crate::policy::PlacementPolicy;
 use crate::status::BatchStatus;
 use crate::{Bytes, Rate};
 
@@ -14,6 +16,13 @@ const LAST_CALL: Duration = Duration::from_millis(50);
 /// are all busy, they may take up to the second, or that fixed cost would be all there is.
 const CALL: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(100));
 const MOST_PAGES_A_CALL: u64 = 512;
+const WHOLE_SEGMENT_IN: Duration = Duration::from_secs(600);
+
+/// For a policy that states none: enough to move the whole segment in ten minutes.
+pub fn default_budget(segment: Bytes) -> Rate {
+    let scaled = Rate(Bytes(segment.0 / WHOLE_SEGMENT_IN.as_secs()));
+    PlacementPolicy::default().move_budget.max(scaled)
+}
 
 #[derive(Clone, Debug)]
 pub struct Pacing {
@@ -22,6 +31,8 @@ pub struct Pacing {
     credited_at: Duration,
     pages_a_call: u64,
     tiny_call: Duration,
+    /// In the last call.
+    seconds_a_byte: f64,
     status: BatchStatus,
 }
 
@@ -33,6 +44,7 @@ impl Default for Pacing {
             credited_at: Duration::ZERO,
             pages_a_call: 1,
             tiny_call: Duration::ZERO,
+            seconds_a_byte: 0.0,
             status,
         }
     }
@@ -61,7 +73,8 @@ impl Pacing {
         if self.credit <= 0.0 || batch_so_far >= LAST_CALL {
             return 0;
         }
-        (self.credit as u64 / page_size.0).clamp(1, self.pages_a_call)
+        let within_cap = (BATCH_CAP - batch_so_far).as_secs_f64() / self.seconds_a_byte;
+        (self.credit.min(within_cap) as u64 / page_size.0).clamp(1, self.pages_a_call)
     }
 
     /// `took` is the call's length, and `batch_so_far` includes it.
@@ -75,6 +88,7 @@ impl Pacing {
     ) {
         self.credit -= (pages * page_size.0) as f64;
         self.status.failed_pages += refused;
+        self.seconds_a_byte = took.as_secs_f64() / (pages * page_size.0).max(1) as f64;
         if pages <= 8 {
             self.tiny_call = (self.tiny_call + took) / 2;
         }
@@ -157,6 +171,22 @@ mod tests {
             pacing.record_call(pages, 0, page_size, took, took);
         }
         assert!((50..=105).contains(&pacing.pages_allowed(page_size, Duration::ZERO)));
+    }
+
+    #[test]
+    fn once_pages_have_become_dear_the_next_call_ends_by_the_cap() {
+        let (mut pacing, page_size) = (Pacing::default(), Bytes::kib(4));
+        run(&mut pacing, Bytes::gib(1), page_size, Duration::from_micros(10));
+        let a_page = Duration::from_millis(20);
+        pacing.record_call(512, 0, page_size, a_page * 512, a_page * 512);
+        let pages = pacing.pages_allowed(page_size, Duration::ZERO) as u32;
+        assert!((BATCH_CAP / 2..=BATCH_CAP).contains(&(a_page * pages)), "{pages} pages");
+    }
+
+    #[test]
+    fn the_default_budget_grows_with_the_segment() {
+        assert_eq!(default_budget(Bytes::gib(64)), Rate(Bytes::mib(200)));
+        assert_eq!(Bytes::gib(1024).0 / default_budget(Bytes::gib(1024)).0.0, 600);
     }
 
     #[test]

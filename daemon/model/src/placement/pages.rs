@@ -14,6 +14,17 @@ pub struct PagePlan {
     pub spread: Arc<NodeSet>,
     pub(super) databases: BTreeMap<Oid, Arc<NodeSet>>,
     pub(super) subjects: BTreeMap<Subject, Arc<NodeSet>>,
+    pub(super) homeless: Homeless,
+}
+
+/// What becomes of pages that are in memory already and have no home of their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Homeless {
+    #[default]
+    EvenOut,
+    /// Only those move that are on a node which the policy does not name.
+    LeaveOtherNodes,
+    Stay,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,8 +50,24 @@ impl PagePlan {
 
     /// Whether the two differ at most in the homes of single relations.
     pub fn has_outline_of(&self, other: &Self) -> bool {
-        (&self.spread, &self.databases, self.has_homes())
-            == (&other.spread, &other.databases, other.has_homes())
+        (&self.spread, &self.databases, self.has_homes(), self.homeless)
+            == (&other.spread, &other.databases, other.has_homes(), other.homeless)
+    }
+
+    /// Whether a page on `from` may be moved for the sake of `home`. An untouched page is placed
+    /// rather than moved, so it always may.
+    pub fn lets_move(&self, from: Option<NodeId>, home: &NodeSet) -> bool {
+        let Some(from) = from.filter(|_| *home == *self.spread) else { return true };
+        match self.homeless {
+            Homeless::EvenOut => true,
+            Homeless::LeaveOtherNodes => !home.contains(from),
+            Homeless::Stay => false,
+        }
+    }
+
+    /// Whether it only says where new pages go.
+    pub fn moves_nothing(&self) -> bool {
+        self.homeless == Homeless::Stay && !self.has_homes()
     }
 
     pub fn home_of(&self, subject: Subject) -> &Arc<NodeSet> {

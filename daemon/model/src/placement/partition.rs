@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::evidence::Evidence;
 use super::groups::{Group, Kind};
+use super::spreading;
 use super::streak::{Streak, seconds};
 use super::world::World;
 
@@ -43,6 +44,11 @@ impl Partitioning {
         })
     }
 
+    /// Whether a start is being waited for.
+    pub fn is_near(&self) -> bool {
+        self.separable.has_begun()
+    }
+
     /// The reason to stop. A low remote share is none: that is the job done.
     pub fn stop(&mut self, world: &World, evidence: &Evidence, groups: &[Group]) -> Option<String> {
         let inseparable =
@@ -55,12 +61,12 @@ impl Partitioning {
     }
 }
 
-/// Why the segment stays interleaved.
+/// Why nothing moves.
 pub fn why_not(evidence: &Evidence, groups: &[Group]) -> &'static str {
     match smaller_tenants(evidence, groups) {
         None => "too few accesses are seen to tell tenants apart",
         Some(share) if share < SMALLER_TENANTS.0 => {
-            "all busy backends use the same data, so an even spread is best"
+            "all busy backends use the same data, so no move would gain anything"
         }
         Some(_) => "tenants use different data, but separating them has not paid yet",
     }
@@ -83,8 +89,5 @@ fn imbalance(world: &World, evidence: &Evidence) -> f64 {
     for &(node, count) in evidence.members.iter().flat_map(|member| member.data_on.entries()) {
         *served.entry(node).or_default() += f64::from(count);
     }
-    let mean = served.values().sum::<f64>() / served.len() as f64;
-    let variance =
-        served.values().map(|count| (count - mean).powi(2)).sum::<f64>() / served.len() as f64;
-    variance.sqrt() / mean.max(1e-9)
+    spreading::imbalance(&served.into_values().collect::<Vec<_>>())
 }

@@ -11,6 +11,10 @@ impl Streak {
         self.0 = condition.then(|| self.0.unwrap_or(now));
         self.0.is_some_and(|since| now - since >= long)
     }
+
+    pub fn has_begun(&self) -> bool {
+        self.0.is_some()
+    }
 }
 
 /// A pause that doubles with each setback, and is forgotten after a quiet hour.

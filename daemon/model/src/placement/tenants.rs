@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::evidence::Evidence;
 use super::groups::{Group, Kind};
+use super::parallel;
 use super::plan::{Event, Tenant};
-use super::snapshot::{Backend, Snapshot};
-use super::world::{Setting, name_nodes};
+use super::world::{Setting, World, name_nodes};
 use crate::policy::Rule;
 use crate::protocol::Backends;
 use crate::{NodeId, NodeSet, Pid};
@@ -14,13 +14,13 @@ use crate::{NodeId, NodeSet, Pid};
 const MOST_TENANTS: usize = 32;
 const MOST_NAMED: usize = 8;
 
-/// Each backend's pool; a parallel worker has its leader's.
-pub fn pools(evidence: &Evidence, snapshot: &Snapshot) -> BTreeMap<Pid, NodeId> {
-    let pool = |backend: &Backend| {
-        let member = evidence.index_of(backend.leader.unwrap_or(backend.pid))?;
-        Some((backend.pid, evidence.members[member].pool?))
-    };
-    snapshot.backends.iter().filter_map(pool).collect()
+/// Each backend's pool.
+pub fn pools(world: &World, evidence: &Evidence) -> BTreeMap<Pid, NodeId> {
+    let members = evidence.members.iter().filter_map(|member| Some((member.pid, member.pool?)));
+    let mut pools = members.collect();
+    let workers = parallel::workers(world.setting, world.snapshot, &pools);
+    pools.extend(workers);
+    pools
 }
 
 pub fn busiest(setting: &Setting, evidence: &Evidence, groups: &[Group]) -> Vec<Tenant> {

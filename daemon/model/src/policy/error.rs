@@ -81,6 +81,14 @@ impl Origins {
         self.0.insert(key.into(), at.clone());
     }
 
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    pub(super) fn forget(&mut self, key: &str) {
+        self.0.remove(key);
+    }
+
     /// An error that points at the line which set `key`, if a file did.
     pub fn error(&self, key: &str, message: impl Into<String>) -> PolicyError {
         PolicyError { message: message.into(), at: self.0.get(key).cloned() }

@@ -27,6 +27,8 @@ pub use yaml::LARGEST_FILE;
 
 use crate::Bytes;
 
+const MOVE_BUDGET: &str = "placement.move_budget";
+
 type Result<T> = std::result::Result<T, PolicyError>;
 
 /// A whole, valid policy, with `extends`, drop-ins and conditions already folded in.
@@ -58,6 +60,12 @@ pub struct Facts {
 }
 
 impl Policy {
+    /// A budget that nobody has stated grows with the segment.
+    pub fn states_move_budget(&self) -> bool {
+        self.origins.has(MOVE_BUDGET)
+            || self.placement.move_budget != PlacementPolicy::default().move_budget
+    }
+
     /// What a launched server is given: `engine.settings`, and what `host.hugepages` implies.
     pub fn server_settings(&self) -> BTreeMap<String, String> {
         let mut settings = self.engine.settings.clone();

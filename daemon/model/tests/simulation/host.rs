@@ -13,7 +13,7 @@ use numasteer_model::placement::{
 use numasteer_model::policy::Policy;
 use numasteer_model::status::Pace;
 use numasteer_model::topology::Topology;
-use numasteer_model::{Bytes, NodeId, NodeSet, Pid};
+use numasteer_model::{Bytes, NodeId, NodeSet, Pid, Rate};
 
 /// Pages move in lumps of this size, which keeps a terabyte cheap to simulate.
 const LUMP: Bytes = Bytes::mib(32);
@@ -61,7 +61,7 @@ pub struct Host {
     /// CPUs' worth of waiting that idle CPUs could have served.
     pub wasted: f64,
     pub lumps: BTreeMap<Subject, Vec<NodeId>>,
-    controller: Controller,
+    pub controller: Controller,
     pacing: Pacing,
     settled: bool,
     dice: Dice,
@@ -126,6 +126,11 @@ impl Host {
         for pid in &mut self.tenants[tenant].pids {
             (*pid, self.next_pid) = (Pid(self.next_pid), self.next_pid + 1);
         }
+    }
+
+    /// As when the daemon is restarted: backends are freed, and only the pages remember anything.
+    pub fn restart(&mut self) {
+        (self.controller, self.attention, self.plan, self.moved) = Default::default();
     }
 
     pub fn size(&self) -> Bytes {
@@ -242,12 +247,16 @@ impl Host {
 
     fn move_pages(&mut self) {
         let Some(pages) = &self.plan.pages else { return };
-        self.pacing.refill(self.setting.placement.move_budget, Duration::from_secs(self.second));
+        let budget = self.setting.placement.move_budget.0.0 as f64 * self.controller.pace();
+        self.pacing.refill(Rate(Bytes(budget as u64)), Duration::from_secs(self.second));
         self.settled = true;
         for (&subject, lumps) in &mut self.lumps {
             let homes = vec![Some(pages.home_of(subject)); lumps.len()];
             let nodes: Vec<_> = lumps.iter().copied().map(Some).collect();
             for one in numasteer_model::placement::moves_in_slice(0, &homes, &nodes) {
+                if !pages.lets_move(one.from, pages.home_of(subject)) {
+                    continue;
+                }
                 self.settled = false;
                 if self.pacing.pages_allowed(LUMP, Duration::ZERO) == 0 {
                     return;

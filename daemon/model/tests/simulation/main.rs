@@ -1,5 +1,6 @@
 //! Seeded simulations of the controller: it converges, keeps its budget and does not oscillate.
 
+mod harmless;
 mod host;
 
 use host::{Dice, Host};
@@ -99,14 +100,14 @@ fn a_tenant_that_reconnects_lands_at_its_home() {
 }
 
 #[test]
-fn one_saturated_database_stays_interleaved() {
+fn one_saturated_database_is_neither_moved_nor_pinned() {
     let mut host = host(4, 7);
     host.add_tenant(10, 32, 24.0, Bytes::gib(3));
     host.run(10);
     assert_rests(&mut host, 300);
     assert_eq!(
         (host.plan.shape, host.pools_of(0), host.moved),
-        (Shape::Interleaved, nodes("0-3"), Bytes::ZERO)
+        (Shape::Interleaved, NodeSet::new(), Bytes::ZERO)
     );
     assert!((host.plan.reach.unwrap().floor(&Default::default()).0 - 0.75).abs() < 1e-6);
 }
@@ -146,7 +147,7 @@ fn a_light_load_is_confined_and_widened_within_seconds() {
     assert_rests(&mut host, 60);
     host.tenants[0].demand = 24.0;
     host.run(6);
-    assert_eq!(host.pools_of(0), nodes("0-3"));
+    assert_eq!(host.plan.pools.len(), 0, "backends run anywhere again");
     assert!(host.wasted < 0.5, "{:.1} CPUs wasted", host.wasted);
 }
 

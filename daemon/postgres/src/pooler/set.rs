@@ -265,9 +265,6 @@ impl PoolerSet {
             log::warn!("poolers: {error}");
         }
         let Rules { rules, unenforced } = Rules::parse(&loaded.text, &facts);
-        for line in unenforced.iter().filter(|line| !self.unenforced.contains(line)) {
-            log::warn!("poolers refuse the clients who may meet {}", printable(line));
-        }
         self.unenforced = unenforced;
 
         let has_socket = engine.named_process().is_none();

@@ -1,68 +1,70 @@
-//! The durable record of what is changed on a running server, and how to take it back.
+//! The record of what is changed on a running server, and how to take it back.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::cpuset::Delegated;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::process::{self, Process};
-use numasteer_linux::steering::{affinity, load};
-use numasteer_linux::{Context, Result, durable};
+use numasteer_linux::{Context, Error, Result, durable};
 use numasteer_model::{CpuSet, NodeSet, Pid};
 use numasteer_postgres::launch;
 use numasteer_postgres::title::{self, Kind};
 use serde::{Deserialize, Serialize};
 
-const VERSION: u32 = 1;
+use super::masks::Masks;
+use super::unpin;
+
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Record {
     boot_id: String,
     postmaster: Process,
-    /// The CPUs that its own manager allowed it, unless that was all of them.
+    /// The mask that its operator gave it, if that is narrower than its cpuset.
     original_cpus: Option<CpuSet>,
     #[serde(flatten)]
     changed: Changed,
+    /// Format 1 says only which kinds of process were pinned.
+    #[serde(default, skip_serializing)]
+    backends: bool,
+    #[serde(default, skip_serializing)]
+    helpers: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Changed {
-    pub backends: bool,
-    /// The CPUs of the postmaster and its helpers.
-    pub helpers: bool,
+    pub masks: Masks,
+    /// The cpusets inside a launched engine's unit.
+    pub cpusets: bool,
     pub segment_policy: bool,
 }
 
 pub struct Imprint {
     path: PathBuf,
     record: Record,
+    /// Why what an earlier daemon changed could not be taken back. Nothing more is changed then.
+    blocked: Option<String>,
 }
 
 impl Imprint {
-    /// Frees whatever a daemon that crashed has left pinned, so that the originals read true.
-    pub fn open(state_dir: &Path, postmaster: Process) -> Result<Self> {
-        let earlier =
-            Self::stored(state_dir)?.filter(|earlier| earlier.record.postmaster == postmaster);
-        if let Some(earlier) = &earlier {
-            earlier.unpin()?;
-        }
-        let cpus = affinity::mask(postmaster.pid)?;
-        let original_cpus = Some(cpus)
-            .filter(|cpus| load::online_cpus().is_ok_and(|online| !online.is_subset(cpus)));
-        // While the earlier record still holds, a full disk need not stop us.
-        let changed = earlier.map_or_else(Changed::default, |earlier| {
-            match earlier.record.original_cpus == original_cpus {
-                true => earlier.record.changed,
-                false => Changed {
-                    segment_policy: earlier.record.changed.segment_policy,
-                    ..Changed::default()
-                },
-            }
-        });
-        Ok(Self {
-            path: path(state_dir),
-            record: Record { boot_id: boot_id()?, postmaster, original_cpus, changed },
-        })
+    /// Takes back whatever an earlier daemon has left, so that the originals read true.
+    pub fn open(state_dir: &Path, postmaster: Process) -> Self {
+        let (boot_id, blocked) = match release(state_dir).and_then(|()| boot_id()) {
+            Ok(boot_id) => (boot_id, None),
+            Err(why) => (String::new(), Some(why.to_string())),
+        };
+        let record = Record {
+            boot_id,
+            postmaster,
+            original_cpus: None,
+            changed: Changed::default(),
+            backends: false,
+            helpers: false,
+        };
+        Self { path: path(state_dir), record, blocked }
     }
 
     pub fn postmaster(&self) -> Pid {
@@ -73,81 +75,111 @@ impl Imprint {
         self.record.original_cpus.as_ref()
     }
 
+    /// Call this only while nothing is pinned. It is stored with the first pin.
+    pub fn set_original_cpus(&mut self, cpus: Option<CpuSet>) {
+        self.record.original_cpus = cpus;
+    }
+
+    pub fn changed(&self) -> &Changed {
+        &self.record.changed
+    }
+
     /// Call this before making the change, and make none if it fails.
     pub fn declare(&mut self, change: impl FnOnce(&mut Changed)) -> Result<()> {
         let mut record = self.record.clone();
         change(&mut record.changed);
-        if record != self.record {
-            durable::store(&self.path, VERSION, &record)?;
-            self.record = record;
+        if record == self.record {
+            return Ok(());
         }
+        if let Some(why) = &self.blocked {
+            return Err(Error::invalid("an earlier daemon's changes cannot be taken back", why));
+        }
+        durable::store_for_this_boot(&self.path, VERSION, &record)?;
+        self.record = record;
         Ok(())
     }
 
-    /// Gives every process that we may have pinned its original CPUs.
+    /// Gives every process that has a mask of ours its original CPUs.
     pub fn free_cpus(&mut self) -> Result<()> {
         self.unpin()?;
-        // If this cannot be written, the record only claims more than is true.
-        let _ = self.declare(|changed| (changed.backends, changed.helpers) = (false, false));
+        self.retract(|changed| (changed.masks, changed.cpusets) = Default::default());
         Ok(())
     }
 
     pub fn reset_segment_policy(&mut self) -> Result<()> {
-        if self.record.changed.segment_policy {
+        if self.record.changed.segment_policy && self.record.postmaster.is_alive() {
             Segment::find(self.postmaster())?.interleave_new_pages(&NodeSet::new())?;
-            let _ = self.declare(|changed| changed.segment_policy = false);
+            self.retract(|changed| changed.segment_policy = false);
         }
         Ok(())
     }
 
     pub fn restore(&self, pid: Pid) -> Result<()> {
-        match self.original_cpus() {
-            Some(cpus) => affinity::set(pid, cpus),
-            None => affinity::clear(pid),
+        unpin::restore(pid, self.original_cpus())
+    }
+
+    /// If this cannot be written, the file only claims more than is true.
+    fn retract(&mut self, change: impl Fn(&mut Changed)) {
+        if self.declare(&change).is_err() {
+            change(&mut self.record.changed);
         }
     }
 
     fn unpin(&self) -> Result<()> {
-        let Changed { backends, helpers, .. } = self.record.changed;
-        if !(backends || helpers) || !self.record.postmaster.is_alive() {
-            return Ok(());
-        }
-        if let Some(unit) = Delegated::of(self.postmaster(), launch::UNIT) {
+        let Record { postmaster, changed, .. } = &self.record;
+        if changed.cpusets
+            && let Some(unit) = Delegated::of(postmaster.pid, launch::UNIT)
+        {
             return unit.widen_all();
         }
-        if helpers {
-            self.restore(self.postmaster())?;
+        if changed.masks.is_empty() || !postmaster.is_alive() {
+            return Ok(());
         }
-        let is_helper = |pid| {
-            process::title(pid).is_ok_and(|title| title::kind_of(&title) == Some(Kind::Helper))
-        };
-        // Twice, because the kernel's list can skip a child while another exits.
-        for pid in
-            [process::children(self.postmaster())?, process::children(self.postmaster())?].concat()
-        {
-            if helpers || !is_helper(pid) {
-                let _ended_meanwhile = self.restore(pid);
-            }
-        }
-        Ok(())
+        unpin::unpin(*postmaster, &changed.masks, self.original_cpus())
     }
 
     /// `None` once the server that it describes is gone.
     fn stored(state_dir: &Path) -> Result<Option<Self>> {
         let (path, boot_id) = (path(state_dir), boot_id()?);
-        let record: Option<Record> = durable::load(&path, VERSION)?;
+        let record: Option<Record> = match durable::load(&path, VERSION) {
+            // It is not synced, so a crash of the host can tear it. That ended the server too.
+            Err(_) if is_older_than_this_boot(&path) => None,
+            loaded => loaded?,
+        };
         let current =
             record.filter(|record| record.boot_id == boot_id && record.postmaster.is_alive());
-        Ok(current.map(|record| Self { path, record }))
+        current
+            .map(|record| Ok(Self { path, record: migrated(record)?, blocked: None }))
+            .transpose()
     }
 }
 
-pub fn release(state_dir: &Path, reset_segment: bool) -> Result<()> {
+/// Under format 1, whatever mask a process of a pinned kind has is taken for ours.
+fn migrated(mut record: Record) -> Result<Record> {
+    if !(record.backends || record.helpers) {
+        return Ok(record);
+    }
+    let postmaster = record.postmaster.pid;
+    let is_helper =
+        |pid| process::title(pid).is_ok_and(|title| title::kind_of(&title) == Some(Kind::Helper));
+    let pinned: Vec<(Process, CpuSet)> = (process::children(postmaster)?.into_iter())
+        .filter(|&pid| record.helpers || !is_helper(pid))
+        .filter_map(|pid| Process::find(pid).ok().zip(affinity::get(pid).ok()))
+        .collect();
+    record.changed.masks.set_pins(pinned.iter().map(|(process, cpus)| (*process, cpus)));
+    record.changed.masks.limit = record.helpers.then(|| affinity::get(postmaster)).transpose()?;
+    record.changed.cpusets = true;
+    Ok(record)
+}
+
+/// Frees the CPUs under a daemon that may yet wake, and so leaves the record to it.
+pub fn unpin_stored(state_dir: &Path) -> Result<()> {
+    Imprint::stored(state_dir)?.map_or(Ok(()), |imprint| imprint.unpin())
+}
+
+pub fn release(state_dir: &Path) -> Result<()> {
     if let Some(mut imprint) = Imprint::stored(state_dir)? {
         imprint.free_cpus()?;
-        if !reset_segment {
-            return Ok(());
-        }
         imprint.reset_segment_policy()?;
     }
     durable::remove(&path(state_dir))
@@ -155,6 +187,12 @@ pub fn release(state_dir: &Path, reset_segment: bool) -> Result<()> {
 
 fn path(state_dir: &Path) -> PathBuf {
     state_dir.join("imprint.json")
+}
+
+fn is_older_than_this_boot(path: &Path) -> bool {
+    let written = fs::metadata(path).and_then(|about| about.modified());
+    let booted = Process { pid: Pid(1), start_ticks: 0 }.unix_start_time();
+    written.is_ok_and(|at| at < std::time::UNIX_EPOCH + std::time::Duration::from_secs(booted))
 }
 
 fn boot_id() -> Result<String> {
@@ -166,29 +204,57 @@ fn boot_id() -> Result<String> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_record_of_format_1_opens() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/imprint-v1.json");
-        let record: Record = durable::load(path.as_ref(), VERSION).unwrap().unwrap();
-        assert_eq!(record.original_cpus, "2-3".parse().ok());
-        assert_eq!(
-            record.changed,
-            Changed { backends: true, helpers: false, segment_policy: true }
-        );
-    }
+    const FORMAT_1: &str = include_str!("../../../tests/fixtures/imprint-v1.json");
 
     #[test]
-    fn the_next_daemon_frees_what_a_crashed_one_pinned() {
+    fn a_record_of_format_1_opens() {
+        let record: Record = serde_json::from_str(FORMAT_1).unwrap();
+        assert_eq!(record.original_cpus, "2-3".parse().ok());
+        assert!(record.backends && !record.helpers && record.changed.segment_policy);
+    }
+
+    /// Pins a stand-in for the postmaster after `record`, and has the next daemon start.
+    fn is_freed_after(record: impl FnOnce(&Path, Process, &CpuSet)) -> bool {
         let state = tempfile::tempdir().unwrap();
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         let server = Process::find(Pid(child.id())).unwrap();
         let original = affinity::get(server.pid).unwrap();
-        let mut imprint = Imprint::open(state.path(), server).unwrap();
-        imprint.declare(|changed| changed.helpers = true).unwrap();
-        affinity::set(server.pid, &CpuSet::single(original.first().unwrap())).unwrap();
-        let next = Imprint::open(state.path(), server).unwrap();
+        let one = CpuSet::single(original.first().unwrap());
+        record(state.path(), server, &one);
+        affinity::set(server.pid, &one).unwrap();
+        let next = Imprint::open(state.path(), server);
         let freed = affinity::get(server.pid).unwrap();
         child.kill().and_then(|()| child.wait()).unwrap();
-        assert_eq!((freed, next.original_cpus()), (original, imprint.original_cpus()));
+        next.blocked.is_none() && original.is_subset(&freed)
+    }
+
+    #[test]
+    fn the_next_daemon_frees_what_a_crashed_one_pinned() {
+        assert!(is_freed_after(|state, server, cpus| {
+            let mut imprint = Imprint::open(state, server);
+            imprint.declare(|changed| changed.masks.limit = Some(cpus.clone())).unwrap();
+        }));
+    }
+
+    #[test]
+    fn it_does_so_under_format_1_too() {
+        assert!(is_freed_after(|state, server, _| {
+            let mut record: serde_json::Value = serde_json::from_str(FORMAT_1).unwrap();
+            record["boot_id"] = boot_id().unwrap().into();
+            record["postmaster"] = serde_json::to_value(server).unwrap();
+            record["original_cpus"] = serde_json::Value::Null;
+            (record["helpers"], record["segment_policy"]) = (true.into(), false.into());
+            fs::write(path(state), record.to_string()).unwrap();
+        }));
+    }
+
+    #[test]
+    fn a_record_that_a_crash_of_the_host_tore_blocks_nothing() {
+        let (state, us) = (tempfile::tempdir().unwrap(), Pid(std::process::id()));
+        let torn = fs::File::create(path(state.path())).unwrap();
+        let open = || Imprint::open(state.path(), Process::find(us).unwrap());
+        assert!(open().declare(|changed| changed.cpusets = true).is_err());
+        torn.set_modified(std::time::UNIX_EPOCH).unwrap();
+        assert_eq!(open().blocked, None);
     }
 }

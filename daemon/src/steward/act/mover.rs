@@ -1,22 +1,20 @@
 //! Which pages move next, and when: the segment's or a backend's, at a bounded share of one CPU.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::maps::Segment;
 use numasteer_model::placement::{Plan, Setting, Snapshot};
-use numasteer_model::policy::Strategy;
-use numasteer_model::{NodeId, NodeSet, Pid};
+use numasteer_model::{Bytes, NodeId, NodeSet, Pid, Rate};
 
 use super::batch::{Allowance, Batch};
 use super::heaps::Heaps;
 use super::imprint::Imprint;
+use super::pages::Pages;
 use super::sweep::Sweep;
 use crate::steward::observe::touches::Map;
 
-/// A server that ran before we came may have its pages well placed, by an earlier daemon. They
-/// are left alone for as long as it takes to see that.
-const FIRST_LOOK: Duration = Duration::from_secs(15);
+const SIZE_AGAIN: Duration = Duration::from_secs(60);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// The share of one CPU that moving private pages may take.
 const HEAP_DUTY: f64 = 0.5;
@@ -25,30 +23,38 @@ const ASTRAY: f64 = 0.08;
 
 /// Lives as long as one segment does.
 pub struct Mover {
-    pub segment: Segment,
+    pages: Pages,
+    sized_at: Option<Instant>,
     sweep: Sweep,
     heaps: Heaps,
     busy: BTreeSet<Pid>,
     /// The nodes of the segment's memory policy, as last set.
     interleaved: NodeSet,
-    hands_off_until: Instant,
     next_batch: Instant,
     failure: Option<String>,
 }
 
 impl Mover {
-    pub fn new(segment: Segment, server_age: Duration) -> Self {
-        let now = Instant::now();
+    pub fn new(segment: Segment) -> Self {
         Self {
-            segment,
+            pages: Pages { size: segment.page_size, segment },
+            sized_at: None,
             sweep: Sweep::new(),
             heaps: Heaps::default(),
             busy: BTreeSet::new(),
             interleaved: NodeSet::new(),
-            hands_off_until: if server_age > 2 * FIRST_LOOK { now + FIRST_LOOK } else { now },
-            next_batch: now,
+            next_batch: Instant::now(),
             failure: None,
         }
+    }
+
+    pub fn segment(&self) -> &Segment {
+        &self.pages.segment
+    }
+
+    /// Larger than the segment's own where that is on transparent huge pages.
+    pub fn page_size(&self) -> Bytes {
+        self.pages.size
     }
 
     /// Has the pages that nobody has touched yet land where the plan spreads things.
@@ -59,35 +65,27 @@ impl Mover {
     ) -> numasteer_linux::Result<()> {
         let spread =
             plan.pages.as_ref().map(|pages| NodeSet::clone(&pages.spread)).unwrap_or_default();
-        if spread == self.interleaved {
-            return Ok(());
+        if spread.is_empty() || self.segment().has_huge_pages() {
+            return imprint.reset_segment_policy();
         }
-        if spread.is_empty() {
-            imprint.reset_segment_policy()?;
-        } else {
+        if spread != self.interleaved || !imprint.changed().segment_policy {
             imprint.declare(|changed| changed.segment_policy = true)?;
-            self.segment.interleave_new_pages(&spread)?;
+            self.segment().interleave_new_pages(&spread)?;
+            self.interleaved = spread;
         }
-        self.interleaved = spread;
         Ok(())
     }
 
-    pub fn aim(
-        &mut self,
-        plan: &Plan,
-        setting: &Setting,
-        snapshot: &Snapshot,
-        allowance: &mut Allowance,
-    ) {
+    pub fn aim(&mut self, plan: &Plan, snapshot: &Snapshot, allowance: &mut Allowance) {
+        self.learn_page_size();
+        // New small pages follow the segment's policy, so a plan for them alone needs no pass.
         let pages = plan.pages.as_ref();
+        let pages = pages.filter(|pages| !pages.moves_nothing() || self.segment().has_huge_pages());
         let floor = self.floor(plan).map_or(1.0, |(floor, _)| floor);
         let astray = plan.borrowed.is_empty()
             && snapshot.remote_share.is_some_and(|remote| remote > floor + ASTRAY);
-        let undecided = setting.placement.strategy == Strategy::Adaptive
-            && pages.is_some_and(|pages| !pages.has_homes());
-        let held_back = undecided && Instant::now() < self.hands_off_until;
         let was_hurrying = self.sweep.is_hurrying();
-        self.sweep.aim(pages.filter(|_| !held_back), &self.segment, astray);
+        self.sweep.aim(pages, &self.pages, astray);
         if !was_hurrying && self.sweep.is_hurrying() {
             allowance.pacing.relearn();
             self.next_batch = Instant::now();
@@ -100,12 +98,17 @@ impl Mover {
             .collect();
         allowance.set_room(
             snapshot.nodes.iter().map(|(&node, state)| (node, state.room)).collect(),
-            self.segment.page_size,
+            self.pages.size,
         );
     }
 
-    /// Queues the heaps of those among `members` that have just joined their pool.
-    pub fn follow(&mut self, joined: &[Pid], members: &BTreeMap<Pid, NodeId>, setting: &Setting) {
+    /// Queues the heaps of the backends that have just joined their pool.
+    pub fn follow(
+        &mut self,
+        joined: &[Pid],
+        pool_of: impl Fn(Pid) -> Option<NodeId>,
+        setting: &Setting,
+    ) {
         let with_memory = setting
             .topology
             .nodes
@@ -113,19 +116,27 @@ impl Mover {
             .filter(|node| node.has_usable_memory())
             .map(|node| node.id);
         for &pid in joined {
-            if let Some(node) = members
-                .get(&pid)
-                .and_then(|&pool| setting.topology.nearest(pool, with_memory.clone()))
+            if let Some(node) =
+                pool_of(pid).and_then(|pool| setting.topology.nearest(pool, with_memory.clone()))
             {
                 self.heaps.follow(pid, node);
                 self.next_batch = self.next_batch.min(Instant::now() + Duration::from_millis(100));
             }
         }
-        self.heaps.retain(|pid| members.contains_key(&pid));
+        self.heaps.retain(|pid| pool_of(pid).is_some());
     }
 
-    /// Runs a batch if one is due, and returns when the next one is.
-    pub fn work(&mut self, allowance: &mut Allowance, map: &Map) -> Option<Instant> {
+    /// Runs a batch if one is due, and returns when the next one is. It takes the share `pace` of
+    /// the budget and of the usual CPU time.
+    pub fn work(
+        &mut self,
+        allowance: &mut Allowance,
+        map: &Map,
+        budget: Rate,
+        pace: f64,
+        now: Duration,
+    ) -> Option<Instant> {
+        allowance.pacing.refill(Rate(Bytes((budget.0.0 as f64 * pace) as u64)), now);
         let any_heaps = self.heaps.has_work(|_| true);
         if !any_heaps && !self.sweep.has_work() {
             return None;
@@ -141,30 +152,47 @@ impl Mover {
                 self.heaps.work(&mut batch, is_busy);
                 (HEAP_DUTY, Ok(()))
             } else {
-                (self.sweep.duty, self.sweep.work(&mut batch, &self.segment, map))
+                (self.sweep.passes.duty(), self.sweep.work(&mut batch, &self.pages, map, budget))
             };
-        let rest = batch.end().mul_f64(1.0 / duty - 1.0).max(Duration::from_millis(10));
+        let rest = batch.end().mul_f64(1.0 / (duty * pace) - 1.0).max(Duration::from_millis(10));
         self.next_batch = Instant::now() + if outcome.is_ok() { rest } else { AFTER_FAILURE };
         self.failure = outcome.err().map(|why| format!("pages are not moving: {why:#}"));
         Some(self.next_batch)
     }
 
     pub fn is_on_first_pass(&self) -> bool {
-        self.sweep.has_work() && !self.sweep.has_made_a_pass()
+        self.sweep.has_work() && !self.sweep.passes.has_made_one()
     }
 
     pub fn is_settled(&self) -> bool {
-        self.sweep.settled
+        self.sweep.is_settled()
     }
 
     pub fn failure(&self) -> Option<String> {
-        self.failure.clone()
+        self.failure.clone().or_else(|| self.sweep.refusal.clone())
     }
 
     pub fn floor(&self, plan: &Plan) -> Option<(f64, String)> {
         let unmixed = Default::default();
-        let homeless = plan.pages.as_ref().is_some_and(|pages| !pages.has_homes());
+        let homeless = plan.pages.as_ref().is_none_or(|pages| !pages.has_homes());
         let mixing = self.sweep.mixing.as_ref().or(homeless.then_some(&unmixed))?;
         Some(plan.reach.as_ref()?.floor(mixing))
+    }
+
+    /// The kernel can gather small pages into transparent huge ones at any time. Once it has, they
+    /// are all moved as such.
+    fn learn_page_size(&mut self) {
+        let small = self.pages.size == self.segment().page_size;
+        if !small || self.sized_at.is_some_and(|at| at.elapsed() < SIZE_AGAIN) {
+            return;
+        }
+        self.sized_at = Some(Instant::now());
+        match self.segment().moving_size() {
+            Ok(size) if size != self.pages.size => {
+                (self.pages.size, self.sweep) = (size, Sweep::new())
+            }
+            Ok(_) => {}
+            Err(why) => log::debug!("cannot look for transparent huge pages: {why}"),
+        }
     }
 }

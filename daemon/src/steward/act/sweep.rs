@@ -1,54 +1,43 @@
 //! Streaming over the segment, a slice at a time, and moving the pages that are out of place.
-//!
-//! A new plan gets brisk passes until one finds little. After that, passes follow the buffers that
-//! eviction hands to other relations, and grow rarer and slower for as long as they find nothing.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
-use numasteer_linux::steering::Moved;
-use numasteer_linux::steering::maps::Segment;
-use numasteer_model::placement::{Mixing, PageMove, PagePlan, moves_in_slice, range_of};
-use numasteer_model::{NodeId, NodeSet};
-use numasteer_postgres::buffers::BufferMap;
+use numasteer_linux::steering::{Moved, load};
+use numasteer_model::placement::{Mixing, PageMove, PagePlan, Pass, Passes, moves_in_slice};
+use numasteer_model::{Bytes, NodeId, NodeSet, Rate};
 
 use super::batch::Batch;
+use super::pages::Pages;
 use crate::steward::observe::touches::Map;
-
-const SMALL_PAGES_A_SLICE: u64 = 512;
-const HUGE_PAGES_A_SLICE: u64 = 64;
-/// A page with more buffers than this is judged by an even sample of them.
-const BUFFERS_A_PAGE: u64 = 256;
-/// The share of one CPU that a pass may take: for a new plan, to follow eviction, for a few
-/// relations' new homes, and to check.
-const BRISK: f64 = 0.6;
-const FOLLOWING: f64 = 0.25;
-const REFINING: f64 = 0.02;
-const CHECKING: f64 = 0.004;
-const REST: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(600));
-const REST_WHILE_ASTRAY: Duration = Duration::from_secs(20);
 
 pub struct Sweep {
     plan: Option<Arc<PagePlan>>,
     cursor: u64,
     /// Pages still to look at in this pass.
     to_visit: u64,
+    /// Whether single relations have changed homes since this pass began.
+    refined: bool,
     queue: VecDeque<(u64, NodeId)>,
     untouched: VecDeque<(u64, NodeId)>,
-    out_of_place: u64,
-    left_behind: u64,
-    /// Since the plan last changed.
-    passes: u32,
-    rest: Duration,
-    pass_ended: Instant,
-    counting: Mixing,
+    found: Findings,
     /// As of the last whole pass under this plan.
     pub mixing: Option<Mixing>,
-    pub duty: f64,
-    pub settled: bool,
+    pub refusal: Option<String>,
+    pub passes: Passes,
+    /// When this pass began or, between passes, when the last one ended.
+    since: Instant,
+}
+
+#[derive(Default)]
+struct Findings {
+    out_of_place: u64,
+    left_behind: u64,
+    refused: u64,
+    refused_by: NodeSet,
+    mixing: Mixing,
 }
 
 impl Sweep {
@@ -57,45 +46,42 @@ impl Sweep {
             plan: None,
             cursor: 0,
             to_visit: 0,
+            refined: false,
             queue: VecDeque::new(),
             untouched: VecDeque::new(),
-            out_of_place: 0,
-            left_behind: 0,
-            passes: 0,
-            rest: REST.0,
-            pass_ended: Instant::now(),
-            counting: Mixing::default(),
+            found: Findings::default(),
             mixing: None,
-            duty: BRISK,
-            settled: false,
+            refusal: None,
+            passes: Passes::default(),
+            since: Instant::now(),
         }
     }
 
     /// `astray` says that samples show more remote accesses than the plan should leave.
-    pub fn aim(&mut self, plan: Option<&Arc<PagePlan>>, segment: &Segment, astray: bool) {
-        let refined = self
-            .plan
-            .as_ref()
-            .zip(plan)
-            .is_some_and(|(old, new)| old != new && old.has_outline_of(new));
-        if refined && self.settled {
-            // Single relations change homes all day, and that is no reason for a brisk pass.
-            (self.plan, self.to_visit) = (plan.cloned(), segment.pages());
-            self.duty = self.duty.max(REFINING);
-        } else if self.plan.as_ref() != plan {
-            let mixing = self.mixing.take().filter(|_| plan.is_some_and(|plan| plan.has_homes()));
-            let to_visit = if plan.is_some() { segment.pages() } else { 0 };
-            *self =
-                Self { plan: plan.cloned(), cursor: self.cursor, to_visit, mixing, ..Self::new() };
+    pub fn aim(&mut self, plan: Option<&Arc<PagePlan>>, pages: &Pages, astray: bool) {
+        match (&self.plan, plan) {
+            (old, new) if old.as_ref() == new => {}
+            // The pass goes on: over a large segment, one that started again would never end.
+            (Some(old), Some(new)) if old.has_outline_of(new) => {
+                (self.plan, self.refined) = (plan.cloned(), true);
+                self.passes.refine();
+            }
+            _ => {
+                let mixing =
+                    self.mixing.take().filter(|_| plan.is_some_and(|plan| plan.has_homes()));
+                *self = Self { plan: plan.cloned(), cursor: self.cursor, mixing, ..Self::new() };
+            }
         }
         let Some(plan) = &self.plan else { return };
         let astray = astray && plan.has_homes();
-        let rest = if astray { self.rest.min(REST_WHILE_ASTRAY) } else { self.rest };
-        if !self.has_work() && self.pass_ended.elapsed() >= rest {
-            self.to_visit = segment.pages();
+        if astray && self.refusal.is_none() {
+            self.passes.hasten();
         }
-        if astray {
-            self.duty = self.duty.max(FOLLOWING);
+        if !self.has_work() && (self.refined || self.since.elapsed() >= self.passes.rest(astray)) {
+            if std::mem::take(&mut self.refined) {
+                self.passes.refine();
+            }
+            (self.to_visit, self.since) = (pages.count(), Instant::now());
         }
     }
 
@@ -104,120 +90,143 @@ impl Sweep {
     }
 
     pub fn is_hurrying(&self) -> bool {
-        self.has_work() && self.duty >= FOLLOWING
+        self.has_work() && self.passes.is_hurrying()
     }
 
-    pub fn has_made_a_pass(&self) -> bool {
-        self.passes > 0
+    pub fn is_settled(&self) -> bool {
+        self.plan.is_none() || self.passes.is_settled()
     }
 
-    pub fn work(&mut self, batch: &mut Batch, segment: &Segment, map: &Map) -> Result<()> {
+    pub fn work(
+        &mut self,
+        batch: &mut Batch,
+        pages: &Pages,
+        map: &Map,
+        budget: Rate,
+    ) -> Result<()> {
         let Some(plan) = self.plan.clone() else { return Ok(()) };
         while self.has_work() && batch.has_time() {
             if let Some((page, node)) = self.untouched.pop_front() {
                 let allocate =
-                    || segment.allocate_huge_pages(&[page], node).map(|()| Moved::default());
-                batch.call(1, segment.page_size, allocate)?;
+                    || pages.segment.allocate_huge_pages(&[page], node).map(|()| Moved::default());
+                batch.call(1, pages.size, allocate)?;
             } else if self.queue.is_empty() {
-                self.look_at_next_slice(&plan, segment, map)?;
+                self.look_at_next_slice(&plan, pages, map)?;
             } else {
-                self.left_behind += batch
-                    .run(&mut self.queue, segment.page_size, |moves| migrate(segment, moves))?;
+                let found = &mut self.found;
+                found.left_behind += batch.run(&mut self.queue, pages.size, |moves| {
+                    let moved = pages.migrate(moves)?;
+                    if moved.refused > 0 {
+                        found.refused += moved.refused;
+                        let targets: NodeSet = moves.iter().map(|&(_, node)| node).collect();
+                        found.refused_by = found.refused_by.union(&targets);
+                    }
+                    Ok(moved)
+                })?;
             }
             if !self.has_work() {
-                self.end_pass(&plan, segment);
+                self.end_pass(&plan, pages, budget);
             }
         }
         Ok(())
     }
 
-    fn look_at_next_slice(&mut self, plan: &PagePlan, segment: &Segment, map: &Map) -> Result<()> {
-        let length =
-            if segment.has_huge_pages() { HUGE_PAGES_A_SLICE } else { SMALL_PAGES_A_SLICE };
+    fn look_at_next_slice(&mut self, plan: &PagePlan, pages: &Pages, map: &Map) -> Result<()> {
         // The same bounds in every pass, and a whole number of turns round the nodes.
-        let length = length.next_multiple_of(plan.spread.len().max(1) as u64);
-        let start = self.cursor % segment.pages() / length * length;
-        let pages = start..(start + length).min(segment.pages());
-        self.cursor = pages.end;
-        self.to_visit = self.to_visit.saturating_sub(pages.end - pages.start);
+        let length = pages.a_slice().next_multiple_of(plan.spread.len().max(1) as u64);
+        let start = self.cursor % pages.count() / length * length;
+        let slice = start..(start + length).min(pages.count());
+        self.cursor = slice.end;
+        self.to_visit = self.to_visit.saturating_sub(slice.end - slice.start);
 
-        let nodes = map.nodes_of(segment, pages.clone())?;
-        let mut homes = match map {
-            _ if !plan.has_homes() => vec![Some(&plan.spread); nodes.len()],
-            Map::Buffers { buffers, .. } => {
-                homes_by_buffer(plan, pages, segment, buffers, &mut self.counting)?
-            }
-            Map::Ranges { .. } => {
-                let range = |page| {
-                    range_of(page * segment.page_size.0, segment.size(), segment.page_size).0
-                };
-                pages.map(|page| Some(plan.home_of(range(page)))).collect()
-            }
-            Map::Awaited => vec![None; nodes.len()],
-        };
+        let nodes = pages.nodes(slice.clone(), map)?;
+        let mut homes = pages.homes(slice, plan, map, &mut self.found.mixing)?;
         // An untouched small page will follow the segment's policy; a huge page has none to follow.
         for (home, node) in homes.iter_mut().zip(&nodes) {
-            *home = home.filter(|_| node.is_some() || segment.has_huge_pages());
+            *home = home.filter(|_| node.is_some() || pages.segment.has_huge_pages());
         }
         for PageMove { page, from, to } in moves_in_slice(start, &homes, &nodes) {
-            self.out_of_place += 1;
-            if from.is_some() { &mut self.queue } else { &mut self.untouched }
-                .push_back((page, to));
+            if homes[(page - start) as usize].is_some_and(|home| plan.lets_move(from, home)) {
+                self.found.out_of_place += 1;
+                if from.is_some() { &mut self.queue } else { &mut self.untouched }
+                    .push_back((page, to));
+            }
         }
         Ok(())
     }
 
-    fn end_pass(&mut self, plan: &PagePlan, segment: &Segment) {
-        let (found, stuck) =
-            (std::mem::take(&mut self.out_of_place), std::mem::take(&mut self.left_behind));
-        self.passes += 1;
-        self.pass_ended = Instant::now();
-        self.mixing = Some(std::mem::take(&mut self.counting));
-        self.settled = found <= segment.pages() / 500;
-        // Work that keeps coming back is eviction if relations have homes, and futile otherwise.
-        let fruitful = !self.settled && stuck <= found / 2 && (self.passes < 3 || plan.has_homes());
-        (self.duty, self.rest) = match fruitful {
-            true if self.passes < 2 => (BRISK, Duration::ZERO),
-            true => (FOLLOWING, Duration::ZERO),
-            false => (
-                if self.settled { CHECKING } else { FOLLOWING },
-                (2 * self.rest).clamp(REST.0, REST.1),
-            ),
+    fn end_pass(&mut self, plan: &PagePlan, pages: &Pages, budget: Rate) {
+        let found = std::mem::take(&mut self.found);
+        let pass = Pass {
+            segment: pages.segment.size(),
+            out_of_place: Bytes(found.out_of_place * pages.size.0),
+            stuck: Bytes(found.left_behind * pages.size.0),
+            took: std::mem::replace(&mut self.since, Instant::now()).elapsed(),
         };
-        if fruitful {
-            self.to_visit = segment.pages();
-        }
+        self.passes.record(pass, budget, plan.has_homes());
+        let has_none_spare = |node: &NodeId| {
+            load::free_huge_pages(*node, pages.segment.page_size).is_ok_and(|free| free == 0)
+        };
+        let empty: NodeSet = found.refused_by.iter().filter(has_none_spare).collect();
+        self.refusal = refusal(&found, pages.count(), pages.size, &empty);
+        self.mixing = Some(found.mixing);
     }
 }
 
-fn migrate(segment: &Segment, moves: &[(u64, NodeId)]) -> numasteer_linux::Result<Moved> {
-    let pages = || moves.iter().map(|(page, _)| *page);
-    segment.slice(pages().min().unwrap_or(0)..pages().max().unwrap_or(0) + 1)?.migrate(moves)
+/// Why a pass left pages behind. A few are always busy, and are found again by the next.
+fn refusal(found: &Findings, pages: u64, size: Bytes, none_spare: &NodeSet) -> Option<String> {
+    if found.refused <= (pages / 500).max(found.out_of_place / 2) {
+        return None;
+    }
+    let (size, nodes) = (size.human(), &found.refused_by);
+    Some(match none_spare.is_empty() {
+        true => format!(
+            "the kernel refuses to move pages of {size} to node {nodes}: they are in use for I/O, \
+             or no free memory of that size is left there"
+        ),
+        false => format!(
+            "pages of {size} cannot move to node {none_spare}, which has no spare huge page of \
+             that size; add some to its nr_hugepages"
+        ),
+    })
 }
 
-fn homes_by_buffer<'a>(
-    plan: &'a PagePlan,
-    pages: Range<u64>,
-    segment: &Segment,
-    map: &BufferMap,
-    mixing: &mut Mixing,
-) -> Result<Vec<Option<&'a Arc<NodeSet>>>> {
-    let offsets =
-        |pages: Range<u64>| pages.start * segment.page_size.0..pages.end * segment.page_size.0;
-    let stride = (segment.page_size.0 / map.block_size()).div_ceil(BUFFERS_A_PAGE).max(1);
-    let indexes: Vec<u64> =
-        map.buffers_in(&offsets(pages.clone())).step_by(stride as usize).collect();
-    let held = map.read(segment, &indexes)?;
-    let home = |page: u64| {
-        let page = offsets(page..page + 1);
-        let inside = map.buffers_in(&page);
-        let places = indexes.partition_point(|&index| index < inside.start)
-            ..indexes.partition_point(|&index| index < inside.end);
-        let overlap = |at: usize| {
-            let buffer = map.offsets_of(indexes[at]);
-            (held[at], buffer.end.min(page.end) - buffer.start.max(page.start))
+#[cfg(test)]
+mod tests {
+    use numasteer_linux::steering::maps::Segment;
+    use numasteer_model::Pid;
+
+    use super::*;
+
+    #[test]
+    fn refused_gigabyte_pages_are_explained_and_a_few_busy_ones_are_not() {
+        let node = NodeSet::single(NodeId(1));
+        let found = |refused| Findings {
+            out_of_place: 8,
+            refused,
+            refused_by: node.clone(),
+            ..Findings::default()
         };
-        plan.home_of_page(places.map(overlap), mixing)
-    };
-    Ok(pages.map(home).collect())
+        let why = refusal(&found(8), 64, Bytes::gib(1), &node).unwrap();
+        assert!(why.contains("1 GB cannot move to node 1, which has no spare huge page"), "{why}");
+        assert_eq!(refusal(&found(1), 64, Bytes::gib(1), &node), None);
+        assert_eq!(refusal(&found(8), 30_000, Bytes::kib(4), &NodeSet::new()), None);
+    }
+
+    #[test]
+    fn a_plan_starts_a_pass_at_once_and_having_none_is_settled() {
+        let size = Bytes::kib(4);
+        let segment = Segment {
+            postmaster: Pid(1),
+            addresses: 0..1 << 40,
+            inode: 1,
+            page_size: size,
+            code: 0..0,
+        };
+        let (pages, mut sweep) = (Pages { segment, size }, Sweep::new());
+        sweep.aim(Some(&Arc::new(PagePlan::spread_over("0-1".parse().unwrap()))), &pages, false);
+        assert_eq!((sweep.to_visit, sweep.is_settled()), (1 << 28, false));
+        sweep.aim(None, &pages, false);
+        assert_eq!((sweep.has_work(), sweep.is_settled()), (false, true));
+    }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::process::{self, CpuTimes};
 use numasteer_model::placement::{Backend, Identity, Load};
-use numasteer_model::{NodeId, Pid};
+use numasteer_model::{CpuId, CpuSet, NodeId, Pid};
 use numasteer_postgres::catalog::Session;
 use numasteer_postgres::sql;
 use numasteer_postgres::title::{self, Kind};
@@ -20,14 +20,18 @@ const INFANCY: Duration = Duration::from_millis(950);
 /// How long a backend waits for its names before it is placed without them.
 const NAMING: Duration = Duration::from_secs(5);
 const BUSY_READS: usize = 1000;
-const IDLE_READS: usize = 64;
+/// The second is for while something works and no samples say what.
+const IDLE_READS: (usize, usize) = (64, 256);
 
 struct Child {
     first_seen: Instant,
     kind: Option<Kind>,
+    /// What the server calls it, which in a pid namespace is not what we do.
+    own_pid: Pid,
     identity: Option<Identity>,
     asked: bool,
     born_on: Option<NodeId>,
+    last_cpu: Option<CpuId>,
     times: Option<(CpuTimes, Instant)>,
     load: Load,
     sampled: bool,
@@ -35,6 +39,7 @@ struct Child {
 
 pub struct Backends {
     postmaster: Pid,
+    in_namespace: bool,
     children: BTreeMap<Pid, Child>,
     reaped: Option<(Duration, Instant)>,
     /// CPUs' worth of time used by children that were never measured.
@@ -58,6 +63,7 @@ impl Backends {
     pub fn new(postmaster: Pid) -> Self {
         Self {
             postmaster,
+            in_namespace: process::own_pid(postmaster).is_ok_and(|own| own != postmaster),
             children: BTreeMap::new(),
             reaped: None,
             transient_load: 0.0,
@@ -69,13 +75,34 @@ impl Backends {
         self.children.contains_key(&pid)
     }
 
-    pub fn note_sampled(&mut self, pid: Pid) {
+    pub fn note_sampled(&mut self, pid: Pid, cpu: CpuId) {
         if let Some(child) = self.children.get_mut(&pid) {
-            child.sampled = true;
+            (child.sampled, child.last_cpu) = (true, Some(cpu));
         }
     }
 
-    pub fn refresh(&mut self, machine: &Machine, now: Instant) -> numasteer_linux::Result<()> {
+    pub fn last_cpu(&self, pid: Pid) -> Option<CpuId> {
+        self.children.get(&pid)?.last_cpu
+    }
+
+    /// Where those that work were last seen.
+    pub fn busy_cpus(&self) -> CpuSet {
+        let busy = self.children.values().filter(|child| child.load.running > 0.0);
+        busy.filter_map(|child| child.last_cpu).collect()
+    }
+
+    /// In CPUs.
+    pub fn running(&self) -> f64 {
+        let clients = self.children.values().filter(|child| child.serves_client());
+        clients.map(|child| child.load.running).sum()
+    }
+
+    pub fn refresh(
+        &mut self,
+        machine: &Machine,
+        searching: bool,
+        now: Instant,
+    ) -> numasteer_linux::Result<()> {
         let alive: BTreeSet<Pid> = process::children(self.postmaster)?.into_iter().collect();
         // The kernel's list can skip a child while another exits, so an absence is checked.
         let still_ours =
@@ -92,33 +119,40 @@ impl Backends {
             let child = self.children.entry(pid).or_insert(Child {
                 first_seen: now,
                 kind: None,
+                own_pid: pid,
                 identity: None,
                 asked: false,
                 born_on: None,
+                last_cpu: None,
                 times: None,
                 load: Load::default(),
                 sampled: false,
             });
             if child.kind.is_none() && now >= child.first_seen + INFANCY {
                 child.kind = process::title(pid).ok().and_then(|title| title::kind_of(&title));
-                child.born_on =
-                    process::stat(pid).ok().and_then(|stat| machine.node_of(stat.last_cpu));
+                child.last_cpu = process::stat(pid).ok().map(|stat| stat.last_cpu);
+                child.born_on = child.last_cpu.and_then(|cpu| machine.node_of(cpu));
+                if self.in_namespace {
+                    child.own_pid = process::own_pid(pid).unwrap_or(pid);
+                }
             }
         }
-        self.read_times(now);
+        self.read_times(if searching { IDLE_READS.1 } else { IDLE_READS.0 }, now);
         Ok(())
     }
 
     /// The client backends whose names have not been asked for, or with `again` all of them.
+    /// These are the server's own pids, as are those that [`learn`](Self::learn) takes.
     pub fn unnamed(&self, again: bool) -> Vec<Pid> {
         let wanted = |child: &Child| child.kind == Some(Kind::Client) && (again || !child.asked);
-        self.children.iter().filter(|(_, child)| wanted(child)).map(|(&pid, _)| pid).collect()
+        self.children.values().filter(|child| wanted(child)).map(|child| child.own_pid).collect()
     }
 
     pub fn learn(&mut self, asked: &[Pid], mut sessions: BTreeMap<Pid, Session>) {
-        for pid in asked {
-            let Some(child) = self.children.get_mut(pid) else { continue };
-            let session = sessions.remove(pid);
+        let asked: BTreeSet<&Pid> = asked.iter().collect();
+        let clients = self.children.values_mut().filter(|child| child.kind == Some(Kind::Client));
+        for child in clients.filter(|child| asked.contains(&child.own_pid)) {
+            let session = sessions.remove(&child.own_pid);
             // One that is still authenticating has no row yet.
             child.asked = session.is_some() || child.first_seen.elapsed() > Duration::from_secs(60);
             child.identity = session.map(|session| session.identity).or(child.identity.take());
@@ -133,8 +167,10 @@ impl Backends {
         now: Instant,
     ) -> Vec<Backend> {
         let backend = |(&pid, child): (&Pid, &Child)| {
-            let leader =
-                if let Kind::ParallelWorker { leader } = child.kind? { Some(leader) } else { None };
+            let leader = match child.kind? {
+                Kind::ParallelWorker { leader } => Some(self.known_to_us(leader)?),
+                _ => None,
+            };
             let waits =
                 names_coming && leader.is_none() && !child.asked && now < child.first_seen + NAMING;
             (child.serves_client() && !waits).then(|| Backend {
@@ -147,6 +183,14 @@ impl Backends {
             })
         };
         self.children.iter().filter_map(backend).collect()
+    }
+
+    fn known_to_us(&self, own_pid: Pid) -> Option<Pid> {
+        if !self.in_namespace {
+            return Some(own_pid);
+        }
+        let mut clients = self.children.iter().filter(|(_, it)| it.kind == Some(Kind::Client));
+        clients.find(|(_, child)| child.own_pid == own_pid).map(|(&pid, _)| pid)
     }
 
     fn count_transients(
@@ -162,14 +206,15 @@ impl Backends {
         Ok(())
     }
 
-    fn read_times(&mut self, now: Instant) {
+    fn read_times(&mut self, idle_reads: usize, now: Instant) {
         let mut due: Vec<(&Pid, &mut Child)> =
             self.children.iter_mut().filter(|(_, child)| child.serves_client()).collect();
         due.sort_by_key(|(_, child)| child.times.map(|(_, read)| read));
+        let mut lookups = 0..IDLE_READS.0;
         let (busy, idle): (Vec<_>, Vec<_>) =
             due.into_iter().partition(|(_, child)| child.is_busy());
         for (&pid, child) in
-            busy.into_iter().take(BUSY_READS).chain(idle.into_iter().take(IDLE_READS))
+            busy.into_iter().take(BUSY_READS).chain(idle.into_iter().take(idle_reads))
         {
             let Ok(times) = process::cpu_times(pid) else { continue };
             // A first reading gives no load, so it is followed by another at once.
@@ -184,6 +229,10 @@ impl Backends {
                 running: share(times.ran.saturating_sub(before.ran)),
                 waiting: waited.map_or(0.0, share),
             };
+            // It has worked where no sampler looks, or while none ran.
+            if child.load.running > 0.0 && !child.sampled && lookups.next().is_some() {
+                child.last_cpu = process::stat(pid).ok().map(|stat| stat.last_cpu);
+            }
             (child.sampled, self.counts_waiting) =
                 (then == child.first_seen, times.waited.is_some());
         }

@@ -1,13 +1,14 @@
-//! The machine as the engine may use it, and how busy and full it is.
+//! The machine, and how busy and full it is.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use numasteer_linux::steering::limits;
 use numasteer_linux::steering::load::{self, CpuTicks};
 use numasteer_linux::tuning::{Root, topology};
-use numasteer_model::layout::Layout;
+use numasteer_model::bounds::{self, Bounds};
 use numasteer_model::placement::Setting;
-use numasteer_model::policy::{Policy, Selection};
+use numasteer_model::policy::{Policy, PolicyError};
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, CpuId, CpuSet, NodeId};
 
@@ -21,6 +22,8 @@ const HOTPLUG_SETTLING: Duration = Duration::from_secs(3);
 pub struct Machine {
     pub topology: Topology,
     pub online: CpuSet,
+    /// The CPUs that the kernel was told to leave undisturbed.
+    pub shielded: CpuSet,
     second_look: Option<Instant>,
     node_of: BTreeMap<CpuId, NodeId>,
     ticks: BTreeMap<CpuId, CpuTicks>,
@@ -37,14 +40,14 @@ impl Machine {
         let online = load::online_cpus()?;
         let mut changed = online != self.online;
         if changed || self.second_look.take_if(|at| Instant::now() >= *at).is_some() {
-            let topology = topology::read(&Root::live())?;
+            let topology = topology::read(&Root::live())?.without_our_limits();
             self.second_look = changed.then(|| Instant::now() + HOTPLUG_SETTLING);
             changed |= topology != self.topology;
             self.topology = topology;
             let nodes = self.topology.nodes.iter();
             self.node_of =
                 nodes.flat_map(|node| node.cpus.iter().map(|cpu| (cpu, node.id))).collect();
-            self.online = online;
+            (self.online, self.shielded) = (online, limits::shielded_cpus());
         }
         self.read_cpus()?;
         let nodes = self.topology.nodes.iter();
@@ -54,36 +57,13 @@ impl Machine {
         Ok(changed)
     }
 
-    /// The policy on the CPUs that the engine's own manager allows it. If CPUs that the policy
-    /// names have gone, it is resolved without what can no longer hold, and says so.
+    /// The policy on this machine, within `bounds` if there are any, and what had to give.
     pub fn setting(
         &self,
         policy: &Policy,
-        allowed: Option<&CpuSet>,
-    ) -> Result<(Setting, Option<String>), String> {
-        let mut topology = self.topology.clone();
-        for node in &mut topology.nodes {
-            node.allowed_cpus = node.allowed_cpus.intersection(allowed.unwrap_or(&node.cpus));
-        }
-        let (layout, compromise) = match Layout::resolve(policy, &topology) {
-            Ok(layout) => (layout, None),
-            Err(why) => {
-                let mut loose = policy.clone();
-                (loose.pools.nodes, loose.pools.reserve) = (Selection::All, 0);
-                loose.pools.rules.clear();
-                let layout = Layout::resolve(&loose, &topology).map_err(|_| why.to_string())?;
-                (layout, Some(format!("the pools use the CPUs that are left: {why}")))
-            }
-        };
-        Ok((
-            Setting {
-                pools: policy.pools.clone(),
-                placement: policy.placement.clone(),
-                layout,
-                topology,
-            },
-            compromise,
-        ))
+        bounds: Option<&Bounds>,
+    ) -> Result<(Setting, Option<String>), PolicyError> {
+        bounds::resolve(policy, &self.topology, bounds)
     }
 
     pub fn node_of(&self, cpu: CpuId) -> Option<NodeId> {
@@ -165,17 +145,5 @@ mod tests {
         let seen = [(0, 9000), (1, 9050), (2, 9400), (11, 9400), (12, 9400)]
             .map(|(at, ms)| pressed_after(at, ms));
         assert_eq!(seen, [false, false, true, true, false]);
-    }
-
-    #[test]
-    fn a_pool_that_loses_its_cpus_gives_way_and_says_so() {
-        let machine =
-            Machine { topology: Topology::uniform(2, 2, Bytes::gib(4)), ..Machine::default() };
-        let mut policy = Policy::default();
-        policy.pools.nodes = Selection::Only("0-1".parse().unwrap());
-        let (setting, compromise) =
-            machine.setting(&policy, Some(&"0-1".parse().unwrap())).unwrap();
-        assert_eq!(setting.pool_nodes().to_string(), "0");
-        assert!(compromise.unwrap().contains("node 1 has no CPU"));
     }
 }

@@ -3,8 +3,10 @@
 pub mod backends;
 pub mod inquiry;
 pub mod machine;
+pub mod memory_limits;
 pub mod observer;
 pub mod private_locality;
+pub mod sampling;
 pub mod survey;
 pub mod touches;
 

@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use numasteer_linux::steering::maps::Segment;
-use numasteer_linux::steering::sampler::{RegisterSampler, Sampler};
+use numasteer_model::CpuSet;
 use numasteer_model::placement::{
-    Accesses, Attention, NodeState, Relation, Setting, Snapshot, Subject, Touch,
+    Accesses, Activity, Attention, NodeState, Relation, Setting, Snapshot, Subject, Touch,
+    cpus_to_sample,
 };
 use numasteer_model::policy::{Assign, Policy};
 use numasteer_model::status::Pace;
@@ -18,6 +19,7 @@ use super::backends::Backends;
 use super::inquiry::{Inquiry, Question};
 use super::machine::Machine;
 use super::private_locality::PrivateLocality;
+use super::sampling::Sampling;
 use super::survey::Survey;
 use super::touches::Map;
 use crate::steward::steering::Steering;
@@ -36,9 +38,9 @@ pub struct Observer {
     pub accesses: Accesses,
     pub survey: Survey,
     pub private: PrivateLocality,
-    pub sampler: Option<Result<Box<dyn Sampler>, String>>,
+    pub sampling: Sampling,
     pub attention: Attention,
-    pub pace: Pace,
+    pub activity: Activity,
     endpoint: Endpoint,
     survey_failure: Option<String>,
     rename_all: bool,
@@ -57,9 +59,9 @@ impl Observer {
             accesses: Accesses::default(),
             survey: Survey::default(),
             private: PrivateLocality::default(),
-            sampler: None,
+            sampling: Sampling::default(),
             attention: Attention::default(),
-            pace: Pace::Off,
+            activity: Activity::default(),
             endpoint: server.endpoint(),
             survey_failure: None,
             rename_all: false,
@@ -69,16 +71,14 @@ impl Observer {
         }
     }
 
-    pub fn reopen_sampler(&mut self) {
-        (self.sampler, self.pace) = (None, Pace::Off);
-    }
-
+    /// `cpus` are those on which backends may run.
     pub fn observe(
         &mut self,
         segment: Segment,
         steering: &Steering,
         policy: &Policy,
         setting: &Setting,
+        cpus: &CpuSet,
     ) -> Result<Snapshot> {
         let (machine, now) = (&steering.machine, Instant::now());
         let elapsed = now - std::mem::replace(&mut self.last_tick, now);
@@ -88,11 +88,20 @@ impl Observer {
         }
         self.take_answer(&segment);
         let mut touches = self.sample(&segment, machine);
-        self.backends.refresh(machine, now)?;
-        self.ask(policy, setting, machine);
+        // With no samples to point at them, backends that start to work have to be looked for.
+        let searching = self.sampling.pace == Pace::Off && !machine.is_quiet();
+        self.backends.refresh(machine, searching, now)?;
+        let (running, transient_load) = (self.backends.running(), self.backends.transient_load);
+        self.activity.observe(running, transient_load, steering.started.elapsed());
+        let pace = if self.activity.is_idle() { Pace::Off } else { self.attention.pace() };
+        self.sampling
+            .aim(cpus_to_sample(cpus, &machine.shielded, &self.backends.busy_cpus()), pace);
+        self.ask(policy, setting);
 
         let several_nodes = setting.topology.nodes.len() > 1;
-        if several_nodes && !machine.is_quiet() || self.ticks.is_multiple_of(QUIET_SURVEY_EVERY) {
+        if several_nodes && !self.activity.is_idle()
+            || self.ticks.is_multiple_of(QUIET_SURVEY_EVERY)
+        {
             self.survey_failure =
                 self.survey.advance(&segment, &self.map).err().map(|why| why.to_string());
         }
@@ -104,7 +113,7 @@ impl Observer {
         let placeable = |pid| backends.binary_search_by_key(&pid, |backend| backend.pid).is_ok();
         // Every new process reads the catalogs first, and so do autovacuum and our own sessions.
         touches.retain(|touch| placeable(touch.pid) || !touch.target.is_catalog());
-        self.accesses.add(&touches, elapsed, self.pace);
+        self.accesses.add(&touches, elapsed, self.sampling.pace);
         // To the controller, helpers and backends that are only too new would be short connections.
         touches.retain(|touch| placeable(touch.pid) || !self.backends.contains(touch.pid));
         if self.ticks.is_multiple_of(PRIVATE_LOOK_EVERY) || self.private.share().is_err() {
@@ -140,10 +149,9 @@ impl Observer {
     }
 
     pub fn limitations(&self) -> Vec<String> {
-        let sampling = self.sampler.as_ref().and_then(|sampler| sampler.as_ref().err());
         let ranges = if let Map::Ranges { why } = &self.map { Some(why.as_str()) } else { None };
         [
-            sampling.map(|why| format!("accesses are not sampled: {why}")),
+            self.sampling.failure().map(|why| format!("accesses are not sampled: {why}")),
             self.survey_failure
                 .as_ref()
                 .map(|why| format!("the segment's pages cannot be found or moved: {why}")),
@@ -158,18 +166,8 @@ impl Observer {
     }
 
     fn sample(&mut self, segment: &Segment, machine: &Machine) -> Vec<Touch> {
-        let open = || {
-            Ok(Box::new(RegisterSampler::open(&machine.online).map_err(|why| why.to_string())?)
-                as Box<dyn Sampler>)
-        };
-        let Ok(sampler) = self.sampler.get_or_insert_with(open) else { return Vec::new() };
-        let mut samples = sampler.drain(segment, &|pid| self.backends.contains(pid));
-        // An idle machine is not worth waking the CPUs for.
-        self.pace = if machine.is_quiet() { Pace::Off } else { self.attention.pace() };
-        if let Err(why) = sampler.set_pace(self.pace) {
-            log::warn!("{why}");
-        }
-        samples.iter().for_each(|sample| self.backends.note_sampled(sample.pid));
+        let mut samples = self.sampling.drain(segment, &|pid| self.backends.contains(pid));
+        samples.iter().for_each(|sample| self.backends.note_sampled(sample.pid, sample.cpu));
         self.map.scatter_block_pointers(&mut samples, &mut self.draws);
         self.map.touches(&samples, segment, machine)
     }
@@ -193,7 +191,7 @@ impl Observer {
         self.map = map;
     }
 
-    fn ask(&mut self, policy: &Policy, setting: &Setting, machine: &Machine) {
+    fn ask(&mut self, policy: &Policy, setting: &Setting) {
         let pools = &policy.pools;
         // A session can change its application name at any time; its other names it cannot.
         let by_application = pools.assign == Assign::Application
@@ -220,7 +218,7 @@ impl Observer {
             pids: self.backends.unnamed(self.rename_all),
             relations,
         };
-        let guarding = setting.layout.pools.len() > 1 && !machine.is_quiet();
+        let guarding = setting.topology.nodes.len() > 1 && !self.activity.is_idle();
         self.rename_all &= !self.inquiry.offer(question, guarding);
     }
 }

@@ -69,10 +69,13 @@ pub const PLACEMENT: &[Field<PlacementPolicy>] = &[
     },
     Field {
         key: "move_budget",
-        doc: "The most memory moved in a second, such as 200MB/s.",
+        doc: "The most memory moved in a second, such as 200MB/s. Unstated, it grows with the segment.",
         form: Form::Scalar,
-        read: |placement, node, _| {
+        read: |placement, node, reading| {
             let budget = node.unless_null(rate)?;
+            if budget.is_none() {
+                reading.origins.forget(crate::policy::MOVE_BUDGET);
+            }
             placement.move_budget = budget.unwrap_or(PlacementPolicy::default().move_budget);
             Ok(())
         },
