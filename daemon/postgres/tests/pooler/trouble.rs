@@ -99,13 +99,14 @@ fn poolers_go_on_with_a_full_disk_and_shut_with_one_that_is_read_only() {
     if !has_own_mounts() {
         return;
     }
-    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP]);
+    let mut site =
+        Site::new(PASSWORDS_OVER_TCP, &[APP, "CREATE ROLE stays LOGIN PASSWORD 'right'"]);
     let dir = site.state_dir().join("poolers");
     fs::create_dir(&dir).unwrap();
     let mount = |options: &[&str]| succeed(Command::new("mount").args(options).arg(&dir));
     mount(&["-t", "tmpfs", "-o", "size=1m,mode=755", "none"]);
     let pids = site.start_poolers();
-    let mut client = site.login(site.pooler_port(), "app", "right").unwrap();
+    let mut client = site.login(site.pooler_port(), "stays", "right").unwrap();
     let fill = || {
         let mut filler =
             fs::File::options().append(true).create(true).open(dir.join("filler")).unwrap();

@@ -110,7 +110,11 @@ mod tests {
     fn five_hundred_busy_databases_are_visited_at_a_bounded_rate_and_only_once() {
         let in_turn = |round| (0..12).map(|n| 1 + (round * 13 + n) % 500).collect();
         let by_minute = sessions(180, Some("public.t"), in_turn);
-        assert!(by_minute[0] <= 18 && by_minute[1..].iter().all(|&count| count <= 6));
+        // Six a minute, and the dozen that a lull saves up.
+        for minutes in [1, 10, 60] {
+            let most = by_minute.windows(minutes).map(|counts| counts.iter().sum::<usize>()).max();
+            assert!(most <= Some(12 + 6 * minutes), "{most:?} in {minutes} minutes");
+        }
         assert_eq!(by_minute.iter().sum::<usize>(), 500);
     }
 
