@@ -70,7 +70,7 @@ def server_bound_by_numactl_stays_local(guest: Guest) -> None:
 @harmless()
 def huge_pages_go_to_a_bound_servers_node(guest: Guest) -> None:
     """`hugepages: auto` for a server under `numactl --cpunodebind=1` leaves node 0 without any."""
-    start_bare_server(prefix=["numactl", "--cpunodebind=1"])
+    start_bare_server(prefix=["numactl", "--cpunodebind=1"], settings={"huge_pages": "try"})
     guest.daemon.launch(attach_policy(host={"hugepages": "auto"}))
 
     def pool_of(node: int) -> int:
@@ -153,6 +153,7 @@ def daemons_own_limits_are_not_the_servers(guest: Guest) -> None:
     limit_unit(UNIT, "AllowedCPUs=0,2")
     try:
         run("systemctl", "restart", UNIT)
+        guest.daemon.wait_for_engine()
         guest.daemon.reload(attach_policy(pools={**RULES, "cpus": "0-3"}, placement=INTERLEAVE))
         load_lightly(guest, cluster)
         wait_pinned(guest)
@@ -207,6 +208,8 @@ def pin_by_hand_wins_in_a_launched_engine(guest: Guest) -> None:
 def copy_program_is_freed_with_the_rest(guest: Guest) -> None:
     """Programs that a pinned backend started are freed at a stop, those in the background too."""
     cluster = attach(guest, pools=RULES)
+    # With no pin left at all, the first program would be freed as soon as its backend ends.
+    load_lightly(guest, cluster)
     with cluster.connect(SHOP.database) as session:
         wait_until("the backend's pin", lambda: kernel.allowed_cpus(session.pid) == {0, 1})
         session.rows("COPY (SELECT 1) TO PROGRAM 'cat >/dev/null; sleep 601 >/dev/null 2>&1 &'")
