@@ -5,11 +5,13 @@ APPLY ?= 0
 KERNEL ?= both
 SCENARIOS ?= all
 BENCH ?=
+CASES ?= 50000
+SEED ?= $(shell date +%s)
 
 # The lab and the demo look for the binaries here.
 export CARGO_TARGET_DIR := target
 
-.PHONY: help build demo test lab bench lint deb
+.PHONY: help build demo test fuzz lab bench lint deb
 .NOTPARALLEL:
 
 help:
@@ -18,6 +20,7 @@ help:
 	@echo 'make demo NODES=2  the same in a QEMU guest with 2 (or 4) NUMA nodes'
 	@echo 'make build         build numasteerd and numasteerctl in target/release'
 	@echo 'make test          run the Rust tests, and the main scenarios in the guest'
+	@echo 'make fuzz          run the parsers through many more damaged inputs (CASES=..., SEED=...)'
 	@echo 'make lab           run every scenario on both kernels (SCENARIOS=..., KERNEL=6.12|6.1)'
 	@echo 'make bench         run the peer benchmark into docs/benchmarks (BENCH=--fresh for all of it)'
 	@echo 'make lint          run rustfmt, clippy, shellcheck, ruff and mypy'
@@ -42,9 +45,14 @@ test: build
 	scripts/with-postgresql-18 cargo test --workspace --locked
 	lab/run ci
 
+fuzz:
+	@scripts/install-packages build
+	PROPTEST_CASES='$(CASES)' PROPTEST_RNG_SEED='$(SEED)' cargo test --workspace --locked fuzz::
+
 lab: deb
 	@scripts/install-packages lab
-	lab/run --kernel '$(KERNEL)' --deb "$$(ls -t target/debian/*.deb | head -n 1)" $(SCENARIOS)
+	lab/run --kernel '$(KERNEL)' --deb "$$(ls -t target/debian/*.deb | head -n 1)" \
+		--released-deb "$$(lab/released-deb)" $(SCENARIOS)
 
 bench: build
 	@scripts/install-packages lab

@@ -26,7 +26,7 @@ groups:
         annotations:
           summary: The remote share on {{ $labels.instance }} stays well above what is reachable.
       - alert: NumasteerPoolStarved
-        expr: numasteer_pool_waiting_cpus > numasteer_pool_cpus / 2 and ignoring (node) min without (node) (numasteer_node_busy_ratio) < 0.5 and ignoring (node) numasteer_placement_pinning == 1
+        expr: numasteer_pool_waiting_cpus > numasteer_pool_cpus / 2 and ignoring (node, cluster) min without (node) (numasteer_node_busy_ratio) < 0.5 and ignoring (node) numasteer_placement_pinning == 1
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -1,11 +1,13 @@
 //! The command line, and the options that every command shares.
 
+use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
+use numasteer_model::ClusterName;
 
-use crate::{failure, host, live, measure};
+use crate::{failure, host, live, measure, recording};
 
 /// Plan, inspect and adjust numasteer, which tunes a Linux host for PostgreSQL.
 #[derive(Parser)]
@@ -16,7 +18,7 @@ use crate::{failure, host, live, measure};
 )]
 pub struct Cli {
     #[command(flatten)]
-    options: Options,
+    options: CommonOptions,
     #[command(subcommand)]
     command: Command,
 }
@@ -38,6 +40,24 @@ pub struct Options {
     pub root: Option<PathBuf>,
 }
 
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Common options")]
+pub(crate) struct CommonOptions {
+    /// The cluster that the command is about, where the host has several
+    #[arg(long, global = true, value_name = "NAME")]
+    pub cluster: Option<ClusterName>,
+    #[command(flatten)]
+    rest: Options,
+}
+
+impl Deref for CommonOptions {
+    type Target = Options;
+
+    fn deref(&self) -> &Options {
+        &self.rest
+    }
+}
+
 #[derive(Subcommand)]
 enum Command {
     #[command(flatten)]
@@ -46,6 +66,8 @@ enum Command {
     Live(live::Command),
     #[command(flatten)]
     Measure(measure::Command),
+    #[command(flatten)]
+    Recording(recording::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -54,6 +76,7 @@ pub fn main() -> ExitCode {
         Command::Host(command) => host::run(command, &options),
         Command::Live(command) => live::run(command, &options),
         Command::Measure(command) => measure::run(command, &options),
+        Command::Recording(command) => recording::run(command, &options),
     };
     outcome.unwrap_or_else(|error| failure::report(&error, &options))
 }

@@ -6,5 +6,7 @@ mod host;
 mod live;
 mod measure;
 pub mod output;
+mod recording;
 
+use cli::CommonOptions;
 pub use cli::{Cli, Options, main};

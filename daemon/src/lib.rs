@@ -1,18 +1,26 @@
-//! `numasteerd`: tunes the host, and runs the steward behind a control socket.
+//! `numasteerd`. Each module uses only those listed after it.
+//!
+//! - `service`, `control`: the process, and its socket
+//! - `daemon`, `metrics`: the answer to each request
+//! - `config`: the running policy and the host's settings
+//! - `steering`: the loop of observe, decide, reconcile and execute
+//! - `execute`, `reconcile`, `observe`: its steps; `decide` is in the model
+//! - `clusters`: which servers there are, and who keeps them running
 
-mod bounds;
 mod cli;
+mod clients;
+mod clusters;
+mod config;
 mod control;
 mod daemon;
-mod lifecycle;
-mod logging;
-mod manager;
+mod execute;
 mod metrics;
-mod saved;
+mod observe;
+mod reconcile;
+mod service;
 mod state_dir;
-mod steward;
-mod systemd;
-mod watch;
+mod steering;
+mod threads;
 
 pub use cli::Cli;
-pub use lifecycle::main;
+pub use service::main;

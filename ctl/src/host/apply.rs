@@ -1,7 +1,7 @@
 //! `apply`
 
 use anyhow::Result;
-use numasteer_linux::tuning::policy_files;
+use numasteer_linux::tuning::policy_files::Writers;
 use numasteer_model::host::ApplyReport;
 use numasteer_model::host::report::Effect;
 use numasteer_model::policy::shipped;
@@ -18,13 +18,9 @@ pub fn run(session: &Session, source: &str) -> Result<()> {
     let report = match through_daemon(session, source)? {
         Some(report) => report,
         None => {
-            let load = if session.root.is_live() {
-                policy_files::load_trusted
-            } else {
-                policy_files::load
-            };
-            let policy = load(source, &session.root, &[]).map_err(failure)?.policy;
-            session.host.apply(&policy, &session.needs(&policy)?).map_err(failure)?
+            let writers = if session.root.is_live() { Writers::Trusted } else { Writers::Anyone };
+            let policies = session.load_from(source, writers)?.policies;
+            session.host.apply(&session.needs(&policies)?).map_err(failure)?
         }
     };
     Ok(output::show(session.options, &report, text)?)

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::session::failure;
 use super::{Session, render};
-use crate::Options;
+use crate::CommonOptions;
 use crate::failure::BadInput;
 use crate::output::{self, Table};
 
@@ -23,8 +23,7 @@ struct Checked {
 
 pub fn run(session: &Session, source: &str) -> Result<()> {
     let loaded = session.load(source)?;
-    let plan =
-        session.host.plan(&loaded.policy, &session.needs(&loaded.policy)?).map_err(failure)?;
+    let plan = session.host.plan(&session.needs(&loaded.policies)?).map_err(failure)?;
     let refusals = plan.refusals.iter().map(|why| format!("apply would be refused now: {why}"));
     let warnings = refusals.chain(plan.warnings.iter().cloned()).collect();
     let checked = Checked { ok: true, files: loaded.files, warnings };
@@ -40,7 +39,7 @@ pub fn run(session: &Session, source: &str) -> Result<()> {
     })?)
 }
 
-pub fn shipped(options: &Options, name: Option<&str>) -> Result<()> {
+pub fn shipped(options: &CommonOptions, name: Option<&str>) -> Result<()> {
     let Some(name) = name else {
         let summary = |name| shipped::text(name)?.lines().next()?.strip_prefix("# ");
         let mut table = Table::new(["NAME", "FOR"]);

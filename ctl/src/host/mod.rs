@@ -18,7 +18,8 @@ use std::process::ExitCode;
 
 use session::Session;
 
-use crate::{Options, output};
+use crate::failure::BadInput;
+use crate::{CommonOptions, measure, output};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -73,7 +74,12 @@ pub struct PolicyArgument {
     policy: String,
 }
 
-pub fn run(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode> {
+    if options.cluster.is_some() && !matches!(command, Command::Doctor { data_dir: None }) {
+        anyhow::bail!(BadInput(
+            "this command is not about one cluster: leave out --cluster".into()
+        ));
+    }
     let session = Session::open(options)?;
     let succeeded = match command {
         Command::Topology => topology::run(&session).map(|()| true),
@@ -82,7 +88,11 @@ pub fn run(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
         Command::Apply(argument) => apply::run(&session, &argument.policy).map(|()| true),
         Command::Verify(argument) => verify::run(&session, &argument.policy),
         Command::Rollback => rollback::run(&session),
-        Command::Doctor { data_dir } => doctor::run(&session, data_dir.as_deref()).map(|()| true),
+        Command::Doctor { data_dir } => {
+            let data_dir =
+                data_dir.map(Ok).or_else(|| measure::data_dir_of_cluster(options).transpose());
+            doctor::run(&session, data_dir.transpose()?.as_deref()).map(|()| true)
+        }
         Command::Snapshot { output, policy } => {
             snapshot::run(&session, &output, policy.as_deref()).map(|()| true)
         }

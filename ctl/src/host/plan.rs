@@ -3,7 +3,8 @@
 use anyhow::Result;
 use numasteer_model::host::Plan;
 use numasteer_model::host::report::Effect;
-use numasteer_model::policy::{EngineMode, Strategy};
+use numasteer_model::policy::{EngineMode, Policies, Strategy};
+use numasteer_postgres::lineup::{self, Known, Member, Presence};
 
 use super::render::{self, NotedTable, wrapped};
 use super::session::failure;
@@ -12,10 +13,14 @@ use crate::output;
 
 /// Whether an apply would go ahead.
 pub fn run(session: &Session, source: &str) -> Result<bool> {
-    let policy = session.load(source)?.policy;
-    let mut plan = session.host.plan(&policy, &session.needs(&policy)?).map_err(failure)?;
+    let policies = session.load(source)?.policies;
+    let mut plan = session.host.plan(&session.needs(&policies)?).map_err(failure)?;
     plan.warnings.extend(replacing::consequences(session, source));
-    output::show(session.options, &plan, |plan| text(plan, policy.engine.mode))?;
+    let mut modes = policies.each().map(|policy| policy.engine.mode);
+    let engine = modes.find(|mode| *mode != EngineMode::None).unwrap_or_default();
+    output::show(session.options, &plan, |plan| {
+        text(plan, engine) + &clusters(session, &policies)
+    })?;
     Ok(plan.refusals.is_empty())
 }
 
@@ -52,6 +57,28 @@ fn text(plan: &Plan, engine: EngineMode) -> String {
         + &layout(plan, engine)
         + &render::each("Warning:    ", &plan.warnings)
         + &render::each("Refused:    ", &plan.refusals)
+}
+
+/// Those that the policy would have now.
+fn clusters(session: &Session, policies: &Policies) -> String {
+    if !policies.has_clusters {
+        return String::new();
+    }
+    let state_dir = &session.options.state_dir;
+    let known = if session.root.is_live() { Known::look(state_dir) } else { Known::default() };
+    let line = |Member { name, policy, presence, .. }: Member| {
+        let place = match (&policy.engine.data_dir, presence) {
+            (Some(dir), _) => format!(", in {}", dir.display()),
+            (None, Presence::Unmatched) => ", not found yet".into(),
+            (None, _) => String::new(),
+        };
+        let how =
+            format!("{:?}, {:?}", policy.engine.mode, policy.placement.strategy).to_lowercase();
+        format!("{name} ({how}){place}")
+    };
+    let lines: Vec<String> =
+        lineup::members(policies, &known, state_dir).into_iter().map(line).collect();
+    render::each("Cluster:    ", &lines)
 }
 
 fn huge_pages(plan: &Plan) -> String {

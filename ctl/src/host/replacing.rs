@@ -1,6 +1,6 @@
 //! What `apply` does to a running daemon besides tuning the host: it replaces its whole policy.
 
-use numasteer_linux::tuning::policy_files;
+use numasteer_linux::tuning::policy_files::{self, Writers};
 use numasteer_model::policy::Policy;
 use numasteer_model::protocol::{Request, Status};
 
@@ -22,7 +22,16 @@ pub fn consequences(session: &Session, source: &str) -> Vec<String> {
 
 fn beside(status: &Status, session: &Session, source: &str) -> Vec<String> {
     let overrides: Vec<_> = status.overrides.clone().into_iter().collect();
-    let load = |source| policy_files::load(source, &session.root, &overrides).map(|it| it.policy);
+    let load = |source| {
+        policy_files::load_whole(
+            source,
+            &session.root,
+            &overrides,
+            Writers::Anyone,
+            &mut Vec::new(),
+        )
+        .map(|it| it.policies)
+    };
     // A pipe cannot be read twice, and the daemon takes none.
     if std::fs::metadata(source).is_ok_and(|file| !file.is_file() && !file.is_dir()) {
         return Vec::new();
@@ -34,9 +43,12 @@ fn beside(status: &Status, session: &Session, source: &str) -> Vec<String> {
     // The files may have changed since the daemon read them; of its engine it speaks itself.
     let (mut running, unread) = match load(&status.policy_source) {
         Ok(running) => (running, None),
-        Err(_) => (Policy::default(), Some(&status.policy_source)),
+        Err(_) => (Policy::default().into(), Some(&status.policy_source)),
     };
-    running.engine.mode = status.report.engine.mode;
+    if !running.has_clusters {
+        running.defaults.engine.mode = status.report.engine.mode;
+        running = running.defaults.into();
+    }
     let mut notes: Vec<String> =
         next.drops_from(&running).iter().map(|loss| format!("{source} {loss}")).collect();
     notes.extend(unread.map(|old| format!("{old} cannot be loaded now, so more may be dropped")));

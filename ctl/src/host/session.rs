@@ -6,19 +6,20 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flate2::read::GzDecoder;
-use numasteer_linux::tuning::policy_files::{self, Loaded};
-use numasteer_linux::tuning::{Host, Root, TuningError};
+use numasteer_linux::tuning::policy_files::{self, Whole, Writers};
+use numasteer_linux::tuning::{Host, Root, TuningError, topology};
 use numasteer_model::host::{ApplyReport, Plan, Verification};
-use numasteer_model::policy::{EngineMode, Policy};
+use numasteer_model::layout::Layout;
+use numasteer_model::policy::{EngineMode, Policies, Policy};
 use numasteer_model::status::EngineNeeds;
 use numasteer_postgres::needs::Demand;
 use tempfile::TempDir;
 
-use crate::Options;
+use crate::CommonOptions;
 use crate::failure::BadInput;
 
 pub struct Session<'a> {
-    pub options: &'a Options,
+    pub options: &'a CommonOptions,
     pub root: Root,
     pub host: EngineHost,
     /// Where `--root` was unpacked, if it is an archive.
@@ -26,7 +27,7 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn open(options: &'a Options) -> Result<Self> {
+    pub fn open(options: &'a CommonOptions) -> Result<Self> {
         let bad_root = |why: String| BadInput(format!("--root: {why}"));
         let archive = options.root.as_deref().filter(|path| path.is_file());
         let unpacked =
@@ -39,8 +40,21 @@ impl<'a> Session<'a> {
         Ok(Self { options, host, root, unpacked })
     }
 
-    pub fn load(&self, source: &str) -> Result<Loaded> {
-        policy_files::load(source, &self.root, &[]).map_err(failure)
+    pub fn load(&self, source: &str) -> Result<Whole> {
+        self.load_from(source, Writers::Anyone)
+    }
+
+    /// The top level is checked against the host as it is planned; each cluster is checked here.
+    pub fn load_from(&self, source: &str, writers: Writers) -> Result<Whole> {
+        let whole = policy_files::load_whole(source, &self.root, &[], writers, &mut Vec::new())
+            .map_err(failure)?;
+        if whole.policies.has_clusters {
+            let topology = topology::read(&self.root)?.without_our_limits();
+            for policy in whole.policies.each() {
+                Layout::resolve(policy, &topology).map_err(|error| failure(error.into()))?;
+            }
+        }
+        Ok(whole)
     }
 
     pub fn refuse_archive(&self) -> Result<()> {
@@ -52,35 +66,43 @@ impl<'a> Session<'a> {
 
     /// Asks PostgreSQL, where the policy's host section depends on it. The servers of this
     /// machine say nothing about a captured one.
-    pub fn needs(&self, policy: &Policy) -> Result<Demand> {
-        if !policy.host.depends_on_engine() {
-            return Ok(Demand::default());
-        }
-        if !self.root.is_live() && policy.engine.mode != EngineMode::Launch {
+    pub fn needs(&self, policies: &Policies) -> Result<(Policy, Demand)> {
+        let launches = policies.each().all(|policy| policy.engine.mode == EngineMode::Launch);
+        if !self.root.is_live() && !launches && policies.defaults.host.depends_on_engine() {
             let reason = Some("a captured host has no server to ask".into());
-            let data_dir = policy.engine.data_dir.clone();
-            return Ok(EngineNeeds { data_dir, reason, ..Default::default() }.into());
+            let data_dir = policies.each().find_map(|policy| policy.engine.data_dir.clone());
+            return Ok((
+                policies.defaults.clone(),
+                EngineNeeds { data_dir, reason, ..Default::default() }.into(),
+            ));
         }
-        let mut demand = Demand::of(policy, &self.options.state_dir)?;
+        let (policy, mut demand) = Demand::of_all(policies, &self.options.state_dir)?;
         demand.needs.running.take_if(|_| !self.root.is_live());
-        Ok(demand)
+        Ok((policy, demand))
     }
 }
 
-/// A host that is tuned for an engine, whose page size counts where the policy names none.
+/// A host that is tuned for its engines, whose page size counts where the policy names none.
 pub struct EngineHost(Host);
 
 impl EngineHost {
-    pub fn plan(&self, policy: &Policy, engine: &Demand) -> Result<Plan, TuningError> {
-        self.0.plan(&engine.fitted(policy), &engine.needs)
+    pub fn plan(&self, (policy, engines): &(Policy, Demand)) -> Result<Plan, TuningError> {
+        let mut plan = self.0.plan(&engines.fitted(policy), &engines.needs)?;
+        plan.warnings.extend_from_slice(&engines.left_out);
+        Ok(plan)
     }
 
-    pub fn apply(&self, policy: &Policy, engine: &Demand) -> Result<ApplyReport, TuningError> {
-        self.0.apply(&engine.fitted(policy), &engine.needs)
+    pub fn apply(&self, (policy, engines): &(Policy, Demand)) -> Result<ApplyReport, TuningError> {
+        let mut report = self.0.apply(&engines.fitted(policy), &engines.needs)?;
+        report.notes.extend_from_slice(&engines.left_out);
+        Ok(report)
     }
 
-    pub fn verify(&self, policy: &Policy, engine: &Demand) -> Result<Verification, TuningError> {
-        self.0.verify(&engine.fitted(policy), &engine.needs)
+    pub fn verify(
+        &self,
+        (policy, engines): &(Policy, Demand),
+    ) -> Result<Verification, TuningError> {
+        self.0.verify(&engines.fitted(policy), &engines.needs)
     }
 }
 

@@ -26,7 +26,8 @@ pub fn run(session: &Session, output: &Path, policy: Option<&str>) -> Result<()>
     if output.symlink_metadata().is_ok() && !is_empty_dir {
         bail!(BadInput(format!("{name} exists already")));
     }
-    let policy = policy.map(|source| session.load(source)).transpose()?.map(|loaded| loaded.policy);
+    let policy =
+        policy.map(|source| session.load(source)).transpose()?.map(|whole| whole.policies.defaults);
     let items = snapshot::capture(&session.root, policy.as_ref())?;
     let is_archive = name.ends_with(".tar.gz") || name.ends_with(".tgz");
     if is_archive { write_archive(output, &items) } else { write_tree(output, &items) }

@@ -7,7 +7,7 @@ use numasteer_model::protocol::{Backends, Done, Request};
 use numasteer_model::text::printable;
 
 use super::{client, wording};
-use crate::{Options, output};
+use crate::{CommonOptions, output};
 
 const NAMES: [&str; 3] = ["database", "role", "application"];
 const MOST_SKIPPED: usize = 10;
@@ -59,8 +59,8 @@ impl From<UnpinArgs> for Request {
     }
 }
 
-pub fn run(request: &Request, options: &Options) -> anyhow::Result<()> {
-    let done: Done = client::call(&options.socket, request)?;
+pub fn run(request: &Request, options: &CommonOptions) -> anyhow::Result<()> {
+    let done: Done = client::ask(options, request.clone())?;
     Ok(output::show(options, &done, render)?)
 }
 

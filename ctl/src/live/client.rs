@@ -6,9 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use numasteer_model::protocol::{self, MAX_REQUEST_BYTES, RefusalKind, Request};
+use numasteer_model::protocol::{self, Call, MAX_REQUEST_BYTES, RefusalKind, Request};
 use serde::de::DeserializeOwned;
 
+use crate::CommonOptions;
 use crate::failure::BadInput;
 
 const MAX_REPLY_BYTES: u64 = 64 << 20;
@@ -16,26 +17,47 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Asks the daemon, which must be running. `T` is the reply type that [`Request`] names.
 pub(crate) fn call<T: DeserializeOwned>(socket: &Path, request: &Request) -> anyhow::Result<T> {
-    call_if_running(socket, request)?.ok_or_else(|| {
-        anyhow!(
-            "numasteerd is not running at {} (see `systemctl status numasteer`, or give --socket)",
-            socket.display()
-        )
-    })
+    send(socket, &request.clone().into())?.ok_or_else(|| not_running(socket))
 }
 
-/// Gives `None` only when no daemon listens at `socket`; any other trouble is an error.
+/// The same, about the cluster that `--cluster` names.
+pub(crate) fn ask<T: DeserializeOwned>(
+    options: &CommonOptions,
+    request: Request,
+) -> anyhow::Result<T> {
+    ask_if_running(options, request)?.ok_or_else(|| not_running(&options.socket))
+}
+
+pub(crate) fn ask_if_running<T: DeserializeOwned>(
+    options: &CommonOptions,
+    request: Request,
+) -> anyhow::Result<Option<T>> {
+    send(&options.socket, &Call::Request { cluster: options.cluster.clone(), request })
+}
+
 pub(crate) fn call_if_running<T: DeserializeOwned>(
     socket: &Path,
     request: &Request,
 ) -> anyhow::Result<Option<T>> {
-    let line = protocol::encode_request(request)?;
+    send(socket, &request.clone().into())
+}
+
+pub(crate) fn not_running(socket: &Path) -> anyhow::Error {
+    let socket = socket.display();
+    anyhow!(
+        "numasteerd is not running at {socket} (see `systemctl status numasteer`, or give --socket)"
+    )
+}
+
+/// Gives `None` only when no daemon listens at `socket`; any other trouble is an error.
+pub(crate) fn send<T: DeserializeOwned>(socket: &Path, call: &Call) -> anyhow::Result<Option<T>> {
+    let line = call.encode()?;
     if line.len() > MAX_REQUEST_BYTES {
         bail!(BadInput(format!("the request is longer than {MAX_REQUEST_BYTES} bytes")));
     }
     let Some(stream) = connect(socket)? else { return Ok(None) };
     // A change, such as stopping a large server, takes as long as it takes.
-    let reply = exchange(&stream, &line, request.only_reads().then_some(PATIENCE))
+    let reply = exchange(&stream, &line, call.only_reads().then_some(PATIENCE))
         .with_context(|| format!("no reply from numasteerd at {}", socket.display()))?;
     protocol::decode_reply(&reply).map(Some).map_err(|refusal| match refusal.kind {
         RefusalKind::BadInput => BadInput(refusal.message).into(),

@@ -8,7 +8,7 @@ use numasteer_model::text::printable;
 
 use super::client;
 use super::wording::{cpus, known, labelled, percent};
-use crate::{Options, output};
+use crate::{CommonOptions, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,8 +17,8 @@ pub struct Args {
     last: Option<usize>,
 }
 
-pub fn run(args: &Args, options: &Options) -> anyhow::Result<()> {
-    let mut history: JudgedHistory = client::call(&options.socket, &Request::History)?;
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
+    let mut history: JudgedHistory = client::ask(options, Request::History)?;
     let older = args.last.map_or(0, |last| history.decisions.len().saturating_sub(last));
     history.decisions.drain(..older);
     Ok(output::show(options, &history, render)?)
@@ -31,10 +31,11 @@ fn render(history: &JudgedHistory) -> String {
     history.decisions.iter().map(entry).collect::<Vec<_>>().join("\n")
 }
 
-fn entry(JudgedDecision { decision, effects }: &JudgedDecision) -> String {
+fn entry(JudgedDecision { decision, effects, cluster }: &JudgedDecision) -> String {
     let time = UNIX_EPOCH + Duration::from_secs(decision.unix_time);
     let undone = if decision.undone { " (undone)" } else { "" };
-    let action = printable(&decision.action);
+    let whose = cluster.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+    let action = printable(&(whose + &decision.action));
     format!("{}  {action}{undone}\n", humantime::format_rfc3339_seconds(time))
         + &labelled("  because", &decision.reason)
         + &labelled("  effect", &effects.as_ref().map_or("not measured".into(), effect))

@@ -2,18 +2,19 @@
 
 mod change;
 pub(crate) mod client;
+mod clusters;
 #[cfg(test)]
 mod example;
 mod history;
 mod status;
 mod top;
-mod wording;
+pub(crate) mod wording;
 
 use std::process::ExitCode;
 
 use numasteer_model::protocol::{EngineAction, Request};
 
-use crate::Options;
+use crate::CommonOptions;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -64,7 +65,7 @@ pub enum EngineCommand {
     Restart,
 }
 
-pub fn run(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let change = |request| change::run(&request, options);
     match command {
         Command::Status => status::run(options),

@@ -1,20 +1,41 @@
 //! `status`: one screen on the daemon, its engine and where things are.
 
-use numasteer_model::protocol::{Backends, HostState, HostStatus, Request, Status};
+use numasteer_model::protocol::{Backends, HostState, HostStatus, Overview, Request, Status};
 use numasteer_model::status::Report;
 use numasteer_model::{Bytes, NodeId};
 
-use super::client;
 use super::wording::{self, UNKNOWN, cpus, known, labelled, percent, unavailable};
-use crate::Options;
+use super::{client, clusters};
+use crate::CommonOptions;
 use crate::output::{self, Table};
 
 /// `--json` has the longer lists.
 const LISTED: usize = 8;
 
-pub fn run(options: &Options) -> anyhow::Result<()> {
-    let status: Status = client::call(&options.socket, &Request::Status)?;
-    Ok(output::show(options, &status, render)?)
+pub fn run(options: &CommonOptions) -> anyhow::Result<()> {
+    let overview: Overview = client::ask(options, Request::Status)?;
+    Ok(output::show(options, &overview, |overview| match &overview.clusters[..] {
+        _ if !overview.has_clusters => render(&overview.status),
+        [only] => labelled("Cluster", only.name.as_str()) + &render(&overview.status),
+        _ => render_all(overview),
+    })?)
+}
+
+fn render_all(Overview { status, clusters, .. }: &Overview) -> String {
+    let head = labelled("Policy", &status.policy_source) + &labelled("Host", &host(&status.host));
+    let rows = table(clusters::HEADINGS, clusters.iter().map(clusters::row));
+    let nodes = table(clusters::NODE_HEADINGS, clusters::node_rows(&status.report, clusters));
+    let mut all = status.clone();
+    (all.pins, all.report) = (Vec::new(), Report::default());
+    all.report.limitations = clusters.iter().flat_map(clusters::remarks).collect();
+    let hint = "`numasteerctl status --cluster NAME` shows one in full.\n";
+    let parts = [
+        Some(head),
+        Some(rows.map_or("No cluster is running.\n".into(), |rows| rows + hint)),
+        nodes,
+        Some(attention(&all)).filter(|text| !text.is_empty()),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
 fn render(status: &Status) -> String {

@@ -10,16 +10,16 @@ use anyhow::{Context, bail};
 use numasteer_model::analysis::commit::{DelayResult, Trial, delays_to_try, judge};
 use serde::Serialize;
 
+use super::bench_database::{BenchDatabase, Spec};
 use super::capacity::{free_connections, too_many};
 use super::flush::{self, Flush};
 use super::interrupt::Interrupt;
 use super::load::{self, LoadArgs, RunArgs};
 use super::progress::Progress;
-use super::rig::{Rig, Spec};
 use super::target::{ServerArgs, Target};
 use super::{environment, render};
 use crate::failure::BadInput;
-use crate::{Options, output};
+use crate::{CommonOptions, output};
 
 const LONGEST_FLUSH_TEST: Duration = Duration::from_secs(3);
 
@@ -54,7 +54,7 @@ struct Present {
     commits_wait: bool,
 }
 
-pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let RunArgs { runs, duration } = args.runs;
     if runs < 2 {
         bail!(BadInput("an interval needs --runs 2 or more".into()));
@@ -78,7 +78,7 @@ pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         .with_context(|| format!("pg_test_fsync could not time {}", present.method))?;
 
     let load = LoadArgs::commit_bound().resolve(cores, duration)?;
-    let rig = Rig::prepare(&target, &load, &interrupt)?;
+    let bench = BenchDatabase::prepare(&target, &load, &interrupt)?;
     let untried = |delay_us| Trial { delay_us, tps: vec![] };
     let mut trials: Vec<_> =
         delays_to_try(present.delay_us, flush_us).into_iter().map(untried).collect();
@@ -90,12 +90,12 @@ pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
             progress.step(&format!("run {round} of {runs}: commit_delay {delay}"), duration);
             let session_options = Some(present.options_for(delay));
             let ports = &[target.endpoint.port];
-            rig.tidy()?;
+            bench.tidy()?;
             let spec = Spec { ports, clients, duration, expected_tps: None, session_options };
-            trials[index].tps.push(rig.run(&spec, || Ok(()))?.tps);
+            trials[index].tps.push(bench.run(&spec, || Ok(()))?.tps);
         }
     }
-    drop((rig, progress));
+    drop((bench, progress));
 
     let delays = judge(&trials);
     let winner = delays.iter().find(|delay| delay.won);

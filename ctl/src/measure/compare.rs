@@ -11,17 +11,17 @@ use numasteer_model::analysis::sweep::{Environment, Route, Sweep};
 use numasteer_model::policy::shipped;
 use serde_json::{Value, json};
 
+use super::bench_database::BenchDatabase;
 use super::capacity::{free_connections, too_many, usable_poolers};
 use super::interrupt::Interrupt;
 use super::load::{self, Load, LoadArgs, RunArgs};
 use super::progress::Progress;
-use super::rig::Rig;
+use super::series::{Series, Stop};
 use super::switcher::{Candidate, SwitchArgs, Switcher};
 use super::target::{ServerArgs, Target};
-use super::tour::{Stop, Tour};
 use super::{environment, render, results};
 use crate::failure::BadInput;
-use crate::{Options, output};
+use crate::{CommonOptions, output};
 
 #[derive(clap::Args)]
 #[group(id = "compare")]
@@ -49,7 +49,7 @@ pub struct Args {
     server: ServerArgs,
 }
 
-pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let saved = |source: &str| match shipped::text(source) {
         Some(_) => Ok(None),
         None => results::load(Path::new(source)),
@@ -82,7 +82,7 @@ fn document(found: &Conclusions) -> Value {
     document
 }
 
-fn run_in_turns(args: &Args, options: &Options) -> anyhow::Result<[Sweep; 2]> {
+fn run_in_turns(args: &Args, options: &CommonOptions) -> anyhow::Result<[Sweep; 2]> {
     let candidates = [Candidate::load(&args.before)?, Candidate::load(&args.after)?];
     let RunArgs { runs, duration } = args.runs;
     if runs < 2 {
@@ -108,12 +108,12 @@ fn run_in_turns(args: &Args, options: &Options) -> anyhow::Result<[Sweep; 2]> {
                 progress.step(&format!("{turn}: switching and warming up"), args.warm_up);
                 let target = Target::beside(&args.server, Some(switcher.switch_to(candidate)?))?;
                 let stops = stops(&target, &load, &counts)?;
-                let rig = Rig::prepare(&target, &load, &interrupt)?;
-                let mut tour = Tour::begin(&target, &rig, &stops, args.warm_up)?;
+                let bench = BenchDatabase::prepare(&target, &load, &interrupt)?;
+                let mut series = Series::begin(&target, &bench, &stops, args.warm_up)?;
                 sweep.environment = environment::record(&target)?;
                 for stop in &stops {
                     progress.step(&format!("{turn}: {}", render::clients(stop.clients)), duration);
-                    tour.visit(stop, duration, sweep)?;
+                    series.visit(stop, duration, sweep)?;
                 }
             }
         }

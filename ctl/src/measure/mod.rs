@@ -1,31 +1,32 @@
 //! Commands that measure PostgreSQL: benchmarks and waits.
 
+mod bench_database;
 mod capacity;
 mod commit;
 mod compare;
 mod environment;
 mod flush;
-mod interrupt;
+pub(crate) mod interrupt;
 mod load;
-mod own_daemon;
+pub(crate) mod own_daemon;
 mod pgbench;
 mod progress;
 mod render;
 mod results;
-mod rig;
 mod sampler;
 mod scratch;
+mod series;
 mod sweep;
 mod switcher;
 mod target;
-mod tour;
 mod waits;
 
 use std::process::ExitCode;
 
 use anyhow::bail;
 
-use crate::Options;
+pub(crate) use self::target::data_dir_of_cluster;
+use crate::CommonOptions;
 use crate::failure::BadInput;
 
 #[derive(clap::Subcommand)]
@@ -49,7 +50,7 @@ pub enum Bench {
     Report(results::Args),
 }
 
-pub fn run(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     if options.root.is_some() {
         bail!(BadInput("only the live host can be measured: leave out --root".into()));
     }

@@ -1,4 +1,4 @@
-//! A daemon that runs only for one comparison.
+//! A daemon that runs only for one command.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::interrupt::{Interrupt, Supervised};
 use crate::live::client;
 
-const IDLE_POLICY: &str = "version: 1\nplacement: {strategy: off}\n";
+pub const IDLE_POLICY: &str = "version: 1\nplacement: {strategy: off}\n";
 const START_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct OwnDaemon {
@@ -25,7 +25,12 @@ pub struct OwnDaemon {
 }
 
 impl OwnDaemon {
-    pub fn start(dir: PathBuf, no_host: bool, interrupt: &Interrupt) -> anyhow::Result<Self> {
+    pub fn start(
+        dir: PathBuf,
+        policy_text: &str,
+        no_host: bool,
+        interrupt: &Interrupt,
+    ) -> anyhow::Result<Self> {
         let socket = socket_in(&dir);
         if let Some(other) = client::call_if_running::<Status>(&socket, &Request::Status)? {
             let pid = other.daemon_pid.map(|pid| format!(" (process {pid})")).unwrap_or_default();
@@ -34,7 +39,7 @@ impl OwnDaemon {
         (DirBuilder::new().recursive(true).mode(0o755).create(&dir))
             .with_context(|| format!("{}; run as root, or give --state-dir", dir.display()))?;
         let (policy, log_file) = (dir.join("idle.yaml"), dir.join("daemon.log"));
-        durable::write(&policy, IDLE_POLICY.as_bytes())?;
+        durable::write(&policy, policy_text.as_bytes())?;
         let log = File::create(&log_file)?;
         let mut command = numasteerd(&dir);
         command.arg("--policy").arg(policy).args(no_host.then_some("--no-host"));

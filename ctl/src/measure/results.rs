@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::render;
 use crate::failure::BadInput;
-use crate::{Options, output};
+use crate::{CommonOptions, output};
 
 const LARGEST_RESULT: u64 = 64 << 20;
 
@@ -34,7 +34,7 @@ struct Document<'a> {
     findings: Vec<Findings>,
 }
 
-pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let not_one = || BadInput(format!("{}: {}", args.result.display(), ReadError::NotASweep));
     let sweep = load(&args.result)?.ok_or_else(not_one)?;
     if let Some(page) = &args.html {
@@ -57,7 +57,7 @@ pub fn load(path: &Path) -> anyhow::Result<Option<Sweep>> {
     }
 }
 
-pub fn show(sweep: &Sweep, options: &Options) -> std::io::Result<()> {
+pub fn show(sweep: &Sweep, options: &CommonOptions) -> std::io::Result<()> {
     let document = Document { sweep, findings: sweep.findings() };
     output::show(options, &document, |document| render::sweep::text(sweep, &document.findings))
 }

@@ -7,16 +7,16 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::bail;
 use numasteer_model::analysis::sweep::{Route, Sweep};
 
+use super::bench_database::BenchDatabase;
 use super::capacity::{free_connections, too_many, usable_poolers};
 use super::interrupt::Interrupt;
 use super::load::{self, Load, LoadArgs, RunArgs};
 use super::progress::{Progress, warn};
 use super::results::{self, Destination};
-use super::rig::Rig;
+use super::series::{Series, Stop};
 use super::target::{ServerArgs, Target};
-use super::tour::{Stop, Tour};
 use super::{environment, render};
-use crate::Options;
+use crate::CommonOptions;
 use crate::failure::BadInput;
 
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ enum Routes {
     Both,
 }
 
-pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let cores = environment::cores()?;
     let load = args.load.resolve(cores, args.runs.duration)?;
     let destination = Destination::check(args.output.clone().unwrap_or_else(default_name))?;
@@ -140,14 +140,14 @@ fn measure(
     let duration = load.duration();
     let mut progress = Progress::new(duration * (1 + runs * stops.len() as u32));
     progress.step("filling the scratch database", Duration::ZERO);
-    let rig = Rig::prepare(target, load, &interrupt)?;
+    let bench = BenchDatabase::prepare(target, load, &interrupt)?;
     progress.step("warming up", duration);
-    let mut tour = Tour::begin(target, &rig, stops, duration)?;
+    let mut series = Series::begin(target, &bench, stops, duration)?;
     for round in 1..=runs {
         for stop in stops {
             let (clients, route) = (render::clients(stop.clients), stop.route);
             progress.step(&format!("run {round} of {runs}: {clients}, {route}"), duration);
-            tour.visit(stop, duration, sweep)?;
+            series.visit(stop, duration, sweep)?;
         }
     }
     Ok(())

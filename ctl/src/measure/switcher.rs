@@ -14,8 +14,8 @@ use numasteer_postgres::launch;
 use serde_json::Value;
 
 use super::interrupt::Interrupt;
-use super::own_daemon::OwnDaemon;
-use crate::Options;
+use super::own_daemon::{IDLE_POLICY, OwnDaemon};
+use crate::CommonOptions;
 use crate::failure::BadInput;
 use crate::live::client;
 
@@ -81,7 +81,7 @@ impl<'a> Switcher<'a> {
     pub fn begin(
         candidates: &[Candidate; 2],
         args: &SwitchArgs,
-        options: &Options,
+        options: &CommonOptions,
         interrupt: &'a Interrupt,
     ) -> anyhow::Result<Self> {
         let (socket, found) = match client::call_if_running(&options.socket, &Request::Status)? {
@@ -96,7 +96,7 @@ impl<'a> Switcher<'a> {
             None => {
                 let dir = std::path::absolute(options.state_dir.join("compare"))?;
                 check_without_daemon(candidates, &dir)?;
-                let daemon = OwnDaemon::start(dir, args.no_host, interrupt)?;
+                let daemon = OwnDaemon::start(dir, IDLE_POLICY, args.no_host, interrupt)?;
                 (daemon.socket(), Found::Nothing(daemon))
             }
         };

@@ -5,12 +5,16 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, bail};
-use numasteer_model::protocol::{Request, Status};
+use numasteer_linux::steering::container::is_same_file;
+use numasteer_model::ClusterName;
+use numasteer_model::protocol::{Overview, Request, Status};
+use numasteer_model::status::EngineStatus;
 use numasteer_postgres::discover::{Postmaster, running_clusters};
+use numasteer_postgres::lineup::Known;
 use numasteer_postgres::sql::{self, Endpoint};
 use postgres::Client;
 
-use crate::Options;
+use crate::CommonOptions;
 use crate::failure::BadInput;
 use crate::live::client;
 
@@ -39,13 +43,19 @@ pub struct Target {
 
 impl Target {
     /// For a command that only looks.
-    pub fn to_watch(args: &ServerArgs, options: &Options) -> anyhow::Result<Self> {
+    pub fn to_watch(args: &ServerArgs, options: &CommonOptions) -> anyhow::Result<Self> {
+        let mut args = args.clone();
+        if options.cluster.is_some() && (args.data_dir.is_some() || args.port.is_some()) {
+            bail!(BadInput("give only one of --cluster, --data-dir and --port".into()));
+        }
+        args.data_dir = data_dir_of_cluster(options)?.or(args.data_dir);
         let daemon = client::call_if_running(&options.socket, &Request::Status)?;
-        Self::locate(args, daemon, &options.state_dir)
+        let daemon = daemon.map(|overview| about(overview, &args)).transpose()?;
+        Self::locate(&args, daemon, &options.state_dir)
     }
 
     /// For a benchmark.
-    pub fn find(args: &ServerArgs, options: &Options) -> anyhow::Result<Self> {
+    pub fn find(args: &ServerArgs, options: &CommonOptions) -> anyhow::Result<Self> {
         Self::to_watch(args, options)?.for_benchmarks(args)
     }
 
@@ -131,6 +141,47 @@ impl Target {
             })
             .collect()
     }
+}
+
+/// The status with the cluster that `args` mean at its top level.
+fn about(
+    Overview { mut status, clusters, .. }: Overview,
+    args: &ServerArgs,
+) -> anyhow::Result<Status> {
+    if clusters.len() > 1 && args.data_dir.is_none() && args.port.is_none() {
+        let names: Vec<&str> = clusters.iter().map(|cluster| cluster.name.as_str()).collect();
+        bail!(BadInput(format!(
+            "there are several clusters; name one with --cluster: {}",
+            names.join(", ")
+        )));
+    }
+    let is_meant = |engine: &EngineStatus| match (&args.data_dir, &engine.data_dir) {
+        (Some(meant), Some(its)) => is_same_file(meant, its),
+        _ => args.port.is_some() && args.port == engine.port,
+    };
+    if let Some(cluster) = clusters.into_iter().find(|cluster| is_meant(&cluster.report.engine)) {
+        (status.paused, status.pins, status.report) =
+            (cluster.paused, cluster.pins, cluster.report);
+    }
+    Ok(status)
+}
+
+/// Of the cluster that `--cluster` names: by the daemon's word, or as a daemon would name it.
+pub(crate) fn data_dir_of_cluster(options: &CommonOptions) -> anyhow::Result<Option<PathBuf>> {
+    let Some(name) = &options.cluster else { return Ok(None) };
+    if let Some(status) = client::ask_if_running::<Status>(options, Request::Status)? {
+        return status
+            .report
+            .engine
+            .data_dir
+            .map(Some)
+            .with_context(|| format!("the cluster {name} is not running"));
+    }
+    let known = Known::look(&options.state_dir);
+    let running: Vec<&str> = known.listed().map(ClusterName::as_str).collect();
+    let unknown =
+        || BadInput(format!("no cluster called `{name}` runs; these do: {}", running.join(", ")));
+    Ok(Some(known.data_dir_of(name).ok_or_else(unknown)?.into()))
 }
 
 fn only_cluster(port: Option<u16>) -> anyhow::Result<Postmaster> {

@@ -13,7 +13,7 @@ use super::sampler::WaitSampler;
 use super::target::{ServerArgs, Target};
 use super::{load, render};
 use crate::live::client;
-use crate::{Options, output};
+use crate::{CommonOptions, output};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(50);
 
@@ -40,7 +40,7 @@ pub struct Outcome {
     pub regions_reason: Option<String>,
 }
 
-pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let target = Target::to_watch(&args.server, options)?;
     let mut sampler = WaitSampler::open(&target, args.database.as_deref(), SAMPLE_EVERY)?;
     sampler.require_full_view()?;
@@ -62,7 +62,7 @@ pub fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
 }
 
 /// Asked for after the sampling, so that both cover the same seconds.
-fn regions(target: &Target, options: &Options) -> Result<Vec<RegionStatus>, String> {
+fn regions(target: &Target, options: &CommonOptions) -> Result<Vec<RegionStatus>, String> {
     if target.daemon.as_ref().is_none_or(|status| status.report.engine.pid.is_none()) {
         return Err("no daemon samples this server's memory accesses".into());
     }

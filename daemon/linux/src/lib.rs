@@ -2,6 +2,7 @@
 
 pub mod durable;
 pub mod error;
+mod root;
 pub mod steering;
 pub mod tuning;
 

@@ -7,7 +7,7 @@ use crate::policy::{Policy, PolicyError, Selection};
 use crate::topology::{Node, Topology};
 use crate::{CpuSet, NodeSet};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Bounds {
     /// What its cpuset and its affinity both allow.
     pub cpus: CpuSet,

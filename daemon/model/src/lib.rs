@@ -2,19 +2,26 @@
 //! so any machine can be a unit test.
 
 pub mod analysis;
+pub mod back_off;
 pub mod bounds;
+mod cluster_name;
+pub mod decide;
 pub mod host;
 pub mod ids;
 pub mod idset;
 pub mod layout;
+pub mod observation;
 pub mod placement;
 pub mod policy;
 pub mod protocol;
+pub mod recording;
 pub mod size;
 pub mod status;
 pub mod text;
 pub mod topology;
+mod tunables;
 
-pub use ids::{CpuId, NodeId, Pid};
+pub use cluster_name::ClusterName;
+pub use ids::{CpuId, NodeId, Pid, PoolId};
 pub use idset::{CpuSet, NodeSet};
 pub use size::{Bytes, Rate};

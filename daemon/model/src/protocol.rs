@@ -10,8 +10,10 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::ClusterName;
 use crate::analysis::effect::Effects;
 use crate::policy::Rule;
+use crate::recording::Frame;
 use crate::status::{Decision, Report};
 
 pub const VERSION: u32 = 1;
@@ -21,7 +23,7 @@ pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
-    /// [`Status`]
+    /// [`Overview`], or its part [`Status`]
     Status,
     /// [`JudgedHistory`], or its part [`History`]
     History,
@@ -46,6 +48,58 @@ pub enum Request {
     /// The host's report of the rollback. The daemon then leaves the host alone until `Apply`
     /// or `Reload`.
     Rollback,
+}
+
+/// Anything that a client may send.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Call {
+    /// Without a cluster, a request is about all of them, or the only one.
+    Request { cluster: Option<ClusterName>, request: Request },
+    /// [`Frames`]. The daemon keeps its last few observations for as long as somebody asks.
+    Observations { from: Option<u64> },
+}
+
+const OBSERVATIONS: &str = "observations";
+
+impl From<Request> for Call {
+    fn from(request: Request) -> Self {
+        Self::Request { cluster: None, request }
+    }
+}
+
+impl Call {
+    pub fn only_reads(&self) -> bool {
+        if let Self::Request { request, .. } = self { request.only_reads() } else { true }
+    }
+
+    pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        match self {
+            Self::Request { cluster: None, request } => encode(request),
+            Self::Request { cluster: Some(cluster), request } => {
+                let mut fields = serde_json::to_value(request)?;
+                fields["cluster"] = cluster.as_str().into();
+                encode(&fields)
+            }
+            Self::Observations { from } => {
+                encode(&serde_json::json!({"command": OBSERVATIONS, "from": from}))
+            }
+        }
+    }
+
+    pub fn decode(line: &[u8]) -> Result<Self, Refusal> {
+        #[derive(Deserialize)]
+        struct Envelope {
+            command: String,
+            cluster: Option<ClusterName>,
+            from: Option<u64>,
+        }
+        let Envelope { command, cluster, from } = decode(line, RefusalKind::BadInput)?;
+        Ok(match &*command {
+            OBSERVATIONS => Self::Observations { from },
+            _ => Self::Request { cluster, request: decode_request(line)? },
+        })
+    }
 }
 
 impl Request {
@@ -114,6 +168,36 @@ pub struct Status {
     pub report: Report,
 }
 
+/// The whole reply to `Status`. A request about one cluster lists only that one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Overview {
+    /// What it says of a cluster is about the first.
+    #[serde(flatten)]
+    pub status: Status,
+    /// Whether the policy has `clusters`.
+    pub has_clusters: bool,
+    pub clusters: Vec<ClusterStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClusterStatus {
+    pub name: ClusterName,
+    pub paused: bool,
+    pub pins: Vec<Rule>,
+    #[serde(flatten)]
+    pub report: Report,
+}
+
+/// The observations from the one asked for, as far as the daemon still has them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Frames {
+    pub frames: Vec<Frame>,
+    /// The number to ask for next.
+    pub next: u64,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct HostStatus {
@@ -169,6 +253,9 @@ pub struct JudgedDecision {
     /// `None` until there are readings from after it.
     #[serde(default)]
     pub effects: Option<Effects>,
+    /// Given under a policy that has `clusters`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterName>,
 }
 
 /// The reply to a change.

@@ -33,6 +33,13 @@ pub struct Node {
     pub distances: BTreeMap<NodeId, u32>,
 }
 
+/// A last-level cache: CPUs that pass lines to each other cheaply. A node may have several.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cache {
+    pub cpus: CpuSet,
+    pub size_bytes: Option<Bytes>,
+}
+
 impl Node {
     pub fn has_usable_memory(&self) -> bool {
         self.memory_allowed && self.memory_bytes > Bytes::ZERO

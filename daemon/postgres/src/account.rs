@@ -56,8 +56,10 @@ impl Account {
             let _ = file.take(1 << 20).read_to_end(&mut users);
         }
         let unnamed = Self::unnamed(uid, container::names(pid)?.group);
-        let name = name_in(&String::from_utf8_lossy(&users), uid);
-        Ok(Self { name: name.unwrap_or(unnamed.name), ..unnamed })
+        let entry = container::own_uid(pid, uid)
+            .and_then(|own| entry_in(&String::from_utf8_lossy(&users), own));
+        let (name, home) = entry.unwrap_or((unnamed.name, unnamed.home));
+        Ok(Self { name, home, ..unnamed })
     }
 
     /// A user with no entry of its own. Images call theirs `postgres`, and so its role.
@@ -136,10 +138,12 @@ impl Account {
     }
 }
 
-fn name_in(passwd: &str, uid: Uid) -> Option<String> {
+/// The user's name and home.
+fn entry_in(passwd: &str, uid: Uid) -> Option<(String, PathBuf)> {
     passwd.lines().find_map(|line| {
-        let mut fields = line.split(':');
-        let name = fields.next()?;
-        (fields.nth(1)?.parse() == Ok(uid.as_raw())).then(|| name.into())
+        let [name, _, id, _, _, home, ..] = line.split(':').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        (id.parse() == Ok(uid.as_raw())).then(|| (name.into(), home.into()))
     })
 }

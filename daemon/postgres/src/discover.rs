@@ -51,7 +51,7 @@ impl Postmaster {
         let Some(lock) = LockFile::parse(&text) else { return Ok(None) };
         let writer = Uid::from_raw(about.uid());
         let confirmed = |pid| confirm(&lock, pid, writer, data_dir);
-        let in_a_namespace = || container::all_pids().ok()?.into_iter().find_map(confirmed);
+        let in_a_namespace = || process::all().ok()?.into_iter().find_map(confirmed);
         let Some((process, program)) = confirmed(lock.pid).or_else(in_a_namespace) else {
             return Ok(None);
         };
@@ -96,11 +96,20 @@ fn confirm(lock: &LockFile, pid: Pid, writer: Uid, data_dir: &Path) -> Option<(P
 
 /// Every cluster that runs on this host and that we may look at.
 pub fn running_clusters() -> Vec<Postmaster> {
+    clusters_but(|_| false)
+}
+
+/// The same without those whose postmaster `is_known`, which are not looked at.
+pub fn clusters_but(is_known: impl Fn(Pid) -> bool) -> Vec<Postmaster> {
     let cluster_of = |pid: Pid| {
         let data_dir = container::working_dir(pid).ok()?;
         Postmaster::of(&data_dir).ok().flatten().filter(|server| server.pid == pid)
     };
-    process::eldest_named(&SERVER_NAMES).into_iter().filter_map(cluster_of).collect()
+    process::eldest_named(&SERVER_NAMES)
+        .into_iter()
+        .filter(|&pid| !is_known(pid))
+        .filter_map(cluster_of)
+        .collect()
 }
 
 /// The cluster in `data_dir`, or else the only one that runs.

@@ -9,6 +9,7 @@ mod error;
 mod estimate;
 pub mod install;
 pub mod launch;
+pub mod lineup;
 mod lock_file;
 pub mod needs;
 pub mod pooler;

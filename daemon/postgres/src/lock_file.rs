@@ -80,3 +80,40 @@ mod tests {
         assert_eq!((ready.port, ready.interlock_id, ready.phase), (5433, Some(3), Phase::Ready));
     }
 }
+
+#[cfg(test)]
+mod fuzz {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        /// The server writes it a line at a time, and anyone may read it meanwhile.
+        #[test]
+        fn a_lock_file_is_ready_only_when_whole_and_then_reads_as_written(
+            (pid, started, port, id) in any::<(u32, u64, u16, u64)>(),
+            [data_dir, socket_dir] in ["[^\r\n]{0,30}", "[^\r\n]{0,30}"],
+            cut in any::<Index>(),
+        ) {
+            let text = format!("{pid}\n{data_dir}\n{started}\n{port}\n{socket_dir}\n*\n  7 {id:9}\nready");
+            let whole = LockFile::parse(&format!("{text}   \n")).unwrap();
+            prop_assert_eq!((whole.pid, whole.unix_start_time, whole.port), (Pid(pid), started, port));
+            prop_assert_eq!((whole.socket_dir, whole.interlock_id), (socket_dir.into(), Some(id)));
+            prop_assert_eq!(whole.phase, Phase::Ready);
+            let part = String::from_utf8_lossy(&text.as_bytes()[..cut.index(text.len())]);
+            prop_assert!(LockFile::parse(&part).is_none_or(|it| it.phase == Phase::Starting));
+        }
+
+        #[test]
+        fn only_a_text_that_starts_with_a_pid_is_a_lock_file(text in "((-?[0-9]{0,21}|ready|.{0,5})\r?\n){0,10}") {
+            let pid = text.lines().next().and_then(|line| line.parse().ok()).map(Pid);
+            prop_assert!(LockFile::parse(&text).is_none_or(|it| Some(it.pid) == pid));
+        }
+    }
+}

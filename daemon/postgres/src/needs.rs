@@ -1,5 +1,8 @@
 //! Asking PostgreSQL what it needs from the host, without touching its data directory.
 
+mod last_run;
+mod together;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,6 +18,7 @@ use numasteer_model::policy::{EngineMode, HugePages, HugePool, Policy, Selection
 use numasteer_model::status::EngineNeeds;
 use numasteer_model::{Bytes, NodeSet, Pid};
 
+use self::last_run::LastRun;
 use crate::account::Account;
 use crate::attachment::Attachment;
 use crate::discover::{self, Postmaster, cluster_version};
@@ -30,6 +34,12 @@ pub struct Demand {
     pub needs: EngineNeeds,
     page_size: Option<Bytes>,
     nodes: Option<NodeSet>,
+    /// Under several data directories.
+    disks: Option<Vec<String>>,
+    /// The clusters that the huge pages leave out, each with the reason.
+    pub left_out: Vec<String>,
+    /// Of the attached servers that run, each with its state directory.
+    runs: Vec<(PathBuf, LastRun)>,
 }
 
 impl From<EngineNeeds> for Demand {
@@ -54,13 +64,14 @@ impl Demand {
         let pool = policy.host.huge_pool();
         let present = running.as_ref().filter(|_| pool.is_some());
         let nodes = present.and_then(|segment| own_nodes(segment.postmaster, policy));
+        let is_attached = policy.engine.mode == EngineMode::Attach && running.is_some();
         let next = match (pool, server, &data_dir) {
             (None, ..) => Err(Error::Refused("the policy wants no huge pages".into())),
             _ if policy.engine.mode == EngineMode::Launch => {
                 Launch::plan(policy, state_dir).and_then(|launch| launch.next_start())
             }
             (_, Ok(Some(server)), _) => of_running(&server, policy, running.as_ref()),
-            (_, Ok(None), Some(dir)) => of_stopped(dir, policy),
+            (_, Ok(None), Some(dir)) => last_run::at_least(of_stopped(dir, policy), dir, state_dir),
             (_, Ok(None), None) => Err(Error::Refused(
                 "no PostgreSQL is running, and engine.data_dir names none".into(),
             )),
@@ -72,9 +83,14 @@ impl Demand {
             Err(why) => Some(why.to_string()),
         };
         let next = next.ok();
+        let run = data_dir.clone().zip(next.clone()).filter(|_| is_attached);
+        let run = run.map(|(data_dir, next)| (state_dir.into(), LastRun { data_dir, next }));
         Ok(Self {
             page_size: next.as_ref().filter(|_| reason.is_none()).and_then(|next| next.page_size),
             nodes,
+            disks: None,
+            left_out: Vec::new(),
+            runs: run.into_iter().collect(),
             needs: EngineNeeds {
                 data_dir,
                 reason,
@@ -82,6 +98,20 @@ impl Demand {
                 running: running.as_ref().map(Segment::status),
             },
         })
+    }
+
+    /// Sizing takes seconds. The pages of a server that started meanwhile would be taken for
+    /// another program's, and reserved a second time.
+    fn with_present_segment(mut self) -> Self {
+        let server = self.needs.data_dir.as_ref().and_then(|dir| Postmaster::of(dir).ok()?);
+        let segment = server.and_then(|server| Segment::find(server.pid).ok());
+        self.needs.running = segment.map(|segment| segment.status());
+        self
+    }
+
+    /// Stores the sizes of the attached servers that run, for when they are down.
+    pub fn remember(&self) -> Result<()> {
+        self.runs.iter().try_for_each(|(state_dir, run)| run.store(state_dir))
     }
 
     /// `policy`, with the server's `huge_page_size` and nodes where it leaves those open. A pool
@@ -96,6 +126,8 @@ impl Demand {
                 pool.nodes = Selection::Only(nodes.clone());
             }
         }
+        let disks = self.disks.clone().map(Selection::Only);
+        policy.host.disks = policy.host.disks.or(disks);
         policy
     }
 }

@@ -7,6 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::{Mutex, PoisonError};
 
 use nix::fcntl::OFlag;
 use nix::unistd::Uid;
@@ -91,6 +92,9 @@ impl Service {
     }
 
     fn start_unit(&self) -> Result<Started> {
+        /// Two clusters that start at once must not choose one name.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let unit = self.free_unit_name()?;
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut run = Command::new("systemd-run");

@@ -10,7 +10,7 @@ use numasteer_model::Bytes;
 pub type Settings = BTreeMap<String, String>;
 
 /// The segment that a server will make when it next starts.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct NextStart {
     pub size: Bytes,
     /// `on`, `off` or `try`.

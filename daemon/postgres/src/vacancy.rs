@@ -111,7 +111,7 @@ fn gather(data_dir: &Path, ours: Option<Signature>) -> Result<Evidence> {
             .find_map(|&(number, name)| (number == magic).then_some(name)),
     };
     let (dir, owner) = (FileId::of(data_dir)?, fs::metadata(data_dir).at(data_dir)?.uid());
-    for pid in container::all_pids()? {
+    for pid in process::all()? {
         let (Ok(names), Ok(stat)) = (container::names(pid), process::stat(pid)) else { continue };
         let is_server = SERVER_NAMES.contains(&&*names.command);
         let naming_it = lock.as_ref().filter(|lock| lock.pid == names.own_pid);

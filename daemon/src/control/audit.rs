@@ -1,5 +1,6 @@
 //! How the log words a request that changes something.
 
+use numasteer_model::ClusterName;
 use numasteer_model::protocol::{Backends, Request};
 
 /// In the names of the server's settings that can hold a password, or a command with one. The dot
@@ -24,9 +25,13 @@ pub fn describe(request: &Request, was_done: bool) -> String {
 }
 
 fn may_hold_a_secret(key: &str) -> bool {
-    let key = key.to_lowercase();
+    let key = match ClusterName::split_key(key) {
+        Some((_, Some(inside))) => inside.to_lowercase(),
+        Some((_, None)) => return true,
+        None => key.to_lowercase(),
+    };
     match key.strip_prefix("engine.settings.") {
         Some(name) => SECRET_MARKS.iter().any(|mark| name.contains(mark)),
-        None => matches!(&*key, "engine" | "engine.settings"),
+        None => matches!(&*key, "engine" | "engine.settings" | "clusters"),
     }
 }

@@ -2,7 +2,6 @@
 
 mod access;
 mod audit;
-pub mod known_names;
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind};
@@ -14,11 +13,11 @@ use std::thread;
 
 use anyhow::{Context, bail};
 use nix::unistd::Gid;
-use numasteer_model::protocol::{self, MAX_REQUEST_BYTES, Refusal, RefusalKind};
+use numasteer_model::protocol::{self, Call, MAX_REQUEST_BYTES, Refusal, RefusalKind};
 use serde_json::Value;
 
 use self::access::{Access, Peer, READERS};
-use crate::bounds::{self, ACCEPT_RETRY, Crew};
+use crate::clients::{self, ACCEPT_RETRY, Crew};
 use crate::daemon::Daemon;
 
 const MOST_CLIENTS: usize = 32;
@@ -99,18 +98,21 @@ fn accept_all(listener: &UnixListener, readers: Option<Gid>, daemon: &Arc<Daemon
 }
 
 fn answer(stream: &UnixStream, peer: Peer, daemon: &Daemon) -> Result<Value, Refusal> {
-    let line = bounds::read_message(stream, b"\n", MAX_REQUEST_BYTES)
+    let line = clients::read_message(stream, b"\n", MAX_REQUEST_BYTES)
         .map_err(|error| RefusalKind::BadInput.because(format!("bad request: {error}")))?;
-    let request = protocol::decode_request(&line)?;
-    if request.only_reads() {
-        return daemon.answer(request);
-    }
+    let call = Call::decode(&line)?;
+    let (cluster, request) = match call.clone() {
+        Call::Request { cluster, request } if !request.only_reads() => (cluster, request),
+        _ => return daemon.answer(call),
+    };
     if peer.access != Access::Change {
         let why = "permission denied; only root and the daemon's own user may change things";
         return Err(RefusalKind::Denied.because(why));
     }
-    let outcome = daemon.answer(request.clone());
+    let outcome = daemon.answer(call);
     let (uid, command) = (peer.uid.as_raw(), audit::describe(&request, outcome.is_ok()));
+    let command =
+        cluster.map_or(command.clone(), |cluster| format!("{command} (cluster {cluster})"));
     match &outcome {
         Ok(_) => log::info!(event = "request", peer_uid = uid; "user {uid} asked: {command}"),
         Err(why) => {
@@ -123,6 +125,6 @@ fn answer(stream: &UnixStream, peer: Peer, daemon: &Daemon) -> Result<Value, Ref
 fn reply(stream: &UnixStream, outcome: Result<Value, Refusal>) {
     // A client that has gone, or does not read, loses only its own reply.
     if let Ok(line) = protocol::encode_reply(outcome) {
-        let _ = bounds::write_message(stream, &line);
+        let _ = clients::write_message(stream, &line);
     }
 }

@@ -9,16 +9,16 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use nix::sys::socket::{Shutdown, shutdown};
-use numasteer_model::protocol::Status;
+use numasteer_model::protocol::Overview;
 
 use self::series::Format;
-use crate::bounds::{self, ACCEPT_RETRY, Crew};
+use crate::clients::{self, ACCEPT_RETRY, Crew};
 
 const MOST_SCRAPERS: usize = 16;
 const MOST_REQUEST_BYTES: usize = 8 * 1024;
 
 /// Gives `None` while the daemon starts or stops.
-pub type Source = Arc<dyn Fn() -> Option<Status> + Send + Sync>;
+pub type Source = Arc<dyn Fn() -> Option<Overview> + Send + Sync>;
 
 pub struct Endpoint {
     source: Source,
@@ -96,7 +96,7 @@ fn accept_all(listener: &TcpListener, source: &Source) {
 }
 
 fn answer(stream: &TcpStream, source: &Source) -> io::Result<()> {
-    let head = bounds::read_message(stream, b"\r\n\r\n", MOST_REQUEST_BYTES)?;
+    let head = clients::read_message(stream, b"\r\n\r\n", MOST_REQUEST_BYTES)?;
     let head = String::from_utf8_lossy(&head);
     let mut words = head.split([' ', '?']);
     let (method, path) = (words.next(), words.next());
@@ -118,7 +118,7 @@ fn answer(stream: &TcpStream, source: &Source) -> io::Result<()> {
         body.len(),
         if method == Some("HEAD") { "" } else { &body }
     );
-    bounds::write_message(stream, response.as_bytes())
+    clients::write_message(stream, response.as_bytes())
 }
 
 /// Prometheus asks for OpenMetrics. What does not ask, such as curl into promtool, may not read it.

@@ -1,9 +1,9 @@
-//! The metrics. Labels hold node ids and fixed words, never a name that a user chose, so the
-//! number of series depends on the machine alone. What is unknown is left out, never 0.
+//! The metrics. Labels hold node ids, fixed words and the names of clusters, never one from inside a
+//! database, so the number of series is bounded. What is unknown is left out, never 0.
 
 use std::fmt;
 
-use numasteer_model::protocol::{HostState, Status};
+use numasteer_model::protocol::{ClusterStatus, HostState, Overview};
 use numasteer_model::status::{EngineState, Pinning, Report, Shape};
 use numasteer_model::{Bytes, NodeId};
 use prometheus_client::collector::Collector;
@@ -43,9 +43,9 @@ struct Metric {
     samples: Vec<(Labels, f64)>,
 }
 
-pub fn render(status: Status, format: Format) -> Result<String, fmt::Error> {
+pub fn render(overview: Overview, format: Format) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("numasteer");
-    for metric in all(&status).filter(|metric| !metric.samples.is_empty()) {
+    for metric in all(&overview).filter(|metric| !metric.samples.is_empty()) {
         registry.register_collector(Box::new(Encoded(metric, format)));
     }
     let mut body = String::new();
@@ -53,24 +53,52 @@ pub fn render(status: Status, format: Format) -> Result<String, fmt::Error> {
     Ok(body)
 }
 
-fn all(status: &Status) -> impl Iterator<Item = Metric> {
-    let report = &status.report;
-    [daemon(status), engine(report), locality(report), nodes(report)].into_iter().flatten()
+fn all(overview: &Overview) -> impl Iterator<Item = Metric> {
+    let Overview { status, has_clusters, clusters } = overview;
+    let only = ClusterStatus {
+        paused: status.paused,
+        report: status.report.clone(),
+        ..Default::default()
+    };
+    let mut metrics = of_cluster(&only);
+    if *has_clusters {
+        metrics.iter_mut().for_each(|metric| metric.samples.clear());
+        for cluster in clusters {
+            for (all, its) in metrics.iter_mut().zip(of_cluster(cluster)) {
+                let label = || [("cluster", cluster.name.to_string())].into_iter();
+                all.samples.extend(
+                    its.samples
+                        .into_iter()
+                        .map(|(rest, value)| (label().chain(rest).collect(), value)),
+                );
+            }
+        }
+    }
+    daemon(overview).into_iter().chain(metrics)
 }
 
-fn daemon(status: &Status) -> Vec<Metric> {
+fn of_cluster(ClusterStatus { paused, report, .. }: &ClusterStatus) -> Vec<Metric> {
+    let own = vec![
+        gauge("paused", "Whether steering is paused.").flag(*paused),
+        gauge("limitations", "Things that status lists as not possible here.")
+            .count(report.limitations.len()),
+    ];
+    [own, engine(report), locality(report), pools(report)].into_iter().flatten().collect()
+}
+
+fn daemon(Overview { status, clusters, .. }: &Overview) -> Vec<Metric> {
     use HostState::*;
+    let pins_of_clusters =
+        clusters.iter().flat_map(|it| &it.pins).filter(|it| !status.pins.contains(it));
+    let nodes = || status.report.nodes.iter();
     let host = &status.host;
     vec![
         gauge("build_info", "The daemon's release.")
             .samples([(vec![("version", status.version.clone())], Some(1.0))]),
-        gauge("paused", "Whether steering is paused.").flag(status.paused),
         gauge("policy_load_failed", "Whether the policy files were refused at the last reload.")
             .flag(status.last_reload_error.is_some()),
         gauge("overrides", "Overrides and pins in force.")
-            .count(status.overrides.len() + status.pins.len()),
-        gauge("limitations", "Things that status lists as not possible here.")
-            .count(status.report.limitations.len()),
+            .count(status.overrides.len() + status.pins.len() + pins_of_clusters.count()),
         gauge("host_state", "The state of the host settings.").one_of(
             "state",
             [Unmanaged, Applied, Failed, RolledBack],
@@ -80,6 +108,12 @@ fn daemon(status: &Status) -> Vec<Metric> {
             .value((host.state == Applied).then_some(host.drift.len() as f64)),
         counter("host_corrections", "Times that drift was corrected.")
             .value(host.corrections as f64),
+        counter("move_failed_pages", "Pages that the kernel refused to move.")
+            .value(status.report.placement.batches.failed_pages as f64),
+        gauge("node_busy_ratio", "The node's CPU time in use, by any process.")
+            .by_node(nodes().map(|node| (node.id, node.busy))),
+        gauge("node_free_bytes", "The node's free memory.")
+            .by_node(nodes().map(|node| (node.id, node.free_bytes.map(bytes)))),
     ]
 }
 
@@ -145,18 +179,12 @@ fn locality(report: &Report) -> Vec<Metric> {
             .flag(placement.pinning != Pinning::None),
         counter("moved_bytes", "Memory that the kernel confirmed moving.")
             .value(bytes(report.moved_bytes)),
-        counter("move_failed_pages", "Pages that the kernel refused to move.")
-            .value(placement.batches.failed_pages as f64),
     ]
 }
 
-fn nodes(report: &Report) -> Vec<Metric> {
+fn pools(report: &Report) -> Vec<Metric> {
     let (nodes, pools) = (|| report.nodes.iter(), || report.pools.iter());
     vec![
-        gauge("node_busy_ratio", "The node's CPU time in use, by any process.")
-            .by_node(nodes().map(|node| (node.id, node.busy))),
-        gauge("node_free_bytes", "The node's free memory.")
-            .by_node(nodes().map(|node| (node.id, node.free_bytes.map(bytes)))),
         gauge("node_segment_bytes", "The part of the segment on the node.")
             .by_node(nodes().map(|node| (node.id, node.segment_bytes.map(bytes)))),
         gauge("pool_cpus", "CPUs in the node's pool.")
@@ -249,19 +277,19 @@ mod tests {
         let name = |metric: Metric| {
             format!("numasteer_{}{}", metric.name, if metric.is_counter { "_total" } else { "" })
         };
-        all(&Status::default()).map(name).collect()
+        all(&Overview::default()).map(name).collect()
     }
 
     #[test]
     fn an_unknown_share_is_absent_and_a_known_one_is_given() {
-        let mut status = Status::default();
+        let mut overview = Overview::default();
         assert!(
-            !render(status.clone(), Format::OpenMetrics)
+            !render(overview.clone(), Format::OpenMetrics)
                 .unwrap()
                 .contains("numasteer_remote_ratio")
         );
-        status.report.remote_share = Some(0.25);
-        let body = render(status, Format::OpenMetrics).unwrap();
+        overview.status.report.remote_share = Some(0.25);
+        let body = render(overview, Format::OpenMetrics).unwrap();
         for line in [
             "numasteer_remote_ratio 0.25",
             "numasteer_engine_state{state=\"none\"} 1.0",
@@ -274,14 +302,28 @@ mod tests {
 
     #[test]
     fn a_running_pooler_that_lets_nobody_in_is_up_but_not_accepting() {
-        let mut status = Status::default();
+        let mut overview = Overview::default();
         let (pid, reason) = (Some(numasteer_model::Pid(7)), Some("its rules are stale".into()));
-        status.report.poolers =
+        overview.status.report.poolers =
             vec![PoolerStatus { node: NodeId(0), port: 1, pid, reason, restarts: 0 }];
-        let body = render(status, Format::Text).unwrap();
+        let body = render(overview, Format::Text).unwrap();
         for sample in ["pooler_up{node=\"0\"} 1.0", "pooler_accepting{node=\"0\"} 0.0"] {
             assert!(body.contains(sample), "no {sample} in\n{body}");
         }
+    }
+
+    #[test]
+    fn a_clusters_name_is_a_label_only_under_clusters_and_stays_text() {
+        let cluster = ClusterStatus {
+            name: r#"a"}\ b"#.parse().unwrap(),
+            paused: true,
+            ..Default::default()
+        };
+        let mut overview = Overview { clusters: vec![cluster], ..Overview::default() };
+        assert!(!render(overview.clone(), Format::Text).unwrap().contains("cluster="));
+        overview.has_clusters = true;
+        let body = render(overview, Format::Text).unwrap();
+        assert!(body.contains(r#"numasteer_paused{cluster="a\"}\\ b"} 1.0"#), "{body}");
     }
 
     #[test]

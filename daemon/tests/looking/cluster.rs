@@ -147,7 +147,10 @@ impl Cluster {
 
     pub fn stop(&mut self) {
         send(self.pid().0.into(), Signal::SIGINT);
-        self.child.take().unwrap().wait().unwrap();
+        let mut child = self.child.take().unwrap();
+        // nsenter stops along with a server that is frozen, and does not wake with it.
+        send(child.id().into(), Signal::SIGCONT);
+        child.wait().unwrap();
     }
 
     #[track_caller]

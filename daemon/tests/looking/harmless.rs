@@ -96,8 +96,10 @@ pub fn looking_leaves_a_live_server_as_it_was(place: Place) {
     site.wait_for("the server is observed", |status| {
         status["engine"]["pid"] == postmaster.0 && status["segment"].is_object()
     });
-    for command in ["status", "history"] {
-        site.ctl(&[command]);
+    for command in
+        ["status", "history", "top --json -n 1", "waits --duration 1", "record --duration 2s -o r"]
+    {
+        site.ctl(&Vec::from_iter(command.split(' ')));
     }
     assert_as_it_was("observing");
     assert!(site.stop(Signal::SIGTERM).success());

@@ -3,11 +3,13 @@
 
 mod attaching;
 mod cluster;
+mod clusters;
 mod harmless;
 #[path = "../service/harness.rs"]
 #[expect(dead_code, reason = "the service's tests use the rest")]
 mod harness;
 mod launching;
+mod recording;
 mod sizing;
 
 use std::path::Path;
@@ -55,6 +57,10 @@ fn main() {
         launching::version_14_is_refused_by_name => has_14,
         attaching::a_second_cluster_does_not_displace_the_first => unshare,
         attaching::a_container_is_found_by_its_volume => unshare,
+        clusters::they_come_and_go_and_a_frozen_one_delays_no_other => unshare,
+        clusters::commands_are_about_the_one_that_is_named => unshare,
+        clusters::huge_pages_are_planned_for_all_even_before_they_start => unshare && pool,
+        recording::a_recording_replays_for_anyone_and_can_leave_names_out => unshare,
         sizing::pending_changes_are_provided_for[Host] => pool,
         sizing::pending_changes_are_provided_for[Container] => pool && unshare,
         sizing::a_server_that_takes_no_huge_pages_gets_none[Host] => pool,

@@ -10,14 +10,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use numasteer_model::protocol::{Request, Status};
+use numasteer_model::protocol::{ClusterStatus, Overview, Request, Status};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::client;
 use crate::failure::BadInput;
-use crate::{Options, output};
+use crate::{CommonOptions, output};
 
 /// More than any terminal has columns.
 const REMEMBERED: usize = 1024;
@@ -45,6 +45,8 @@ fn interval(text: &str) -> Result<Duration, String> {
 /// Everything that is drawn.
 struct Screen {
     status: Status,
+    /// Set where they are shown side by side instead.
+    clusters: Option<Vec<ClusterStatus>>,
     /// The remote share at each refresh, the oldest first.
     trend: VecDeque<Option<f64>>,
     interval: Duration,
@@ -54,23 +56,28 @@ struct Screen {
 }
 
 impl Screen {
-    fn new(status: Status, interval: Duration, colour: bool) -> Self {
-        let trend = [status.report.remote_share].into();
-        Self { status, trend, interval, lost: None, colour }
+    fn new(overview: Overview, interval: Duration, colour: bool) -> Self {
+        let (status, clusters, trend, lost) = Default::default();
+        let mut screen = Self { status, clusters, trend, interval, lost, colour };
+        screen.update(Ok(overview));
+        screen
     }
 
-    fn update(&mut self, reply: anyhow::Result<Status>) {
+    fn update(&mut self, reply: anyhow::Result<Overview>) {
         if self.trend.len() == REMEMBERED {
             self.trend.pop_front();
         }
-        self.trend.push_back(reply.as_ref().ok().and_then(|status| status.report.remote_share));
-        self.lost =
-            reply.map(|status| self.status = status).err().map(|error| format!("{error:#}"));
+        self.trend.push_back(reply.as_ref().ok().and_then(|it| it.status.report.remote_share));
+        let show = |Overview { status, has_clusters, clusters }| {
+            (self.status, self.clusters) =
+                (status, Some(clusters).filter(|it: &Vec<_>| has_clusters && it.len() != 1));
+        };
+        self.lost = reply.map(show).err().map(|error| format!("{error:#}"));
     }
 }
 
-pub fn run(args: &Args, options: &Options) -> anyhow::Result<()> {
-    let fetch = || client::call::<Status>(&options.socket, &Request::Status);
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
+    let fetch = || client::ask::<Overview>(options, Request::Status);
     if options.json {
         return stream(args, fetch);
     }
@@ -87,7 +94,7 @@ pub fn run(args: &Args, options: &Options) -> anyhow::Result<()> {
     Ok(shown?)
 }
 
-fn stream(args: &Args, fetch: impl Fn() -> anyhow::Result<Status>) -> anyhow::Result<()> {
+fn stream(args: &Args, fetch: impl Fn() -> anyhow::Result<Overview>) -> anyhow::Result<()> {
     for refresh in 0..args.count.unwrap_or(u64::MAX) {
         if refresh > 0 {
             std::thread::sleep(args.interval);
@@ -105,7 +112,7 @@ fn show(
     mut screen: Screen,
     args: &Args,
     stop: &AtomicBool,
-    fetch: impl Fn() -> anyhow::Result<Status>,
+    fetch: impl Fn() -> anyhow::Result<Overview>,
 ) -> io::Result<()> {
     for _ in 0..args.count.unwrap_or(u64::MAX) {
         terminal.draw(|frame| view::draw(frame, &screen))?;

@@ -1,7 +1,7 @@
 //! Laying out one screen. Everything fits in 80×24 for up to four nodes.
 
 use numasteer_model::Bytes;
-use numasteer_model::protocol::Status;
+use numasteer_model::protocol::{ClusterStatus, Status};
 use numasteer_model::status::{Pinning, Report};
 use numasteer_model::text::printable;
 use ratatui::Frame;
@@ -12,12 +12,57 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
 
 use super::{Screen, heat_map};
+use crate::live::clusters;
 use crate::live::wording::{self, UNKNOWN, cpus, known, percent};
 
 const LEAST_TREND_WIDTH: u16 = 30;
 const TREND_HEIGHT: u16 = 8;
 
 pub fn draw(frame: &mut Frame, screen: &Screen) {
+    match &screen.clusters {
+        Some(clusters) => draw_clusters(frame, screen, clusters),
+        None => draw_one(frame, screen),
+    }
+}
+
+/// The busiest first, since not all may fit.
+fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
+    let host = &screen.status.report;
+    let height =
+        u16::try_from(host.nodes.len() + 2).unwrap_or(u16::MAX).min(frame.area().height / 3);
+    let [header, nodes, listed, footer] =
+        Layout::vertical([Length(1), Length(height), Fill(1), Length(1)]).areas(frame.area());
+    let trouble = screen.lost.clone().or_else(|| warning_of_host(&screen.status));
+    let headline = match trouble.or_else(|| all.iter().flat_map(clusters::remarks).next()) {
+        Some(text) => Line::styled(printable(&text), hue(screen, Color::Yellow)),
+        None => printable(&format!("Policy {}", screen.status.policy_source)).into(),
+    };
+    frame.render_widget(headline, header);
+    let widths = [Length(4), Length(5), Length(9), Length(9), Fill(1)];
+    let columns = std::array::from_fn(|at| (clusters::NODE_HEADINGS[at], widths[at]));
+    frame.render_widget(table("Nodes", columns, clusters::node_rows(host, all)), nodes);
+
+    let running =
+        |it: &ClusterStatus| it.report.pools.iter().filter_map(|pool| pool.running).sum::<f64>();
+    let mut all: Vec<&ClusterStatus> = all.iter().collect();
+    all.sort_by_key(|it| std::cmp::Reverse((running(it) * 10.0) as u64));
+    let cells: Vec<_> = all.into_iter().map(clusters::row).collect();
+    // The name gets whatever the other columns leave.
+    let columns = std::array::from_fn(|at| {
+        let heading = clusters::HEADINGS[at];
+        let widths = cells.iter().map(|row| row[at].len());
+        let widest = widths.fold(heading.trim_start_matches('>').len(), usize::max);
+        (heading, if at == 0 { Fill(1) } else { Length(widest.min(20) as u16) })
+    });
+    let title = format!("{} clusters", cells.len());
+    frame.render_widget(table(&title, columns, cells.into_iter()), listed);
+    frame.render_widget(
+        Line::styled("q quits · `top --cluster NAME` shows one in full", Modifier::DIM),
+        footer,
+    );
+}
+
+fn draw_one(frame: &mut Frame, screen: &Screen) {
     let report = &screen.status.report;
     let heat = heat_map::lines(report, screen.colour);
     let rows = |count: usize| u16::try_from(count).unwrap_or(u16::MAX);
@@ -77,14 +122,16 @@ fn clipped(text: &str, room: usize) -> String {
 
 fn warning(status: &Status) -> Option<String> {
     let engine = &status.report.engine;
-    let see_status = |what: &str| format!("{what}; see `numasteerctl status`");
     (engine.detail.clone().filter(|_| engine.pid.is_none()))
         .or_else(|| status.report.poolers.iter().find_map(wording::pooler_trouble))
-        .or_else(|| {
-            status.last_reload_error.as_ref().map(|_| see_status("the policy files are bad"))
-        })
-        .or_else(|| status.host.drift.first().map(|_| see_status("host settings have drifted")))
+        .or_else(|| warning_of_host(status))
         .or_else(|| wording::pending_restart(&engine.pending_restart))
+}
+
+fn warning_of_host(status: &Status) -> Option<String> {
+    let refused = status.last_reload_error.as_ref().map(|_| "the policy files are bad");
+    let what = refused.or(status.host.drift.first().map(|_| "host settings have drifted"))?;
+    Some(format!("{what}; see `numasteerctl status`"))
 }
 
 fn memory(report: &Report) -> String {
@@ -209,6 +256,7 @@ fn relation_table(report: &Report) -> Table<'static> {
 mod tests {
     use std::time::Duration;
 
+    use numasteer_model::protocol::Overview;
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
@@ -221,8 +269,33 @@ mod tests {
         terminal.backend().clone()
     }
 
+    fn alone(nodes: u32) -> Overview {
+        Overview { status: example::status(nodes), ..Overview::default() }
+    }
+
+    #[test]
+    fn several_clusters_are_shown_side_by_side() {
+        let mut report = example::status(4).report;
+        report.placement.shape = numasteer_model::status::Shape::Confined;
+        report.placement.nodes = "2".parse().unwrap();
+        let cluster = |name: &str| ClusterStatus {
+            name: name.parse().unwrap(),
+            report: report.clone(),
+            ..Default::default()
+        };
+        let overview = Overview {
+            has_clusters: true,
+            clusters: vec![cluster("shop"), cluster("postgresql@15-main")],
+            ..alone(4)
+        };
+        let text = drawn(&Screen::new(overview, Duration::from_secs(1), false), 80, 24).to_string();
+        for wanted in ["2 clusters", "shop, postgresql@15-main", "\"postgresql@15-main ", "4%"] {
+            assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
+        }
+    }
+
     fn screen(nodes: u32) -> Screen {
-        Screen::new(example::status(nodes), Duration::from_secs(1), false)
+        Screen::new(alone(nodes), Duration::from_secs(1), false)
     }
 
     #[test]
@@ -266,7 +339,7 @@ mod tests {
         let mut screen = screen(2);
         screen.update(Err(anyhow::anyhow!("numasteerd is not running")));
         assert!(drawn(&screen, 80, 24).to_string().contains("not running"));
-        screen.update(Ok(example::status(2)));
+        screen.update(Ok(alone(2)));
         assert!(!drawn(&screen, 80, 24).to_string().contains("not running"));
         assert_eq!(screen.trend, [Some(0.04), None, Some(0.04)]);
     }

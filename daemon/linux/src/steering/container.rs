@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat, readlinkat};
 use nix::sys::stat::Mode;
-use nix::unistd::Gid;
+use nix::unistd::{Gid, Uid};
 use numasteer_model::Pid;
 
 use super::process;
@@ -35,13 +35,7 @@ pub fn is_same_file(one: impl AsRef<Path>, other: impl AsRef<Path>) -> bool {
     matches!((FileId::of(one), FileId::of(other)), (Ok(one), Ok(other)) if one == other)
 }
 
-/// Every process that we are shown.
-pub fn all_pids() -> Result<Vec<Pid>> {
-    let entries = fs::read_dir("/proc").at("/proc")?.flatten();
-    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid)).collect())
-}
-
-/// Why [`all_pids`] may leave out processes of this machine.
+/// Why [`process::all`] may leave out processes of this machine.
 pub fn blind_spot() -> Option<&'static str> {
     /// The kernel's `PROC_PID_INIT_INO`.
     const FIRST_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -63,9 +57,8 @@ pub struct Names {
 }
 
 pub fn names(pid: Pid) -> Result<Names> {
-    let path = process::path(pid, "status");
-    parse_names(pid, &String::from_utf8_lossy(&fs::read(&path).at(&path)?))
-        .ok_or_else(|| Error::invalid(path.display(), "unexpected format"))
+    parse_names(pid, &process::read(pid, "status")?)
+        .ok_or_else(|| Error::invalid(process::path(pid, "status").display(), "unexpected format"))
 }
 
 fn parse_names(pid: Pid, status: &str) -> Option<Names> {
@@ -76,6 +69,23 @@ fn parse_names(pid: Pid, status: &str) -> Option<Names> {
         own_pid: inner.map_or(Some(pid), |inner| inner.parse().ok().map(Pid))?,
         is_nested: inner.is_some(),
         group: Gid::from_raw(field("Gid:")?.split_whitespace().next()?.parse().ok()?),
+    })
+}
+
+/// What the process calls the user whom we call `uid`; `None` for one outside its user namespace.
+pub fn own_uid(pid: Pid, uid: Uid) -> Option<Uid> {
+    match is_same_file(process::path(pid, "ns/user"), "/proc/self/ns/user") {
+        true => Some(uid),
+        false => mapped(&process::read(pid, "uid_map").ok()?, uid),
+    }
+}
+
+fn mapped(uid_map: &str, uid: Uid) -> Option<Uid> {
+    uid_map.lines().find_map(|line| {
+        let mut numbers = line.split_whitespace().map(|number| number.parse::<u32>().ok());
+        let (inside, outside, count) = (numbers.next()??, numbers.next()??, numbers.next()??);
+        let offset = uid.as_raw().checked_sub(outside).filter(|offset| *offset < count)?;
+        inside.checked_add(offset).map(Uid::from_raw)
     })
 }
 
@@ -145,12 +155,18 @@ pub fn working_dir(pid: Pid) -> Result<PathBuf> {
     if is_same_file(&theirs, &link) {
         return Ok(theirs);
     }
-    let table = |path: &Path| fs::read(path).map(|text| String::from_utf8_lossy(&text).into());
-    let [inside, outside]: [String; 2] =
-        [process::path(pid, "mountinfo"), "/proc/self/mountinfo".into()]
-            .map(|path| table(&path).unwrap_or_default());
-    let found = same_place(&theirs, &inside, &outside).into_iter();
-    Ok(found.into_iter().find(|ours| is_same_file(ours, &link)).unwrap_or(link))
+    Ok(traced(pid, &theirs, &link).unwrap_or(link))
+}
+
+/// Our own path to a file that is mounted into the process's root as `path`.
+pub(super) fn source_of(pid: Pid, path: &Path) -> Option<PathBuf> {
+    traced(pid, path, &reach(pid, path).ok()?)
+}
+
+fn traced(pid: Pid, theirs: &Path, same_as: &Path) -> Option<PathBuf> {
+    let table = |pid| process::read(pid, "mountinfo").ok();
+    let places = same_place(theirs, &table(pid)?, &table(Pid(std::process::id()))?);
+    places.into_iter().find(|ours| is_same_file(ours, same_as))
 }
 
 /// Where a path under the mount table `inside` may be under `outside`.
@@ -189,6 +205,13 @@ mod tests {
         assert_eq!((nested.own_pid, nested.is_nested, nested.group.as_raw()), (Pid(1), true, 70));
         let plain = parse_names(Pid(900), &status("\t900")).unwrap();
         assert_eq!((plain.own_pid, plain.is_nested), (Pid(900), false));
+    }
+
+    #[test]
+    fn a_rootless_containers_user_has_another_number_inside() {
+        let inside =
+            |uid| mapped("0 1000 1\n   1 100000 65536\n", Uid::from_raw(uid)).map(Uid::as_raw);
+        assert_eq!([1000, 100_998, 165_536, 0].map(inside), [Some(0), Some(999), None, None]);
     }
 
     #[test]

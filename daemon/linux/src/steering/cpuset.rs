@@ -4,16 +4,16 @@
 //! pages without regard to it, so a narrow one risks SIGBUS.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use cgroups_rs::CgroupPid;
-use cgroups_rs::fs::Controller;
 use cgroups_rs::fs::cpuset::CpuSetController;
+use cgroups_rs::fs::{Cgroup, Controller, Hierarchy, Subsystem};
 use numasteer_model::{CpuSet, NodeId, Pid};
 
 use super::limits::{Cpuset, MOUNT};
 use super::{affinity, process};
+use crate::root::Root;
 use crate::{Context, Error, Result};
 
 const EFFECTIVE: &str = "cpuset.cpus.effective";
@@ -35,10 +35,9 @@ impl Delegated {
     /// The cgroup of the unit that `pid` is in, if the unit's name starts with `unit` and it has
     /// the cpuset controller.
     pub fn of(pid: Pid, unit: &str) -> Option<Self> {
-        let membership = fs::read_to_string(process::path(pid, "cgroup")).ok()?;
+        let membership = process::read(pid, "cgroup").ok()?;
         let unit_dir = Path::new(MOUNT).join(unit_path(&membership, unit)?);
-        let controllers = fs::read_to_string(unit_dir.join("cgroup.controllers")).ok()?;
-        controllers.split_whitespace().any(|name| name == "cpuset").then_some(Self { unit_dir })
+        has_cpuset(&unit_dir).then_some(Self { unit_dir })
     }
 
     /// The unit's own CPUs, which its manager sets.
@@ -55,8 +54,18 @@ impl Delegated {
             for pid in read_pids(&self.unit_dir)? {
                 let _ended_meanwhile = self.add(Group::Main, pid);
             }
-            let control = self.unit_dir.join("cgroup.subtree_control");
-            fs::write(&control, "+cpuset").at(&control)
+            let (unit, main) = (Box::new(self.clone()), Group::Main.name());
+            let enabled =
+                Cgroup::new_with_specified_controllers(unit, main, Some(vec!["cpuset".into()]));
+            enabled.map_err(|why| Error::invalid(self.unit_dir.display(), why))?;
+            // cgroups-rs drops the error of that write.
+            match has_cpuset(&self.dir(Group::Main)) {
+                true => Ok(()),
+                false => Err(Error::invalid(
+                    self.unit_dir.display(),
+                    "the kernel gave its subgroups no cpusets",
+                )),
+            }
         })
     }
 
@@ -115,15 +124,17 @@ impl Delegated {
 
     /// Gives every group all of the unit's CPUs, with no process changing its cgroup.
     pub fn widen_all(&self) -> Result<()> {
-        let lists = self
-            .groups()
-            .map(|group| self.dir(group).join("cpuset.cpus"))
-            .filter(|list| list.exists());
         // An empty list would mean "inherit", but the kernel refuses one for a group with members.
-        let possible = "/sys/devices/system/cpu/possible";
-        let all = fs::read_to_string(possible).at(possible)?;
-        let widen = |list: PathBuf| fs::write(&list, &all).at(&list);
-        self.keeping_masks(|| lists.map(widen).fold(Ok(()), Result::and))
+        let all: CpuSet = Root::live().value("sys/devices/system/cpu/possible")?;
+        let widen = |group| match self.set_cpus(group, &all)? {
+            given if self.cpuset()?.cpus.is_subset(&given) => Ok(()),
+            given => Err(Error::invalid(
+                self.dir(group).display(),
+                format_args!("still on CPUs {given}"),
+            )),
+        };
+        let groups = self.groups().filter(|&group| has_cpuset(&self.dir(group)));
+        self.keeping_masks(|| groups.map(widen).fold(Ok(()), Result::and))
     }
 
     fn groups(&self) -> impl Iterator<Item = Group> {
@@ -131,10 +142,8 @@ impl Delegated {
     }
 
     fn create(&self, group: Group) -> Result<()> {
-        match fs::create_dir(self.dir(group)) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            created => created.at(self.dir(group)),
-        }
+        let created = self.controller(group).create();
+        created.map_err(|why| Error::invalid(self.dir(group).display(), why))
     }
 
     fn controller(&self, group: Group) -> CpuSetController {
@@ -142,11 +151,46 @@ impl Delegated {
     }
 
     fn dir(&self, group: Group) -> PathBuf {
-        self.unit_dir.join(match group {
-            Group::Main => "main".into(),
-            Group::Pool(node) => format!("node{node}"),
-        })
+        self.unit_dir.join(group.name())
     }
+}
+
+impl Group {
+    fn name(self) -> String {
+        match self {
+            Self::Main => "main".into(),
+            Self::Pool(node) => format!("node{node}"),
+        }
+    }
+}
+
+/// cgroups-rs enables a controller from the root of a hierarchy down. With the unit as that root,
+/// it writes nothing above what was delegated.
+impl Hierarchy for Delegated {
+    fn subsystems(&self) -> Vec<Subsystem> {
+        vec![Subsystem::CpuSet(CpuSetController::new(self.root(), self.root(), true))]
+    }
+
+    fn root(&self) -> PathBuf {
+        self.unit_dir.clone()
+    }
+
+    fn root_control_group(&self) -> Cgroup {
+        Cgroup::load(Box::new(self.clone()), "")
+    }
+
+    fn parent_control_group(&self, _: &str) -> Cgroup {
+        self.root_control_group()
+    }
+
+    fn v2(&self) -> bool {
+        true
+    }
+}
+
+fn has_cpuset(dir: &Path) -> bool {
+    let controllers = fs::read_to_string(dir.join("cgroup.controllers")).unwrap_or_default();
+    controllers.split_whitespace().any(|name| name == "cpuset")
 }
 
 fn read_pids(dir: &Path) -> Result<Vec<Pid>> {

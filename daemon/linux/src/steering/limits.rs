@@ -1,12 +1,13 @@
 //! The limits that others have set: a process's cpuset and memory policy, and shielded CPUs.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use numasteer_model::{CpuSet, NodeSet, Pid};
 
 use super::{load, process};
+use crate::root::Root;
 use crate::{Context, Result};
 
 pub(super) const MOUNT: &str = "/sys/fs/cgroup";
@@ -21,14 +22,12 @@ pub struct Cpuset {
 impl Cpuset {
     /// The one that holds for a process.
     pub fn of(pid: Pid) -> Result<Self> {
-        let path = process::path(pid, "cgroup");
-        let membership = fs::read(&path).at(&path)?;
-        Self::first_of(lists_above(&String::from_utf8_lossy(&membership)))
+        Self::first_of(lists_above(&process::read(pid, "cgroup")?))
     }
 
     pub(super) fn first_of(lists: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let read = |file: PathBuf| {
-            let cpus = fs::read_to_string(&file).ok()?.parse().ok()?;
+            let cpus = Root::live().parse(file.to_str()?)?;
             Some(Self { file: Some(file), cpus })
         };
         match lists.into_iter().find_map(read) {
@@ -93,10 +92,8 @@ fn nodes_in(line: &str) -> Option<NodeSet> {
 
 /// The CPUs that the kernel was told to leave undisturbed.
 pub fn shielded_cpus() -> CpuSet {
-    let listed = |name: &str| {
-        let list = fs::read_to_string(format!("/sys/devices/system/cpu/{name}")).ok()?;
-        list.parse::<CpuSet>().ok()
-    };
+    let listed =
+        |name: &str| Root::live().parse::<CpuSet>(&format!("sys/devices/system/cpu/{name}"));
     listed("nohz_full").unwrap_or_default().union(&listed("isolated").unwrap_or_default())
 }
 

@@ -1,12 +1,12 @@
 //! How busy the machine is: CPU time, free memory and memory pressure.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::time::Duration;
 
 use numasteer_model::{Bytes, CpuId, CpuSet, NodeId};
 
-use crate::{Context, Error, Result};
+use crate::root::Root;
+use crate::{Error, Result};
 
 /// Clock ticks since boot on one CPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,12 +23,11 @@ pub struct NodeMemory {
 }
 
 pub fn online_cpus() -> Result<CpuSet> {
-    const PATH: &str = "/sys/devices/system/cpu/online";
-    fs::read_to_string(PATH).at(PATH)?.parse().map_err(|why| Error::invalid(PATH, why))
+    Root::live().value("sys/devices/system/cpu/online")
 }
 
 pub fn cpu_ticks() -> Result<BTreeMap<CpuId, CpuTicks>> {
-    let text = fs::read_to_string("/proc/stat").at("/proc/stat")?;
+    let text = Root::live().read("proc/stat")?;
     Ok(text.lines().filter_map(parse_cpu_line).collect())
 }
 
@@ -42,43 +41,35 @@ fn parse_cpu_line(line: &str) -> Option<(CpuId, CpuTicks)> {
 }
 
 pub fn node_memory(node: NodeId) -> Result<NodeMemory> {
-    let path = format!("/sys/devices/system/node/node{node}/meminfo");
-    let text = fs::read_to_string(&path).at(&path)?;
-    let field = |name| field_in(&path, &text, name);
-    Ok(NodeMemory {
-        free: field("MemFree")?,
-        reclaimable: field("Inactive(file)")?.saturating_sub(field("Dirty")?),
-    })
+    let file = format!("sys/devices/system/node/node{node}/meminfo");
+    let [free, inactive, dirty] = sizes(&file, ["MemFree", "Inactive(file)", "Dirty"])?;
+    Ok(NodeMemory { free, reclaimable: inactive.saturating_sub(dirty) })
 }
 
 /// The memory set aside as huge pages, of every size.
 pub fn huge_page_pools() -> Result<Bytes> {
-    meminfo_field("/proc/meminfo", "Hugetlb")
+    sizes("proc/meminfo", ["Hugetlb"]).map(|[size]| size)
 }
 
 /// A node's huge pages of one size that nothing uses.
 pub fn free_huge_pages(node: NodeId, size: Bytes) -> Result<u64> {
     let kb = size.0 / 1024;
-    let path =
-        format!("/sys/devices/system/node/node{node}/hugepages/hugepages-{kb}kB/free_hugepages");
-    fs::read_to_string(&path).at(&path)?.trim().parse().map_err(|why| Error::invalid(&path, why))
+    let pool = format!("sys/devices/system/node/node{node}/hugepages/hugepages-{kb}kB");
+    Root::live().value(&format!("{pool}/free_hugepages"))
 }
 
-pub(super) fn meminfo_field(path: &str, name: &str) -> Result<Bytes> {
-    field_in(path, &fs::read_to_string(path).at(path)?, name)
-}
-
-fn field_in(path: &str, text: &str, name: &str) -> Result<Bytes> {
-    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
-    (fields.find(|(label, _)| label.rsplit(' ').next() == Some(name)))
-        .and_then(|(_, size)| size.parse().ok())
-        .ok_or_else(|| Error::invalid(path, format_args!("no {name} line")))
+pub(super) fn sizes<const N: usize>(file: &str, names: [&str; N]) -> Result<[Bytes; N]> {
+    let all = Root::live().meminfo(file);
+    match names.iter().find(|name| !all.contains_key(**name)) {
+        Some(name) => Err(Error::invalid(format_args!("/{file}"), format_args!("no {name} line"))),
+        None => Ok(names.map(|name| all[name])),
+    }
 }
 
 /// The time since boot in which some task was stalled for memory.
 pub fn memory_stall() -> Result<Duration> {
     const PATH: &str = "/proc/pressure/memory";
-    let text = fs::read_to_string(PATH).at(PATH)?;
+    let text = Root::live().read(PATH)?;
     let total = text.lines().next().and_then(|some| some.rsplit_once("total=")?.1.parse().ok());
     total.map(Duration::from_micros).ok_or_else(|| Error::invalid(PATH, "no total"))
 }
@@ -97,6 +88,9 @@ mod tests {
     #[test]
     fn node_meminfo_is_read_by_whole_name() {
         let text = "\nNode 8 SwapMemFree: 1 kB\nNode 8 MemFree:     2048 kB\n";
-        assert_eq!(field_in("meminfo", text, "MemFree").unwrap(), Bytes::mib(2));
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::create_dir(dir.path().join("sys")).unwrap();
+        std::fs::write(dir.path().join("meminfo"), text).unwrap();
+        assert_eq!(Root::at(&dir).unwrap().meminfo("meminfo")["MemFree"], Bytes::mib(2));
     }
 }

@@ -39,8 +39,7 @@ pub fn base_page_size() -> Bytes {
 }
 
 pub fn read(pid: Pid) -> Result<Vec<Mapping>> {
-    let path = process::path(pid, "maps");
-    Ok(String::from_utf8_lossy(&fs::read(&path).at(&path)?).lines().filter_map(parse).collect())
+    Ok(process::read(pid, "maps")?.lines().filter_map(parse).collect())
 }
 
 fn parse(line: &str) -> Option<Mapping> {
@@ -100,6 +99,12 @@ impl Segment {
         })
     }
 
+    /// Whether the postmaster still has it. That is far cheaper than finding it, but takes root.
+    pub fn is_confirmed(&self) -> bool {
+        fs::metadata(map_file(self.postmaster, &self.addresses))
+            .is_ok_and(|it| it.ino() == self.inode)
+    }
+
     pub fn size(&self) -> Bytes {
         Bytes(self.addresses.end - self.addresses.start)
     }
@@ -133,7 +138,7 @@ fn page_size(pid: Pid, mapping: &Mapping) -> Result<Bytes> {
         Ok(_) => Ok(base_page_size()),
         // Only root may follow that link. Nobody else moves pages, so the default size will do.
         Err(_) if mapping.is_system_v() => Ok(base_page_size()),
-        Err(_) => super::load::meminfo_field("/proc/meminfo", "Hugepagesize"),
+        Err(_) => super::load::sizes("proc/meminfo", ["Hugepagesize"]).map(|[size]| size),
     }
 }
 

@@ -9,6 +9,7 @@ pub mod load;
 pub mod maps;
 mod mask;
 mod mempolicy;
+pub mod origin;
 pub mod private_pages;
 pub mod process;
 mod ring;

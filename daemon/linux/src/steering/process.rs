@@ -10,6 +10,7 @@ use numasteer_model::{CpuId, Pid};
 use serde::{Deserialize, Serialize};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::root::Root;
 use crate::{Context, Error, Result};
 
 /// A process, told apart from any later one that is given its pid.
@@ -71,6 +72,11 @@ pub fn path(pid: Pid, file: &str) -> PathBuf {
     format!("/proc/{pid}/{file}").into()
 }
 
+/// One of its files, whole.
+pub fn read(pid: Pid, file: &str) -> Result<String> {
+    Root::live().read_exactly(&format!("proc/{pid}/{file}"), u64::MAX)
+}
+
 /// Reads a short file in one call; these are polled for many processes.
 fn read_short(pid: Pid, file: &str) -> Result<String> {
     let path = path(pid, file);
@@ -116,10 +122,8 @@ pub fn cpu_times(pid: Pid) -> Result<CpuTimes> {
 
 /// One line of `status`, without its name.
 pub(super) fn status_field(pid: Pid, name: &str) -> Result<Option<String>> {
-    let path = path(pid, "status");
-    let status = fs::read(&path).at(&path)?;
     let value = |line: &str| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into());
-    Ok(String::from_utf8_lossy(&status).lines().find_map(value))
+    Ok(read(pid, "status")?.lines().find_map(value))
 }
 
 /// The real user, which unlike the owner of /proc/PID holds for undumpable processes too.
@@ -151,9 +155,7 @@ fn numbered(dir: PathBuf) -> Result<Vec<Pid>> {
 }
 
 pub fn arguments(pid: Pid) -> Result<Vec<String>> {
-    let path = path(pid, "cmdline");
-    let bytes = fs::read(&path).at(&path)?;
-    Ok(String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from).collect())
+    Ok(read(pid, "cmdline")?.split_terminator('\0').map(String::from).collect())
 }
 
 /// What `ps` shows for a process that rewrites its command line.
@@ -171,15 +173,14 @@ pub fn executable(pid: Pid) -> Result<PathBuf> {
 
 /// The children of a process that has one thread.
 pub fn children(parent: Pid) -> Result<Vec<Pid>> {
-    let list = path(parent, &format!("task/{parent}/children"));
-    match fs::read_to_string(&list) {
+    match read(parent, &format!("task/{parent}/children")) {
         Ok(text) => Ok(text.split(' ').filter_map(|pid| pid.parse().ok().map(Pid)).collect()),
         // Without CONFIG_PROC_CHILDREN every process has to be asked.
         Err(error) if error.kind() == ErrorKind::NotFound => {
             let is_child = |pid: &Pid| stat(*pid).is_ok_and(|stat| stat.parent == parent);
             Ok(all()?.into_iter().filter(is_child).collect())
         }
-        Err(error) => Err(error).at(&list),
+        Err(error) => Err(error),
     }
 }
 

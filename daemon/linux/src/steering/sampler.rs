@@ -90,26 +90,32 @@ impl RegisterSampler {
             words: Vec::new(),
         })
     }
-}
 
-impl Sampler for RegisterSampler {
-    fn drain(&mut self, segment: &Segment, is_backend: &dyn Fn(Pid) -> bool) -> Vec<Sample> {
-        let mut samples = Vec::new();
+    /// As [`Sampler::drain`], with a list for each of several servers' segments. `server_of` gives
+    /// a backend's place among them.
+    pub fn drain_among(
+        &mut self,
+        segments: &[&Segment],
+        server_of: &dyn Fn(Pid) -> Option<usize>,
+    ) -> Vec<Vec<Sample>> {
+        let mut samples = vec![Vec::new(); segments.len()];
         for (cpu, ring) in &mut self.rings {
             ring.take(&mut self.words);
             for (pid, registers) in records(&self.words) {
-                let in_server =
-                    registers.get(self.program_counter).is_some_and(|at| segment.code.contains(at));
-                if in_server || is_backend(pid) {
-                    samples.extend(places(registers, segment).map(|offset| Sample {
-                        pid,
-                        cpu: *cpu,
-                        offset,
-                    }));
+                let by_code = || only_server_at(*registers.get(self.program_counter)?, segments);
+                if let Some(at) = server_of(pid).or_else(by_code) {
+                    let sample = |offset| Sample { pid, cpu: *cpu, offset };
+                    samples[at].extend(places(registers, segments[at]).map(sample));
                 }
             }
         }
         samples
+    }
+}
+
+impl Sampler for RegisterSampler {
+    fn drain(&mut self, segment: &Segment, is_backend: &dyn Fn(Pid) -> bool) -> Vec<Sample> {
+        self.drain_among(&[segment], &|pid| is_backend(pid).then_some(0)).pop().unwrap_or_default()
     }
 
     fn set_pace(&mut self, pace: Pace) -> Result<()> {
@@ -126,6 +132,12 @@ impl Sampler for RegisterSampler {
         };
         self.rings.iter().try_for_each(switch).doing("switching the sampler")
     }
+}
+
+/// Without address randomisation several servers have their code in one place, which then says nothing.
+fn only_server_at(instruction: u64, segments: &[&Segment]) -> Option<usize> {
+    let mut servers = (0..segments.len()).filter(|&at| segments[at].code.contains(&instruction));
+    servers.next().filter(|_| servers.next().is_none())
 }
 
 /// In nanoseconds.
@@ -190,6 +202,8 @@ mod tests {
             page_size: Bytes::kib(4),
             code: 0..0,
         };
+        let [one, two] = [1..5, 3..9].map(|code| Segment { code, ..segment.clone() });
+        assert_eq!([2, 4, 8].map(|at| only_server_at(at, &[&one, &two])), [Some(0), None, Some(1)]);
         let registers = [5, 0x10_0010, 0x10_0020, 0x20_0000, 0x18_0000];
         assert_eq!(places(&registers, &segment).collect::<Vec<_>>(), [0x10, 0x8_0000]);
     }

@@ -33,7 +33,7 @@ pub(super) fn is_stacked(root: &Root, disk: &str) -> bool {
 
 /// The disks of the directory's own mount and of the mounts inside it. Links inside it are not
 /// followed, because the database user could point them anywhere.
-fn under(root: &Root, data_dir: &Path) -> Result<Vec<String>, String> {
+pub fn under(root: &Root, data_dir: &Path) -> Result<Vec<String>, String> {
     let real = data_dir
         .ancestors()
         .find_map(|dir| Some(dir.canonicalize().ok()?.join(data_dir.strip_prefix(dir).ok()?)));

@@ -1,8 +1,5 @@
 //! The facts that a policy's conditions ask about.
 
-use std::collections::BTreeMap;
-
-use numasteer_model::Bytes;
 use numasteer_model::policy::Facts;
 
 use super::{Root, topology};
@@ -20,7 +17,7 @@ const HYPERVISORS: [&str; 8] = [
     "OpenStack",
 ];
 
-pub(super) fn read(root: &Root) -> Result<Facts> {
+pub fn read(root: &Root) -> Result<Facts> {
     let claims = topology::claims(root)?;
     let of_nodes = || {
         let totals = claims.keys().map(|node| topology::meminfo(root, *node).remove("MemTotal"));
@@ -30,20 +27,10 @@ pub(super) fn read(root: &Root) -> Result<Facts> {
     let cpuinfo = root.read_start("proc/cpuinfo", 4096).unwrap_or_default();
     Ok(Facts {
         nodes: claims.values().filter(|cpus| !cpus.is_empty()).count(),
-        memory: meminfo(root, "proc/meminfo").remove("MemTotal").unwrap_or_else(of_nodes),
+        memory: root.meminfo("proc/meminfo").remove("MemTotal").unwrap_or_else(of_nodes),
         arch: architecture(root, &cpuinfo),
         is_virtual: is_virtual(root, &cpuinfo),
     })
-}
-
-/// The sizes in /proc/meminfo, or in a node's, whose lines start with `Node 0`.
-pub(super) fn meminfo(root: &Root, file: &str) -> BTreeMap<String, Bytes> {
-    let size = |line: &str| {
-        let (name, value) = line.split_once(':')?;
-        Some((name.split_whitespace().last()?.into(), value.parse().ok()?))
-    };
-    let content = root.read(file).unwrap_or_default();
-    content.lines().filter(|line| line.ends_with("kB")).filter_map(size).collect()
 }
 
 fn architecture(root: &Root, cpuinfo: &str) -> Option<String> {

@@ -1,12 +1,15 @@
-//! What hwloc knows of the machine: cores, packages, and what our cpuset keeps us from.
+//! What hwloc knows of the machine: cores, caches, packages, and what our cpuset keeps us from.
 
 use std::sync::{Mutex, PoisonError};
 
 use hwlocality::Topology;
+use hwlocality::object::TopologyObject;
+use hwlocality::object::attributes::ObjectAttributes;
 use hwlocality::object::types::ObjectType;
 use hwlocality::topology::builder::BuildFlags;
 use numasteer_model::idset::{Id, IdSet};
-use numasteer_model::{CpuSet, NodeSet};
+use numasteer_model::topology::Cache;
+use numasteer_model::{Bytes, CpuSet, NodeSet};
 
 use super::Root;
 use crate::{Error, Result};
@@ -18,6 +21,7 @@ static ENVIRONMENT: Mutex<()> = Mutex::new(());
 pub(super) struct Hardware {
     pub cores: Vec<CpuSet>,
     pub packages: Vec<CpuSet>,
+    pub last_level_caches: Vec<Cache>,
     pub forbidden_cpus: CpuSet,
     pub forbidden_nodes: NodeSet,
 }
@@ -33,9 +37,27 @@ pub(super) fn read(root: &Root) -> Result<Hardware> {
     Ok(Hardware {
         cores: groups(ObjectType::Core),
         packages: groups(ObjectType::Package),
+        last_level_caches: last_level_caches(&topology),
         forbidden_cpus: cpus.difference(&ids(topology.allowed_cpuset().iter_set())),
         forbidden_nodes: nodes.difference(&ids(topology.allowed_nodeset().iter_set())),
     })
+}
+
+/// The outermost cache above each CPU, which on a hybrid processor need not be of one level.
+fn last_level_caches(topology: &Topology) -> Vec<Cache> {
+    let is_cache = |object: &&TopologyObject| object.object_type().is_cpu_data_cache();
+    let outermost =
+        topology.objects().filter(is_cache).filter(|it| !it.ancestors().any(|it| is_cache(&it)));
+    let cache = |object: &TopologyObject| {
+        let size = match object.attributes() {
+            Some(ObjectAttributes::Cache(cache)) => cache.size().map(|size| Bytes(size.get())),
+            _ => None,
+        };
+        Some(Cache { cpus: ids(object.cpuset()?.iter_set()), size_bytes: size })
+    };
+    let mut caches: Vec<Cache> = outermost.filter_map(cache).collect();
+    caches.sort_by_key(|cache| cache.cpus.first());
+    caches
 }
 
 fn ids<T: Id>(indices: impl Iterator<Item = impl Into<usize>>) -> IdSet<T> {

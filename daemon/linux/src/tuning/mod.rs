@@ -1,9 +1,9 @@
 //! Reads the host, and tunes it as a policy says.
 
 mod apply;
-mod disks;
+pub mod disks;
 pub mod evidence;
-mod facts;
+pub mod facts;
 mod files;
 mod host;
 pub mod hugetlb_limit;
@@ -17,16 +17,17 @@ mod pool;
 mod probe;
 mod rivals;
 mod rollback;
-mod root;
 pub mod snapshot;
 mod survey;
 pub mod topology;
 pub mod tuned;
 
 pub use host::Host;
-pub use root::Root;
 
 use numasteer_model::policy::PolicyError;
+
+use crate::root;
+pub use crate::root::Root;
 
 /// Tells a bad policy (exit status 2) from any other failure.
 #[derive(Debug, thiserror::Error)]

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use numasteer_model::policy::{
-    Document, Draft, LARGEST_FILE, Location, Policy, PolicyError, nearest, shipped,
+    Document, Draft, Facts, LARGEST_FILE, Location, Policies, Policy, PolicyError, nearest, shipped,
 };
 
 use super::{Root, TuningError, facts, names};
@@ -24,45 +24,77 @@ pub struct Loaded {
     pub drop_in_dir: Option<PathBuf>,
 }
 
+/// As [`Loaded`], with what the policy says of each cluster.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Whole {
+    pub policies: Policies,
+    pub files: Vec<PathBuf>,
+    pub drop_in_dir: Option<PathBuf>,
+}
+
+/// Whose files may be read.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Writers {
+    Anyone,
+    /// Files that anybody but root or this user could change are refused.
+    Trusted,
+}
+
 /// `source` is a shipped policy's name or a path. `overrides` are dotted keys with YAML values.
 /// `root` gives the facts that conditions test, and the names of the kernel's settings.
+///
+/// Each file that is looked for, good, bad or missing, is added to `sought`. After a failure, one
+/// of those is what has to change.
+pub fn load_whole(
+    source: &str,
+    root: &Root,
+    overrides: &[(String, String)],
+    writers: Writers,
+    sought: &mut Vec<PathBuf>,
+) -> Result<Whole, TuningError> {
+    let whole = fold(source, &facts::read(root)?, overrides, writers, sought)?;
+    names::check(&whole.policies.defaults, root)?;
+    Ok(whole)
+}
+
+/// For a host of which only these facts are known.
+pub fn load_for(source: &str, facts: &Facts) -> Result<Policies, PolicyError> {
+    fold(source, facts, &[], Writers::Anyone, &mut Vec::new()).map(|whole| whole.policies)
+}
+
+/// The top level of [`load_whole`].
 pub fn load(
     source: &str,
     root: &Root,
     overrides: &[(String, String)],
 ) -> Result<Loaded, TuningError> {
-    load_all(source, root, overrides, false, &mut Vec::new())
+    load_whole(source, root, overrides, Writers::Anyone, &mut Vec::new()).map(Whole::top_level)
 }
 
-/// As [`load`], but refuses files that anybody but root or this user could change.
+/// As [`load`], with [`Writers::Trusted`].
 pub fn load_trusted(
     source: &str,
     root: &Root,
     overrides: &[(String, String)],
 ) -> Result<Loaded, TuningError> {
-    load_trusted_noting(source, root, overrides, &mut Vec::new())
+    load_whole(source, root, overrides, Writers::Trusted, &mut Vec::new()).map(Whole::top_level)
 }
 
-/// As [`load_trusted`], and adds to `sought` each file that it looks for, good, bad or missing.
-/// After a failure, one of those is what has to change.
-pub fn load_trusted_noting(
-    source: &str,
-    root: &Root,
-    overrides: &[(String, String)],
-    sought: &mut Vec<PathBuf>,
-) -> Result<Loaded, TuningError> {
-    load_all(source, root, overrides, true, sought)
+impl Whole {
+    fn top_level(self) -> Loaded {
+        Loaded { policy: self.policies.defaults, files: self.files, drop_in_dir: self.drop_in_dir }
+    }
 }
 
-fn load_all(
+fn fold(
     source: &str,
-    root: &Root,
+    facts: &Facts,
     overrides: &[(String, String)],
-    trusted_only: bool,
+    writers: Writers,
     sought: &mut Vec<PathBuf>,
-) -> Result<Loaded, TuningError> {
-    let facts = facts::read(root)?;
-    let draft = Draft::new(&facts);
+) -> Result<Whole, PolicyError> {
+    let (draft, trusted_only) = (Draft::new(facts), writers == Writers::Trusted);
     let mut loader =
         Loader { draft, trusted_only, sought, files: Vec::new(), chain: Vec::new(), laid: 0 };
     loader.lay(source, Path::new(""), None)?;
@@ -72,9 +104,7 @@ fn load_all(
     }
     let Loader { mut draft, files, .. } = loader;
     overrides.iter().try_for_each(|(key, value)| draft.set(key, value))?;
-    let policy = draft.finish()?;
-    names::check(&policy, root)?;
-    Ok(Loaded { policy, files, drop_in_dir })
+    Ok(Whole { policies: draft.finish_all()?, files, drop_in_dir })
 }
 
 struct Loader<'a> {

@@ -7,14 +7,14 @@ use numasteer_model::host::journal::PageCounts;
 use numasteer_model::host::memory::{AfterRest, Memory, Pace, Room};
 use numasteer_model::{Bytes, NodeId};
 
+use super::Root;
 use super::topology::{self, NODES};
-use super::{Root, facts};
 use crate::{Error, Result};
 
 const WHOLE_HOST: &str = "sys/kernel/mm/hugepages";
 
 pub(super) fn default_page_size(root: &Root) -> Option<Bytes> {
-    facts::meminfo(root, "proc/meminfo").remove("Hugepagesize")
+    root.meminfo("proc/meminfo").remove("Hugepagesize")
 }
 
 pub(super) fn read_all(root: &Root) -> Pools {
@@ -58,7 +58,7 @@ pub(super) fn memory(root: &Root, pooled: Bytes) -> Memory {
             available: figures.get("MemAvailable").copied().or(estimate),
         }
     };
-    let host = facts::meminfo(root, "proc/meminfo");
+    let host = root.meminfo("proc/meminfo");
     Memory {
         host: room(&host),
         nodes: nodes(root).into_iter().map(|id| (id, room(&topology::meminfo(root, id)))).collect(),

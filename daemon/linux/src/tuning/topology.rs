@@ -1,14 +1,14 @@
 //! Reads the machine's nodes.
 //!
-//! hwloc gives cores, packages and what our cpuset allows. The nodes come from sysfs, because
+//! hwloc gives cores, caches, packages and what our cpuset allows. The nodes come from sysfs, because
 //! hwloc hides GPU nodes and drops those that broken firmware makes overlap.
 
 use std::collections::BTreeMap;
 
-use numasteer_model::topology::{Node, Topology, firmware_fault};
+use numasteer_model::topology::{Cache, Node, Topology, firmware_fault};
 use numasteer_model::{Bytes, CpuId, CpuSet, NodeId, NodeSet};
 
-use super::{Root, facts, hwloc};
+use super::{Root, hwloc};
 use crate::{Error, Result};
 
 pub(super) const NODES: &str = "sys/devices/system/node";
@@ -16,6 +16,11 @@ pub(super) const CPUS: &str = "sys/devices/system/cpu";
 
 /// Reads afresh on each call, so it follows CPUs that go offline.
 pub fn read(root: &Root) -> Result<Topology> {
+    read_with_caches(root).map(|(topology, _)| topology)
+}
+
+/// The same, and the last-level caches in the order of their CPUs; none if the kernel lists none.
+pub fn read_with_caches(root: &Root) -> Result<(Topology, Vec<Cache>)> {
     let claims = claims(root)?;
     // Without these files hwloc would describe the machine that it runs on.
     let described = root.is_live() || !root.glob(&format!("{CPUS}/cpu*/topology")).is_empty();
@@ -35,7 +40,7 @@ pub fn read(root: &Root) -> Result<Topology> {
     let mut topology = Topology { nodes, unreliable, unusable_cpus: CpuSet::new() };
     let present = root.parse(&format!("{CPUS}/present")).unwrap_or_else(|| listed_cpus(root));
     topology.unusable_cpus = present.difference(&topology.online_cpus());
-    Ok(topology)
+    Ok((topology, hardware.last_level_caches))
 }
 
 /// Each node's online CPUs. A kernel without NUMA support has one node.
@@ -64,7 +69,7 @@ pub(super) fn claims(root: &Root) -> Result<BTreeMap<NodeId, CpuSet>> {
 pub(super) fn meminfo(root: &Root, node: NodeId) -> BTreeMap<String, Bytes> {
     let own = format!("{NODES}/node{node}");
     let file = if root.exists(&own) { format!("{own}/meminfo") } else { "proc/meminfo".into() };
-    facts::meminfo(root, &file)
+    root.meminfo(&file)
 }
 
 fn listed_cpus(root: &Root) -> CpuSet {

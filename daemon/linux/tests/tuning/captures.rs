@@ -9,7 +9,7 @@ use std::process::Command;
 use numasteer_linux::tuning::{Host, Root, policy_files, topology};
 use numasteer_model::policy::shipped;
 use numasteer_model::status::EngineNeeds;
-use numasteer_model::{Bytes, NodeSet};
+use numasteer_model::{Bytes, CpuSet, NodeSet};
 
 /// The archive, its nodes, those with pools, those for the segment, and the CPUs of its last pool.
 const MACHINES: [[&str; 5]; 9] = [
@@ -49,7 +49,14 @@ fn each_capture_gives_its_topology_and_a_sound_plan() {
 }
 
 fn check(root: &Root, [name, nodes, pools, memory, last_cpus]: [&str; 5]) {
-    let topology = topology::read(root).unwrap();
+    let (topology, caches) = topology::read_with_caches(root).unwrap();
+    let cached: Vec<_> = caches.iter().flat_map(|cache| cache.cpus.iter()).collect();
+    // Each online CPU has one, where the capture lists any.
+    assert!(
+        cached.is_empty() || cached.len() >= topology.online_cpus().len(),
+        "{name}: {caches:?}"
+    );
+    assert_eq!(cached.iter().copied().collect::<CpuSet>().len(), cached.len(), "{name}");
     assert_eq!(topology.nodes.iter().map(|node| node.id).collect::<NodeSet>().to_string(), nodes);
     assert_eq!(topology.unreliable.is_some(), name.contains("buggy"), "{name}");
     for node in &topology.nodes {

@@ -1,6 +1,7 @@
 //! Host tuning, on made-up and captured trees. The lab runs it on real kernels.
 
 mod captures;
+mod clusters;
 mod fake;
 mod loading;
 mod memory;

@@ -167,3 +167,15 @@ fn a_kernel_without_numa_has_one_node() {
     assert_eq!(pools(&fake.layout(DEFAULTS)), ["0:0-7@0"]);
     assert_eq!(fake.topology().nodes[0].memory_bytes, Bytes::gib(256));
 }
+
+#[test]
+fn the_last_level_caches_are_the_ones_that_the_kernel_lists_last() {
+    let read = |index: &std::path::Path, file| std::fs::read_to_string(index.join(file)).unwrap();
+    let indexes = std::fs::read_dir("/sys/devices/system/cpu/cpu0/cache").into_iter().flatten();
+    let indexes = indexes.map(|entry| entry.unwrap().path()).filter(|index| index.is_dir());
+    let last = indexes.max_by_key(|index| read(index, "level"));
+    let listed = last.map(|index| read(&index, "shared_cpu_list").trim().to_owned());
+    let root = numasteer_linux::tuning::Root::live();
+    let (_, caches) = numasteer_linux::tuning::topology::read_with_caches(&root).unwrap();
+    assert_eq!(caches.first().map(|cache| cache.cpus.to_string()), listed);
+}

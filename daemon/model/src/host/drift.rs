@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-const FIRST_WAIT: Duration = Duration::from_secs(30);
+const WAIT: (Duration, Duration) = (Duration::from_secs(30), Duration::MAX);
 /// A rival that has won this often will go on winning; writing again only flaps the setting.
 const MOST_CORRECTIONS: u32 = 5;
 /// A key that has held for this long starts afresh.
@@ -15,8 +15,7 @@ pub struct BackOff(BTreeMap<String, Attempts>);
 
 #[derive(Clone, Debug, Default)]
 struct Attempts {
-    count: u32,
-    next: Duration,
+    back_off: crate::back_off::BackOff,
     last_seen: Duration,
 }
 
@@ -32,9 +31,8 @@ impl BackOff {
         for key in drifted {
             let attempts = self.0.entry(key.into()).or_default();
             attempts.last_seen = now;
-            if attempts.count < MOST_CORRECTIONS && now >= attempts.next {
-                attempts.next = now + FIRST_WAIT * (1 << attempts.count);
-                attempts.count += 1;
+            if attempts.back_off.setbacks() < MOST_CORRECTIONS && attempts.back_off.allows(now) {
+                attempts.back_off.fail(now, WAIT);
                 due.push(key.into());
             }
         }
@@ -42,7 +40,7 @@ impl BackOff {
     }
 
     pub fn has_given_up(&self, key: &str) -> bool {
-        self.0.get(key).is_some_and(|attempts| attempts.count >= MOST_CORRECTIONS)
+        self.0.get(key).is_some_and(|attempts| attempts.back_off.setbacks() >= MOST_CORRECTIONS)
     }
 }
 

@@ -6,14 +6,7 @@ use std::time::Duration;
 use super::snapshot::{Subject, Target, Touch};
 use crate::NodeId;
 use crate::status::{Access, Pace};
-
-/// A share is given only from this many samples.
-const FEWEST_SAMPLES: f64 = 20.0;
-/// Counts fade at the pace that keeps about this many data samples, within these seconds.
-const SAMPLES_KEPT: f64 = 400.0;
-const MEMORY_SECONDS: (f64, f64) = (2.0, 6.0);
-const RESTING_MEMORY_SECONDS: f64 = 20.0;
-const FADED: f64 = 0.1;
+use crate::tunables::TUNABLES;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Count {
@@ -39,16 +32,21 @@ impl Accesses {
     pub fn add(&mut self, touches: &[Touch], elapsed: Duration, pace: Pace) {
         let data = touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
         let rate = data.clone().count() as f64 / elapsed.as_secs_f64().max(0.1);
-        let longest = if pace == Pace::Resting { RESTING_MEMORY_SECONDS } else { MEMORY_SECONDS.1 };
-        let memory = (SAMPLES_KEPT / rate.max(1e-9)).clamp(MEMORY_SECONDS.0, longest);
+        let longest = if pace == Pace::Resting {
+            TUNABLES.shares.resting_memory_seconds
+        } else {
+            TUNABLES.shares.memory_seconds.1
+        };
+        let memory = (TUNABLES.shares.samples_kept / rate.max(1e-9))
+            .clamp(TUNABLES.shares.memory_seconds.0, longest);
         let factor = (-elapsed.as_secs_f64() / memory).exp();
         self.targets.retain(|_, count| {
             *count = Count { all: count.all * factor, remote: count.remote * factor };
-            count.all > FADED
+            count.all > TUNABLES.shares.faded
         });
         self.routes.retain(|_, count| {
             *count *= factor;
-            *count > FADED
+            *count > TUNABLES.shares.faded
         });
         for touch in touches {
             let count = self.targets.entry(touch.target).or_default();
@@ -70,7 +68,7 @@ impl Accesses {
 
     pub fn routes(&self) -> Vec<Access> {
         let all: f64 = self.routes.values().sum();
-        let routes = self.routes.iter().filter(|_| all >= FEWEST_SAMPLES);
+        let routes = self.routes.iter().filter(|_| all >= TUNABLES.shares.fewest_samples);
         routes
             .map(|(&(cpu_node, memory_node), count)| Access {
                 cpu_node,
@@ -106,8 +104,12 @@ impl Accesses {
                 remote_share: count.remote / count.all,
             })
         };
-        let mut heats: Vec<_> =
-            self.targets.iter().filter(|_| whole.all >= FEWEST_SAMPLES).filter_map(heat).collect();
+        let mut heats: Vec<_> = self
+            .targets
+            .iter()
+            .filter(|_| whole.all >= TUNABLES.shares.fewest_samples)
+            .filter_map(heat)
+            .collect();
         heats.sort_by(|a, b| b.share.total_cmp(&a.share));
         heats.truncate(most);
         heats
@@ -123,7 +125,7 @@ impl Accesses {
 }
 
 fn share(count: Count) -> Option<f64> {
-    (count.all >= FEWEST_SAMPLES).then(|| count.remote / count.all)
+    (count.all >= TUNABLES.shares.fewest_samples).then(|| count.remote / count.all)
 }
 
 #[cfg(test)]

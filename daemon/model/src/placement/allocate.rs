@@ -10,18 +10,11 @@ use std::sync::Arc;
 
 use super::evidence::Evidence;
 use super::groups::{Group, Kind};
+use super::situation::Situation;
 use super::snapshot::Identity;
-use super::world::World;
+use crate::tunables::TUNABLES;
 use crate::{Bytes, NodeId, NodeSet};
 
-/// A pool is hot above this pressure and this multiple of the mean.
-const HOT: (f64, f64) = (0.8, 1.25);
-/// A move must leave its target under this share of the pressure that it relieves.
-const WORTH_MOVING: f64 = 0.85;
-/// How much imbalance, in mean pressures, is accepted to stay with one's pages.
-const STAY_WITH_PAGES: f64 = 0.4;
-/// What even an idle group counts for, so that idle groups do not all share a node.
-const LEAST_DEMAND: f64 = 0.005;
 const MOST_REMEMBERED: usize = 4096;
 
 /// The homes of tenants by who they connect as, for when all of their backends have gone.
@@ -32,7 +25,7 @@ pub struct Remembered(BTreeMap<Identity, Arc<NodeSet>>);
 pub type Relocation = (usize, Arc<NodeSet>);
 
 pub struct Allocator<'a> {
-    world: &'a World<'a>,
+    situation: &'a Situation<'a>,
     evidence: &'a Evidence,
     active: &'a Arc<NodeSet>,
     demand: BTreeMap<NodeId, f64>,
@@ -56,10 +49,14 @@ impl Remembered {
 }
 
 impl<'a> Allocator<'a> {
-    pub fn new(world: &'a World<'a>, evidence: &'a Evidence, active: &'a Arc<NodeSet>) -> Self {
-        let mean_pressure = (evidence.demand() / world.setting.capacity_of(active)).max(0.01);
+    pub fn new(
+        situation: &'a Situation<'a>,
+        evidence: &'a Evidence,
+        active: &'a Arc<NodeSet>,
+    ) -> Self {
+        let mean_pressure = (evidence.demand() / situation.setting.capacity_of(active)).max(0.01);
         let demand = active.iter().map(|node| (node, 0.0)).collect();
-        Self { world, evidence, active, demand, promised: BTreeMap::new(), mean_pressure }
+        Self { situation, evidence, active, demand, promised: BTreeMap::new(), mean_pressure }
     }
 
     /// Fills in every group's nodes, and returns the groups that had none before.
@@ -113,7 +110,7 @@ impl<'a> Allocator<'a> {
         let mut weights: Vec<(&Arc<NodeSet>, f64)> = Vec::new();
         for member in group.each(self.evidence) {
             let Some(home) = &member.home else { continue };
-            let weight = member.demand + LEAST_DEMAND;
+            let weight = member.demand + TUNABLES.allocating.least_demand;
             match weights.iter_mut().find(|(known, _)| *known == home) {
                 Some((_, total)) => *total += weight,
                 None => weights.push((home, weight)),
@@ -133,12 +130,12 @@ impl<'a> Allocator<'a> {
 
     /// Under overload a node's fair share is more than its CPUs.
     fn nodes_filled(&self, group: &Group) -> f64 {
-        let a_node = self.world.setting.capacity_of(self.active) / self.active.len() as f64;
+        let a_node = self.situation.setting.capacity_of(self.active) / self.active.len() as f64;
         (group.demand / (a_node * self.mean_pressure.max(0.7))).clamp(1.0, self.active.len() as f64)
     }
 
     fn choose(&mut self, group: &Group, count: usize) -> Arc<NodeSet> {
-        let part = group.demand.max(LEAST_DEMAND) / count as f64;
+        let part = group.demand.max(TUNABLES.allocating.least_demand) / count as f64;
         let bytes = Bytes(self.size_of(group).0 / count as u64);
         let nearness = self.nearness_to_pages(group);
         let mut nodes = NodeSet::new();
@@ -146,8 +143,8 @@ impl<'a> Allocator<'a> {
             let cost = |node: NodeId| {
                 let apart: f64 = nodes.iter().map(|chosen| self.farness(node, chosen)).sum();
                 self.pressure_with(node, part) / self.mean_pressure
-                    - STAY_WITH_PAGES * nearness[&node]
-                    + STAY_WITH_PAGES * apart / nodes.len().max(1) as f64
+                    - TUNABLES.allocating.stay_with_pages * nearness[&node]
+                    + TUNABLES.allocating.stay_with_pages * apart / nodes.len().max(1) as f64
                     + if self.has_room(node, bytes) { 0.0 } else { 1.0 }
             };
             let costs = self
@@ -159,7 +156,7 @@ impl<'a> Allocator<'a> {
             *self.promised.entry(self.memory_node(best)).or_default() += bytes;
             nodes.insert(best);
         }
-        self.add(&nodes, group.demand.max(LEAST_DEMAND));
+        self.add(&nodes, group.demand.max(TUNABLES.allocating.least_demand));
         Arc::new(nodes)
     }
 
@@ -170,14 +167,15 @@ impl<'a> Allocator<'a> {
         made: &[Relocation],
     ) -> Option<Relocation> {
         let pressure = self.pressure_with(hot, 0.0);
-        if pressure < HOT.0.max(HOT.1 * self.mean_pressure) {
+        if pressure < TUNABLES.allocating.hot.0.max(TUNABLES.allocating.hot.1 * self.mean_pressure)
+        {
             return None;
         }
         let coolest = |demand: f64| {
             let pressures = self.active.iter().map(|node| (node, self.pressure_with(node, demand)));
             pressures
                 .min_by(|a, b| a.1.total_cmp(&b.1))
-                .filter(|(_, after)| *after < WORTH_MOVING * pressure)
+                .filter(|(_, after)| *after < TUNABLES.allocating.worth_moving * pressure)
         };
         let candidates = groups.iter().enumerate().filter(|(at, group)| {
             let matters = group.demand > 0.02 * self.demand[&hot];
@@ -218,20 +216,21 @@ impl<'a> Allocator<'a> {
 
     /// 0 for local memory, and 1 for memory at twice that distance.
     fn farness(&self, from: NodeId, to: NodeId) -> f64 {
-        f64::from(self.world.setting.topology.distance(from, to)) / 10.0 - 1.0
+        f64::from(self.situation.setting.topology.distance(from, to)) / 10.0 - 1.0
     }
 
     fn has_room(&self, pool: NodeId, bytes: Bytes) -> bool {
         let node = self.memory_node(pool);
-        self.promised.get(&node).copied().unwrap_or_default() + bytes <= self.world.space_on(node)
+        self.promised.get(&node).copied().unwrap_or_default() + bytes
+            <= self.situation.space_on(node)
     }
 
     fn memory_node(&self, pool: NodeId) -> NodeId {
-        self.world.setting.pool(pool).map_or(pool, |pool| pool.memory_node)
+        self.situation.setting.pool(pool).map_or(pool, |pool| pool.memory_node)
     }
 
     fn pressure_with(&self, node: NodeId, more: f64) -> f64 {
-        (self.demand[&node] + more) / self.world.setting.capacity(node)
+        (self.demand[&node] + more) / self.situation.setting.capacity(node)
     }
 
     fn add(&mut self, nodes: &NodeSet, demand: f64) {

@@ -11,13 +11,8 @@
 use std::collections::HashMap;
 
 use super::snapshot::Subject;
+use crate::tunables::TUNABLES;
 
-/// A cluster owns a subject when it has this share of the subject's samples, and this many.
-const OWNED: (f32, f32) = (0.85, 3.0);
-/// It is distinct when this share of its samples, and this many, are on subjects that it owns.
-const DISTINCT: (f32, f32) = (0.35, 12.0);
-/// Below this part of the heaviest user's count, a use is taken for a stray sample.
-const REGULAR: f32 = 0.2;
 const MOST_ROUNDS: usize = 12;
 
 #[derive(Clone, Copy)]
@@ -76,18 +71,22 @@ impl Census {
         let mut named = vec![[None; 2]; subjects];
         for one in uses {
             let (cluster, subject) = (one.cluster as usize, one.subject as usize);
-            if one.count >= (OWNED.0 * heat[subject]).max(OWNED.1) {
+            if one.count
+                >= (TUNABLES.grouping.owned.0 * heat[subject]).max(TUNABLES.grouping.owned.1)
+            {
                 owned[cluster] += one.count;
             }
             let outranks =
                 |other: Option<u32>| other.is_none_or(|other| size[cluster] > size[other as usize]);
             let [first, second] = named[subject];
-            if one.count >= REGULAR * heaviest[subject] && outranks(second) {
+            if one.count >= TUNABLES.grouping.regular * heaviest[subject] && outranks(second) {
                 let us = Some(one.cluster);
                 named[subject] = if outranks(first) { [us, first] } else { [first, us] };
             }
         }
-        let distinct = |(owned, size): (&f32, &f32)| *owned >= (DISTINCT.0 * size).max(DISTINCT.1);
+        let distinct = |(owned, size): (&f32, &f32)| {
+            *owned >= (TUNABLES.grouping.distinct.0 * size).max(TUNABLES.grouping.distinct.1)
+        };
         Self { distinct: owned.iter().zip(&size).map(distinct).collect(), named }
     }
 

@@ -5,21 +5,14 @@
 
 use std::time::Duration;
 
+use super::change::Reason;
 use super::evidence::Evidence;
-use super::streak::{BackOff, Streak, seconds};
-use super::world::World;
+use super::situation::Situation;
+use super::streak::Streak;
+use crate::back_off::BackOff;
 use crate::policy::Strategy;
+use crate::tunables::TUNABLES;
 use crate::{Bytes, NodeId, NodeSet};
-
-/// Nodes are chosen so that the load fills no more than this share of their CPUs.
-const LIGHT: f64 = 0.55;
-/// Above this share, or when workers wait for this one, more nodes are taken.
-const FULL: f64 = 0.85;
-const WAITING: f64 = 0.25;
-/// In CPUs. An idle server is not worth moving a page for.
-const IDLE: f64 = 0.02;
-const WIDEN_AFTER: Duration = seconds(2);
-const NARROW_AFTER: Duration = seconds(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct Confinement {
@@ -29,9 +22,10 @@ pub struct Confinement {
     back_off: BackOff,
 }
 
-pub struct Change {
+#[derive(Clone, Debug, PartialEq)]
+pub struct NewNodes {
     pub nodes: NodeSet,
-    pub reason: String,
+    pub reason: Reason,
 }
 
 impl Confinement {
@@ -42,89 +36,94 @@ impl Confinement {
 
     pub fn widen(
         &mut self,
-        world: &World,
+        situation: &Situation,
         evidence: &Evidence,
         active: &NodeSet,
-    ) -> Option<Change> {
-        let (load, capacity) = (evidence.load(), world.setting.capacity_of(active));
-        let is_full = load.demand() > FULL * capacity || load.waiting > WAITING * capacity;
-        let can_widen = active.len() < world.setting.layout.pools.len();
-        let strays = world.setting.placement.strategy == Strategy::Adaptive
-            && mostly_out_of_reach(world, evidence);
-        let no_room = !holds_memory(world, active, 1.0);
-        if !self.full.lasts(can_widen && (is_full || strays || no_room), world.now, WIDEN_AFTER) {
+    ) -> Option<NewNodes> {
+        let (load, capacity) = (evidence.load(), situation.setting.capacity_of(active));
+        let is_full = load.demand() > TUNABLES.confining.full * capacity
+            || load.waiting > TUNABLES.confining.waiting * capacity;
+        let can_widen = active.len() < situation.setting.layout.pools.len();
+        let strays = situation.setting.placement.strategy == Strategy::Adaptive
+            && mostly_out_of_reach(situation, evidence);
+        let no_room = !holds_memory(situation, active, 1.0);
+        if !self.full.lasts(
+            can_widen && (is_full || strays || no_room),
+            situation.now,
+            TUNABLES.confining.widen_after,
+        ) {
             return None;
         }
         self.full = Streak::default();
-        if world.now < self.narrowed_at + seconds(300) {
-            self.back_off.fail(world.now, seconds(30));
+        if situation.now < self.narrowed_at + TUNABLES.confining.early {
+            self.back_off.fail(situation.now, TUNABLES.confining.back_off);
         }
         let wider = |nodes: &NodeSet| {
-            nodes.len() > active.len() && !strays && fits(world, nodes, load.demand())
+            nodes.len() > active.len() && !strays && fits(situation, nodes, load.demand())
         };
         let reason = if is_full {
-            format!("backends want {:.1} CPUs of the {capacity} that they have", load.demand())
+            Reason::LoadExceeds { demand: load.demand(), capacity }
         } else if strays {
-            "most work is done by connections too short to pin, or pinned by hand".into()
+            Reason::OutOfReach
         } else {
-            "the segment no longer fits".into()
+            Reason::SegmentExceeds
         };
-        Some(Change { nodes: grow(world, active.clone(), wider), reason })
+        Some(NewNodes { nodes: grow(situation, active.clone(), wider), reason })
     }
 
     pub fn narrow(
         &mut self,
-        world: &World,
+        situation: &Situation,
         evidence: &Evidence,
         active: &NodeSet,
-    ) -> Option<Change> {
+    ) -> Option<NewNodes> {
         let demand = evidence.demand().max(evidence.load().demand());
-        let worthwhile = (IDLE..LIGHT * world.setting.capacity_of(active)).contains(&demand)
-            && !mostly_out_of_reach(world, evidence)
-            && self.back_off.allows(world.now);
-        let fewer =
-            worthwhile.then(|| fewest(world, demand)).filter(|nodes| nodes.len() < active.len());
+        let worthwhile = (TUNABLES.confining.idle
+            ..TUNABLES.confining.light * situation.setting.capacity_of(active))
+            .contains(&demand)
+            && !mostly_out_of_reach(situation, evidence)
+            && self.back_off.allows(situation.now);
+        let fewer = worthwhile
+            .then(|| fewest(situation, demand))
+            .filter(|nodes| nodes.len() < active.len());
         // A lull must outlast the moving that it causes.
-        let elsewhere = |nodes| world.snapshot.segment_bytes.saturating_sub(held_by(world, nodes));
-        let moving = world.setting.time_to_move(fewer.as_ref().map_or(Bytes::ZERO, elsewhere));
-        let long = NARROW_AFTER.max(2 * moving);
-        if !self.light.lasts(fewer.is_some(), world.now, long) {
+        let elsewhere =
+            |nodes| situation.snapshot.segment_bytes.saturating_sub(held_by(situation, nodes));
+        let moving = situation.setting.time_to_move(fewer.as_ref().map_or(Bytes::ZERO, elsewhere));
+        let long = TUNABLES.confining.narrow_after.max(2 * moving);
+        if !self.light.lasts(fewer.is_some(), situation.now, long) {
             return None;
         }
-        (self.light, self.narrowed_at) = (Streak::default(), world.now);
+        (self.light, self.narrowed_at) = (Streak::default(), situation.now);
         fewer.map(|nodes| {
-            let capacity = world.setting.capacity_of(&nodes);
-            Change {
-                nodes,
-                reason: format!(
-                    "the load of {demand:.2} CPUs fits on {capacity}, and so does the segment"
-                ),
-            }
+            let capacity = situation.setting.capacity_of(&nodes);
+            NewNodes { nodes, reason: Reason::LoadFits { demand, capacity } }
         })
     }
 }
 
 /// Of equally few and equally near nodes, those that hold most of the segment already.
-pub fn fewest(world: &World, demand: f64) -> NodeSet {
-    (world.setting.pool_nodes().iter())
-        .map(|seed| grow(world, NodeSet::single(seed), |nodes| fits(world, nodes, demand)))
+pub fn fewest(situation: &Situation, demand: f64) -> NodeSet {
+    (situation.setting.pool_nodes().iter())
+        .map(|seed| grow(situation, NodeSet::single(seed), |nodes| fits(situation, nodes, demand)))
         .min_by_key(|nodes| {
-            let memory = world.setting.memory_of(nodes);
-            let reach: u32 = nodes.iter().map(|node| distance_to(world, node, &memory)).sum();
-            (nodes.len(), reach, std::cmp::Reverse(held_by(world, nodes)))
+            let memory = situation.setting.memory_of(nodes);
+            let reach: u32 = nodes.iter().map(|node| distance_to(situation, node, &memory)).sum();
+            (nodes.len(), reach, std::cmp::Reverse(held_by(situation, nodes)))
         })
         .unwrap_or_default()
 }
 
 /// How much of the segment is in these pools' memory.
-fn held_by(world: &World, pools: &NodeSet) -> Bytes {
-    world.setting.memory_of(pools).iter().map(|node| world.node(node).segment_bytes).sum()
+fn held_by(situation: &Situation, pools: &NodeSet) -> Bytes {
+    situation.setting.memory_of(pools).iter().map(|node| situation.node(node).segment_bytes).sum()
 }
 
 /// Adds the nearest pools, one at a time, until `enough` or there are no more.
-fn grow(world: &World, mut nodes: NodeSet, enough: impl Fn(&NodeSet) -> bool) -> NodeSet {
-    let mut others: Vec<NodeId> = world.setting.pool_nodes().difference(&nodes).iter().collect();
-    others.sort_by_cached_key(|&node| distance_to(world, node, &nodes));
+fn grow(situation: &Situation, mut nodes: NodeSet, enough: impl Fn(&NodeSet) -> bool) -> NodeSet {
+    let mut others: Vec<NodeId> =
+        situation.setting.pool_nodes().difference(&nodes).iter().collect();
+    others.sort_by_cached_key(|&node| distance_to(situation, node, &nodes));
     for node in others {
         if enough(&nodes) {
             break;
@@ -134,25 +133,27 @@ fn grow(world: &World, mut nodes: NodeSet, enough: impl Fn(&NodeSet) -> bool) ->
     nodes
 }
 
-fn distance_to(world: &World, from: NodeId, nodes: &NodeSet) -> u32 {
-    nodes.iter().map(|to| world.setting.topology.distance(from, to)).sum()
+fn distance_to(situation: &Situation, from: NodeId, nodes: &NodeSet) -> u32 {
+    nodes.iter().map(|to| situation.setting.topology.distance(from, to)).sum()
 }
 
-fn fits(world: &World, nodes: &NodeSet, demand: f64) -> bool {
-    // The rest of a node is for the backends' own memory and the page cache.
-    demand <= LIGHT * world.setting.capacity_of(nodes) && holds_memory(world, nodes, 0.8)
+fn fits(situation: &Situation, nodes: &NodeSet, demand: f64) -> bool {
+    demand <= TUNABLES.confining.light * situation.setting.capacity_of(nodes)
+        && holds_memory(situation, nodes, TUNABLES.confining.memory)
 }
 
-fn holds_memory(world: &World, nodes: &NodeSet, usable_share: f64) -> bool {
-    let space: Bytes = world.setting.memory_of(nodes).iter().map(|node| world.space_on(node)).sum();
-    world.snapshot.segment_bytes.0 as f64 <= usable_share * space.0 as f64
+fn holds_memory(situation: &Situation, nodes: &NodeSet, usable_share: f64) -> bool {
+    let space: Bytes =
+        situation.setting.memory_of(nodes).iter().map(|node| situation.space_on(node)).sum();
+    situation.snapshot.segment_bytes.0 as f64 <= usable_share * space.0 as f64
 }
 
 /// Connections that end within a second run on every node, wherever the memory is, and backends
 /// that are pinned by hand stay where they are.
-fn mostly_out_of_reach(world: &World, evidence: &Evidence) -> bool {
+pub fn mostly_out_of_reach(situation: &Situation, evidence: &Evidence) -> bool {
     let by_hand = evidence.members.iter().filter(|member| member.by_hand.is_some());
     let by_hand: f64 = by_hand.map(|member| member.demand).sum();
     let ours = evidence.demand() - by_hand;
-    world.snapshot.transient_load > ours.max(0.25) || by_hand > ours.max(IDLE)
+    situation.snapshot.transient_load > ours.max(0.25)
+        || by_hand > ours.max(TUNABLES.confining.idle)
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::allocate::{Allocator, Remembered};
-use super::confine::{self, Change, Confinement};
+use super::change::{Action, Change, Reason};
+use super::confine::{self, Confinement, NewNodes};
 use super::evidence::Evidence;
 use super::groups::{self, Group};
 use super::guard::{Guard, Reading};
@@ -14,18 +15,16 @@ use super::members;
 use super::pages::{Homeless, PagePlan};
 use super::partition::{self, Partitioning};
 use super::plan::{Event, EventKind, Plan};
+use super::situation::{Setting, Situation};
 use super::snapshot::Snapshot;
 use super::spreading::{self, Spreading};
-use super::streak::{Streak, seconds};
+use super::streak::Streak;
 use super::tenants;
 use super::widen::Loans;
-use super::world::{Setting, World, name_nodes};
 use crate::policy::{Assign, Selection, Strategy};
 use crate::status::Shape;
-use crate::{Bytes, NodeSet, Pid};
-
-const REBALANCE_AFTER: Duration = seconds(8);
-const SHORTEST_REST: Duration = seconds(30);
+use crate::tunables::TUNABLES;
+use crate::{Bytes, NodeId, NodeSet, Pid};
 
 /// The choices that the guard can take back.
 #[derive(Clone, Debug, Default)]
@@ -36,18 +35,18 @@ struct Arrangement {
     partitioned: bool,
     /// Whether spreading the pages that have no home has been found to pay.
     spreads: bool,
-    reason: String,
+    reason: Reason,
 }
 
 impl Arrangement {
-    fn on(pools: NodeSet, reason: String) -> Self {
+    fn on(pools: NodeSet, reason: Reason) -> Self {
         Self { active: Arc::new(pools), reason, ..Self::default() }
     }
 }
 
 #[derive(Clone, Debug)]
 struct Undo {
-    action: String,
+    action: Action,
     arrangement: Arrangement,
     homes: Vec<(Pid, Option<Arc<NodeSet>>)>,
 }
@@ -67,7 +66,31 @@ pub struct Controller {
     loans: Loans,
     homes: Homes,
     guard: Guard<Undo>,
-    events: Vec<Event>,
+    events: Vec<Change>,
+    is_out_of_reach: bool,
+}
+
+/// What the host tells one cluster among several.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Allotment {
+    /// Set in the second in which it is given other nodes.
+    pub new_nodes: Option<NewNodes>,
+    /// Whether that is being waited for, so that a move now would be made in vain.
+    pub is_near: bool,
+    /// The CPUs that other clusters want on the nodes to which they are held.
+    pub others: BTreeMap<NodeId, f64>,
+}
+
+/// What a cluster tells the host.
+#[derive(Clone, Debug)]
+pub(crate) struct Standing {
+    pub nodes: NodeSet,
+    /// Whether the policy leaves the choice of nodes to us.
+    pub is_movable: bool,
+    /// Whether most of its work runs anywhere, whatever we pin.
+    pub is_out_of_reach: bool,
+    /// False while the guard judges a change, or rests after one.
+    pub takes_trials: bool,
 }
 
 impl Controller {
@@ -84,50 +107,79 @@ impl Controller {
 
     /// `now` is the time since any fixed moment, and never goes back.
     pub fn decide(&mut self, setting: &Setting, snapshot: &Snapshot, now: Duration) -> Plan {
-        let world = &World { setting, snapshot, now };
+        let (plan, changes) = self.decide_beside(None, setting, snapshot, now);
+        Plan { events: changes.iter().map(Event::from).collect(), ..plan }
+    }
+
+    /// As of the last decision, unless that was under another setting.
+    pub(crate) fn standing(&self, setting: &Setting, now: Duration) -> Standing {
+        let is_current = self.setting.as_ref() == Some(setting);
+        let active = NodeSet::clone(&self.arrangement.active);
+        Standing {
+            nodes: if is_current { active } else { setting.pool_nodes() },
+            is_movable: is_current && pins(setting) && confines(setting),
+            is_out_of_reach: self.is_out_of_reach,
+            takes_trials: self.guard.allows(now),
+        }
+    }
+
+    /// With an `allotment` the host chooses the nodes. The changes come beside the plan, not in it.
+    pub(crate) fn decide_beside(
+        &mut self,
+        allotment: Option<&Allotment>,
+        setting: &Setting,
+        snapshot: &Snapshot,
+        now: Duration,
+    ) -> (Plan, Vec<Change>) {
+        let situation = &Situation { setting, snapshot, now };
         self.evidence.update(snapshot, now);
-        self.follow_setting(world);
+        self.is_out_of_reach = setting.placement.strategy == Strategy::Adaptive
+            && confine::mostly_out_of_reach(situation, &self.evidence);
+        self.follow_setting(situation);
         let mut groups = groups::form(setting, &self.evidence);
         let (strategy, pins) = (setting.placement.strategy, pins(setting));
-        self.judge_trial(world);
+        self.judge_trial(situation);
         if pins {
-            self.choose_nodes(world);
-            self.choose_partitioning(world, &groups);
-            self.allocate(world, &mut groups);
-            members::assign(world, &mut self.evidence, &groups);
-            self.events.extend(self.loans.update(world, &self.evidence, &self.arrangement.active));
+            self.choose_nodes(situation, allotment);
+            if !allotment.is_some_and(|it| it.is_near) {
+                self.choose_partitioning(situation, &groups);
+            }
+            self.allocate(situation, &mut groups);
+            members::assign(situation, &mut self.evidence, &groups);
+            self.lend(situation, allotment);
         } else {
             groups.iter_mut().for_each(|group| group.nodes = self.arrangement.active.clone());
         }
-        self.choose_spreading(world);
+        self.choose_spreading(situation, allotment.is_some_and(|it| it.is_near));
 
-        let usage = Usage::of(world, &self.evidence, &groups);
+        let usage = Usage::of(situation, &self.evidence, &groups);
         let (spread, homeless) =
             (setting.memory_of(&self.arrangement.active), self.homeless(setting));
         let pages = match strategy {
             Strategy::Off => None,
             Strategy::Adaptive if pins && self.divides(setting) => {
-                Some(self.homes.follow(world, &usage, spread, homeless))
+                Some(self.homes.follow(situation, &usage, spread, homeless))
             }
             _ => Some(self.homes.spread(spread, homeless)),
         };
-        let shape = self.shape(world, pages.as_deref());
-        Plan {
-            reason: self.explain(world, shape, &groups),
+        let shape = self.shape(situation, pages.as_deref());
+        let plan = Plan {
+            reason: self.explain(situation, shape, &groups),
             shape,
-            pools: tenants::pools(world, &self.evidence),
+            pools: tenants::pools(situation, &self.evidence),
             borrowed: self.loans.borrowed(),
             tenants: tenants::busiest(setting, &self.evidence, &groups),
-            reach: pages.as_ref().map_or_else(|| usage.best_reach(world), |it| usage.reach(it)),
+            reach: pages.as_ref().map_or_else(|| usage.best_reach(situation), |it| usage.reach(it)),
             pages,
-            events: std::mem::take(&mut self.events),
-        }
+            events: Vec::new(),
+        };
+        (plan, std::mem::take(&mut self.events))
     }
 
     /// A new strategy, grouping or set of nodes starts afresh, keeping only the evidence.
     /// After other changes, tenants keep their homes.
-    fn follow_setting(&mut self, world: &World) {
-        let setting = world.setting;
+    fn follow_setting(&mut self, situation: &Situation) {
+        let setting = situation.setting;
         if self.setting.as_ref() == Some(setting) {
             return;
         }
@@ -147,27 +199,28 @@ impl Controller {
         }
         let events = std::mem::take(&mut self.events);
         *self = Self { setting: self.setting.take(), evidence, events, ..Self::default() };
-        let (verb, reason, active) = match setting.placement.strategy {
-            Strategy::Confine if pins(setting) => {
-                ("confine to", "the policy says so", confine::fewest(world, self.evidence.demand()))
-            }
-            Strategy::Adaptive => {
-                ("watch", "nothing moves until a gain is expected", setting.pool_nodes())
-            }
-            _ => ("interleave over", "the policy says so", setting.pool_nodes()),
-        };
+        let (action, reason, active): (fn(NodeSet) -> Action, _, _) =
+            match setting.placement.strategy {
+                Strategy::Confine if pins(setting) => (
+                    Action::Confine,
+                    Reason::Policy,
+                    confine::fewest(situation, self.evidence.demand()),
+                ),
+                Strategy::Adaptive => (Action::Watch, Reason::NoGainYet, setting.pool_nodes()),
+                _ => (Action::Interleave, Reason::Policy, setting.pool_nodes()),
+            };
         if setting.placement.strategy != Strategy::Off && setting.topology.nodes.len() > 1 {
-            let action = format!("{verb} {}", name_nodes(&setting.memory_of(&active)));
-            self.events.push(Event::firm(action, reason.into()));
+            self.events.push(Change::firm(action(setting.memory_of(&active)), reason.clone()));
         }
-        self.arrangement = Arrangement::on(active, reason.into());
+        self.arrangement = Arrangement::on(active, reason);
     }
 
-    fn judge_trial(&mut self, world: &World) {
+    fn judge_trial(&mut self, situation: &Situation) {
         let busy_backends = self.evidence.busy_members() as f64;
         let reading =
-            Reading { tps: world.snapshot.tps, load: self.evidence.load(), busy_backends };
-        let Some((undo, reason)) = self.guard.observe(reading, world.snapshot.settled, world.now)
+            Reading { tps: situation.snapshot.tps, load: self.evidence.load(), busy_backends };
+        let Some((undo, reason)) =
+            self.guard.observe(reading, situation.snapshot.settled, situation.now)
         else {
             return;
         };
@@ -181,89 +234,93 @@ impl Controller {
                 self.evidence.members[at].home = home;
             }
         }
-        self.events.push(Event {
-            action: format!("undo: {}", undo.action),
-            reason,
-            kind: EventKind::Undo,
-        });
+        let action = Action::Undo(Box::new(undo.action));
+        self.events.push(Change { action, reason, kind: EventKind::Undo });
     }
 
     /// Call this before making the change.
-    fn put_on_trial(&mut self, world: &World, action: String, reason: String) {
+    fn put_on_trial(&mut self, situation: &Situation, action: Action, reason: Reason) {
         let homes =
             self.evidence.members.iter().map(|member| (member.pid, member.home.clone())).collect();
         let undo = Undo { action: action.clone(), arrangement: self.arrangement.clone(), homes };
-        self.guard.watch(undo, world.now, world.setting.time_to_move(world.snapshot.segment_bytes));
-        self.events.push(Event { action, reason, kind: EventKind::Trial });
+        self.guard.watch(
+            undo,
+            situation.now,
+            situation.setting.time_to_move(situation.snapshot.segment_bytes),
+        );
+        self.events.push(Change { action, reason, kind: EventKind::Trial });
     }
 
-    fn choose_nodes(&mut self, world: &World) {
-        let (setting, active) = (world.setting, self.arrangement.active.clone());
-        let confines = match setting.placement.strategy {
-            Strategy::Confine => true,
-            Strategy::Adaptive => !setting.directed(),
-            Strategy::Interleave | Strategy::Off => false,
-        };
-        let wider = if confines {
-            self.confinement.widen(world, &self.evidence, &active)
+    fn choose_nodes(&mut self, situation: &Situation, allotment: Option<&Allotment>) {
+        let (setting, active) = (situation.setting, self.arrangement.active.clone());
+        let may_narrow = self.guard.allows(situation.now);
+        let chosen = if !confines(setting) {
+            Some(NewNodes { nodes: setting.pool_nodes(), reason: Reason::PolicyPlacesBackends })
+        } else if let Some(allotment) = allotment {
+            self.confinement = Confinement::default();
+            allotment.new_nodes.clone()
+        } else if let Some(wider) = self.confinement.widen(situation, &self.evidence, &active) {
+            Some(wider)
         } else {
-            let reason = "the policy now says where backends go".into();
-            Some(Change { nodes: setting.pool_nodes(), reason }).filter(|all| all.nodes != *active)
+            may_narrow
+                .then(|| self.confinement.narrow(situation, &self.evidence, &active))
+                .flatten()
         };
-        let Change { nodes, reason } = if let Some(wider) = wider {
-            self.guard.cancel();
-            self.events.push(Event::firm(
-                format!("widen to {}", name_nodes(&wider.nodes)),
-                wider.reason.clone(),
-            ));
-            wider
-        } else if confines
-            && self.guard.allows(world.now)
-            && let Some(narrower) = self.confinement.narrow(world, &self.evidence, &active)
-        {
-            self.put_on_trial(
-                world,
-                format!("confine to {}", name_nodes(&narrower.nodes)),
-                narrower.reason.clone(),
-            );
-            narrower
-        } else {
+        let Some(NewNodes { nodes, reason }) = chosen.filter(|it| it.nodes != *active) else {
             return;
         };
+        if active.is_subset(&nodes) {
+            self.guard.cancel();
+            self.events.push(Change::firm(Action::Widen(nodes.clone()), reason.clone()));
+        } else if may_narrow {
+            self.put_on_trial(situation, Action::Confine(nodes.clone()), reason.clone());
+        } else {
+            return;
+        }
         self.arrangement = Arrangement::on(nodes, reason);
     }
 
-    fn choose_partitioning(&mut self, world: &World, groups: &[Group]) {
-        let setting = world.setting;
+    /// Alone, a confined server widens at once. Beside others it first borrows their idle CPUs.
+    fn lend(&mut self, situation: &Situation, allotment: Option<&Allotment>) {
+        let active = &self.arrangement.active;
+        let lenders = allotment.map_or(NodeSet::clone(active), |_| situation.setting.pool_nodes());
+        let wanted = |node| allotment.and_then(|it| it.others.get(&node)).copied().unwrap_or(0.0);
+        let lenders = lenders.iter().map(|node| (node, wanted(node)));
+        self.events.extend(self.loans.update(situation, &self.evidence, active, lenders));
+    }
+
+    fn choose_partitioning(&mut self, situation: &Situation, groups: &[Group]) {
+        let setting = situation.setting;
         let ours_to_choose =
             setting.placement.strategy == Strategy::Adaptive && !setting.directed();
-        if !ours_to_choose || self.arrangement.active.len() < 2 || !self.guard.allows(world.now) {
+        if !ours_to_choose || self.arrangement.active.len() < 2 || !self.guard.allows(situation.now)
+        {
             return;
         }
-        let nodes = name_nodes(&self.arrangement.active);
+        let nodes = NodeSet::clone(&self.arrangement.active);
         if self.arrangement.partitioned {
-            let Some(reason) = self.partitioning.stop(world, &self.evidence, groups) else {
+            let Some(reason) = self.partitioning.stop(situation, &self.evidence, groups) else {
                 return;
             };
-            self.events.push(Event::firm(format!("end the partition over {nodes}"), reason));
+            self.events.push(Change::firm(Action::EndPartition(nodes), reason));
             self.arrangement.partitioned = false;
-        } else if let Some(reason) = self.partitioning.start(world, &self.evidence, groups) {
-            self.put_on_trial(world, format!("partition over {nodes}"), reason.clone());
+        } else if let Some(reason) = self.partitioning.start(situation, &self.evidence, groups) {
+            self.put_on_trial(situation, Action::Partition(nodes), reason.clone());
             let active = self.arrangement.active.clone();
             self.arrangement = Arrangement { active, partitioned: true, spreads: false, reason };
         }
     }
 
-    fn choose_spreading(&mut self, world: &World) {
-        let may = self.homeless(world.setting) != Homeless::EvenOut
-            && self.guard.allows(world.now)
-            && !self.confinement.is_near()
+    fn choose_spreading(&mut self, situation: &Situation, awaits_nodes: bool) {
+        let may = self.homeless(situation.setting) != Homeless::EvenOut
+            && self.guard.allows(situation.now)
+            && !(awaits_nodes || self.confinement.is_near())
             && (self.arrangement.partitioned || !self.partitioning.is_near());
         let (pages, demand) = (self.homes.plan(), self.evidence.demand());
-        let demand = demand + world.snapshot.transient_load;
-        let Some(reason) = self.spreading.start(world, pages, demand, may) else { return };
-        let action = format!("interleave over {}", name_nodes(&pages.spread));
-        self.put_on_trial(world, action, reason.clone());
+        let demand = demand + situation.snapshot.transient_load;
+        let Some(reason) = self.spreading.start(situation, pages, demand, may) else { return };
+        let action = Action::Interleave(NodeSet::clone(&pages.spread));
+        self.put_on_trial(situation, action, reason.clone());
         self.arrangement.spreads = true;
         if !self.arrangement.partitioned {
             self.arrangement.reason = reason;
@@ -290,9 +347,9 @@ impl Controller {
             || adaptive && setting.directed()
     }
 
-    fn allocate(&mut self, world: &World, groups: &mut [Group]) {
+    fn allocate(&mut self, situation: &Situation, groups: &mut [Group]) {
         let active = self.arrangement.active.clone();
-        let divides = self.divides(world.setting);
+        let divides = self.divides(situation.setting);
         for group in groups.iter_mut() {
             let anchor = group.anchor.filter(|&node| divides && active.contains(node));
             let fixed = group.fixed_node().or(anchor);
@@ -302,32 +359,38 @@ impl Controller {
         if !divides {
             return;
         }
-        let mut allocator = Allocator::new(world, &self.evidence, &active);
+        let mut allocator = Allocator::new(situation, &self.evidence, &active);
         let newcomers = allocator.settle(groups, &self.remembered);
-        self.events.extend(tenants::placed(world.setting, &self.evidence, groups, &newcomers));
+        if !newcomers.is_empty() && situation.setting.layout.pools.len() > 1 {
+            let homes = tenants::homes(situation.setting, &self.evidence, groups, &newcomers);
+            self.events.push(Change::firm(Action::Assign(homes), Reason::EvensOut));
+        }
 
-        let may_move = self.guard.allows(world.now) && world.now >= self.resting_until;
+        let may_move = self.guard.allows(situation.now) && situation.now >= self.resting_until;
         let moves = if may_move { allocator.rebalance(groups) } else { Vec::new() };
-        if self.unbalanced.lasts(!moves.is_empty(), world.now, REBALANCE_AFTER) {
+        if self.unbalanced.lasts(
+            !moves.is_empty(),
+            situation.now,
+            TUNABLES.rebalancing.rebalance_after,
+        ) {
             let bytes: Bytes = moves.iter().map(|(at, _)| allocator.size_of(&groups[*at])).sum();
-            self.resting_until =
-                world.now + SHORTEST_REST.max(4 * world.setting.time_to_move(bytes));
+            self.resting_until = situation.now
+                + TUNABLES.rebalancing.shortest_rest.max(4 * situation.setting.time_to_move(bytes));
             moves.iter().for_each(|(at, nodes)| groups[*at].nodes = nodes.clone());
             let moved: Vec<usize> = moves.iter().map(|(at, _)| *at).collect();
-            let action =
-                format!("move {}", tenants::listed(world.setting, &self.evidence, groups, &moved));
-            self.put_on_trial(world, action, "the load on the pools has stayed uneven".into());
+            let homes = tenants::homes(situation.setting, &self.evidence, groups, &moved);
+            self.put_on_trial(situation, Action::Move(homes), Reason::Uneven);
         }
         self.remembered.record(groups, &self.evidence);
     }
 
-    fn shape(&self, world: &World, pages: Option<&PagePlan>) -> Shape {
-        let setting = world.setting;
+    fn shape(&self, situation: &Situation, pages: Option<&PagePlan>) -> Shape {
+        let setting = situation.setting;
         match pages {
             None => Shape::Unmanaged,
             Some(pages) if pages.has_homes() || self.arrangement.partitioned => Shape::Partitioned,
             Some(pages)
-                if pages.moves_nothing() && !spreading::lies_evenly(world, &pages.spread) =>
+                if pages.moves_nothing() && !spreading::lies_evenly(situation, &pages.spread) =>
             {
                 Shape::Unmanaged
             }
@@ -339,8 +402,8 @@ impl Controller {
         }
     }
 
-    fn explain(&self, world: &World, shape: Shape, groups: &[Group]) -> String {
-        let setting = world.setting;
+    fn explain(&self, situation: &Situation, shape: Shape, groups: &[Group]) -> String {
+        let setting = situation.setting;
         let reason = match (shape, setting.placement.strategy) {
             (_, Strategy::Off) => "the policy leaves pages where they are",
             _ if setting.topology.nodes.len() == 1 => "this machine has one node",
@@ -349,16 +412,24 @@ impl Controller {
                 "data follows the backends that the policy places"
             }
             (Shape::Interleaved | Shape::Unmanaged, Strategy::Adaptive)
-                if self.guard.backing_off(world.now) =>
+                if self.guard.backing_off(situation.now) =>
             {
                 "the last change hurt and was undone"
             }
             (Shape::Interleaved | Shape::Unmanaged, Strategy::Adaptive) => {
                 partition::why_not(&self.evidence, groups)
             }
-            _ => &self.arrangement.reason,
+            _ => return self.arrangement.reason.to_string(),
         };
         reason.into()
+    }
+}
+
+fn confines(setting: &Setting) -> bool {
+    match setting.placement.strategy {
+        Strategy::Confine => true,
+        Strategy::Adaptive => !setting.directed(),
+        Strategy::Interleave | Strategy::Off => false,
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::cluster::distinct_clusters;
 use super::evidence::{Evidence, Member};
+use super::situation::Setting;
 use super::snapshot::{Identity, Subject};
-use super::world::Setting;
 use crate::policy::{Assign, Rule};
 use crate::{NodeId, NodeSet};
 

@@ -9,17 +9,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::change::Reason;
 use super::snapshot::Load;
-use super::streak::{BackOff, seconds};
-
-/// Readings in one window. Two windows in a row must both be worse.
-const WINDOW: usize = 10;
-/// A trial ends after this long, or this multiple of the time that the whole segment takes to
-/// move, even if eviction keeps pages moving.
-const LONGEST_TRIAL: (Duration, u32) = (seconds(120), 4);
-/// The share of the usual pace below which moving is not slowed.
-const SLOWEST: f64 = 0.125;
-const FIRST_BACK_OFF: Duration = seconds(60);
+use crate::back_off::BackOff;
+use crate::tunables::TUNABLES;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reading {
@@ -69,7 +62,8 @@ impl<T> Guard<T> {
     pub fn watch(&mut self, undo: T, now: Duration, whole_move: Duration) {
         self.trial = Some(Trial {
             undo,
-            deadline: now + LONGEST_TRIAL.0.max(LONGEST_TRIAL.1 * whole_move),
+            deadline: now
+                + TUNABLES.guard.longest_trial.0.max(TUNABLES.guard.longest_trial.1 * whole_move),
             before: mean(self.recent.make_contiguous()),
             after: Vec::new(),
             moving: true,
@@ -94,8 +88,8 @@ impl<T> Guard<T> {
         reading: Reading,
         settled: bool,
         now: Duration,
-    ) -> Option<(T, String)> {
-        if self.recent.len() == WINDOW {
+    ) -> Option<(T, Reason)> {
+        if self.recent.len() == TUNABLES.guard.window {
             self.recent.pop_front();
         }
         self.recent.push_back(reading);
@@ -106,10 +100,11 @@ impl<T> Guard<T> {
             (trial.after, trial.was_worse) = (Vec::new(), false);
         }
         trial.after.push(reading);
-        if trial.after.len() < WINDOW {
+        if trial.after.len() < TUNABLES.guard.window {
             return None;
         }
-        let harm = harm(&trial.before, &mean(&std::mem::take(&mut trial.after)));
+        let after = mean(&std::mem::take(&mut trial.after));
+        let harm = is_worse(&trial.before, &after).then_some(after);
         let was_worse = std::mem::replace(&mut trial.was_worse, harm.is_some());
         match harm {
             Some(_) if !was_worse => return None,
@@ -119,34 +114,32 @@ impl<T> Guard<T> {
             }
             None if !arrived => {
                 if std::mem::take(&mut trial.holds_pages) {
-                    trial.pace = (trial.pace / 2.0).max(SLOWEST);
+                    trial.pace = (trial.pace / 2.0).max(TUNABLES.guard.slowest);
                 }
                 return None;
             }
             _ => {}
         }
-        let (trial, harm) = (self.trial.take()?, harm?);
-        let pause = self.back_off.fail(now, FIRST_BACK_OFF);
-        Some((trial.undo, format!("{harm}; no new try for {} s", pause.as_secs())))
+        let (Trial { undo, before, .. }, after) = (self.trial.take()?, harm?);
+        let (tps, waiting) = (before.tps.zip(after.tps), (before.load.waiting, after.load.waiting));
+        Some((
+            undo,
+            Reason::Harm { tps, waiting, pause: self.back_off.fail(now, TUNABLES.guard.back_off) },
+        ))
     }
 }
 
-fn harm(before: &Reading, after: &Reading) -> Option<String> {
+fn is_worse(before: &Reading, after: &Reading) -> bool {
     let same_clients =
         (after.busy_backends - before.busy_backends).abs() <= 0.2 * before.busy_backends;
     if !same_clients || after.load.demand() < 0.9 * before.load.demand() {
-        return None;
+        return false;
     }
-    let (waited, waits) = (before.load.waiting, after.load.waiting);
-    let waits_more = waits > 1.25 * waited + 0.2;
+    let waits_more = after.load.waiting > 1.25 * before.load.waiting + 0.2;
+    let least = if waits_more { TUNABLES.guard.worse.0 } else { TUNABLES.guard.worse.1 };
     match before.tps.zip(after.tps) {
-        Some((was, is)) if was < 1.0 || is >= was * if waits_more { 0.85 } else { 0.55 } => None,
-        Some((was, is)) => Some(format!(
-            "throughput fell from {was:.0} to {is:.0} tps, and CPU wait went from {waited:.1} to {waits:.1}"
-        )),
-        None => (waits_more && after.load.running < 0.85 * before.load.running).then(|| {
-            format!("backends ran less, and CPU wait rose from {waited:.1} to {waits:.1}")
-        }),
+        Some((was, is)) => was >= 1.0 && is < was * least,
+        None => waits_more && after.load.running < TUNABLES.guard.worse.0 * before.load.running,
     }
 }
 
@@ -164,6 +157,7 @@ fn mean(readings: &[Reading]) -> Reading {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tunables::seconds;
 
     fn reading(tps: f64, running: f64, waiting: f64, busy_backends: f64) -> Reading {
         Reading { tps: Some(tps), load: Load { running, waiting }, busy_backends }

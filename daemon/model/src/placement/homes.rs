@@ -10,20 +10,12 @@ use super::evidence::Evidence;
 use super::groups::Group;
 use super::pages::{Homeless, PagePlan};
 use super::plan::Reach;
+use super::situation::Situation;
 use super::snapshot::Subject;
-use super::streak::seconds;
-use super::world::World;
 use crate::ids::Oid;
+use crate::tunables::{TUNABLES, seconds};
 use crate::{NodeId, NodeSet};
 
-/// Against the busiest node's use of a subject: what gains a node a part of it, and what keeps one.
-const JOIN: f64 = 0.6;
-const STAY: f64 = 0.3;
-/// The share of a database's samples with which one set of pools gains it whole, and keeps it.
-const WHOLE_DATABASE: (f64, f64) = (0.9, 0.75);
-/// Samples needed about a subject with one user, and for each user of one with several.
-const SAMPLES: (f64, f64) = (6.0, 25.0);
-const FORGET_AFTER: Duration = seconds(6 * 3600);
 const MOST_SUBJECTS: usize = 8192;
 
 /// Samples by the set of pools that they came from, as a place in [`Usage::pools`].
@@ -53,8 +45,8 @@ fn total(users: &Users) -> f64 {
 }
 
 impl Usage {
-    pub fn of(world: &World, evidence: &Evidence, groups: &[Group]) -> Self {
-        let mut pools = vec![Arc::new(world.setting.pool_nodes())];
+    pub fn of(situation: &Situation, evidence: &Evidence, groups: &[Group]) -> Self {
+        let mut pools = vec![Arc::new(situation.setting.pool_nodes())];
         let mut subjects: HashMap<Subject, Users> = HashMap::new();
         let mut add = |user: usize, entries: &[(Subject, f32)]| {
             for &(subject, count) in entries {
@@ -84,13 +76,13 @@ impl Usage {
             };
             *reach.0.entry(home.clone()).or_default() += users.iter().map(local).sum::<f64>() / all;
         }
-        (all >= SAMPLES.1).then_some(reach)
+        (all >= TUNABLES.homes.samples.1).then_some(reach)
     }
 
     /// What would be local if pages followed the backends, for when they are not made to.
-    pub fn best_reach(&self, world: &World) -> Option<Reach> {
-        let spread = world.setting.layout.memory_nodes.clone();
-        self.reach(&Homes::default().follow(world, self, spread, Homeless::Stay))
+    pub fn best_reach(&self, situation: &Situation) -> Option<Reach> {
+        let spread = situation.setting.layout.memory_nodes.clone();
+        self.reach(&Homes::default().follow(situation, self, spread, Homeless::Stay))
     }
 
     fn by_database(&self) -> BTreeMap<Oid, Users> {
@@ -119,7 +111,7 @@ impl Homes {
 
     pub fn follow(
         &mut self,
-        world: &World,
+        situation: &Situation,
         usage: &Usage,
         spread: NodeSet,
         homeless: Homeless,
@@ -132,29 +124,34 @@ impl Homes {
         let memory: Vec<Arc<NodeSet>> = usage
             .pools
             .iter()
-            .map(|pools| Arc::new(world.setting.memory_of(pools).intersection(&plan.spread)))
+            .map(|pools| Arc::new(situation.setting.memory_of(pools).intersection(&plan.spread)))
             .collect();
-        place_databases(&mut plan, world, usage, &memory);
+        place_databases(&mut plan, situation, usage, &memory);
         for (&subject, users) in &usage.subjects {
-            let enough = if users.len() == 1 { SAMPLES.0 } else { SAMPLES.1 * users.len() as f64 };
+            let enough = if users.len() == 1 {
+                TUNABLES.homes.samples.0
+            } else {
+                TUNABLES.homes.samples.1 * users.len() as f64
+            };
             let heaviest = users.iter().map(|(_, count)| *count).fold(0.0, f64::max);
             // A few strays must not make a tenant's table wait for the evidence of a shared one.
-            let one_user = heaviest >= SAMPLES.1 && heaviest >= WHOLE_DATABASE.0 * total(users);
+            let one_user = heaviest >= TUNABLES.homes.samples.1
+                && heaviest >= TUNABLES.homes.whole_database.0 * total(users);
             if one_user || total(users) >= enough {
                 let home = nodes_using(users, &memory, plan.home_of(subject));
                 plan.set_home(subject, home);
             }
             if plan.subjects.contains_key(&subject) {
-                self.last_used.insert(subject, world.now);
+                self.last_used.insert(subject, situation.now);
             }
         }
-        self.forget(&mut plan, world.now);
+        self.forget(&mut plan, situation.now);
         self.adopt(plan)
     }
 
     fn forget(&mut self, plan: &mut PagePlan, now: Duration) {
         let crowded = self.last_used.len() > MOST_SUBJECTS;
-        let kept_for = if crowded { seconds(60) } else { FORGET_AFTER };
+        let kept_for = if crowded { seconds(60) } else { TUNABLES.homes.forget_after };
         self.last_used
             .retain(|subject, used| now - *used < kept_for && plan.subjects.contains_key(subject));
         plan.subjects.retain(|subject, _| self.last_used.contains_key(subject));
@@ -170,10 +167,17 @@ impl Homes {
 }
 
 /// A database with a home takes along the relations that no sample has hit.
-fn place_databases(plan: &mut PagePlan, world: &World, usage: &Usage, memory: &[Arc<NodeSet>]) {
+fn place_databases(
+    plan: &mut PagePlan,
+    situation: &Situation,
+    usage: &Usage,
+    memory: &[Arc<NodeSet>],
+) {
     let mut homes = plan.databases.clone();
-    for (database, users) in
-        usage.by_database().into_iter().filter(|(_, users)| total(users) >= SAMPLES.1)
+    for (database, users) in usage
+        .by_database()
+        .into_iter()
+        .filter(|(_, users)| total(users) >= TUNABLES.homes.samples.1)
     {
         let share = |home: &NodeSet| {
             users
@@ -184,15 +188,17 @@ fn place_databases(plan: &mut PagePlan, world: &World, usage: &Usage, memory: &[
                 / total(&users)
         };
         let mut candidates = users.iter().map(|(user, _)| &memory[*user]);
-        match candidates.find(|home| share(home) >= WHOLE_DATABASE.0) {
+        match candidates.find(|home| share(home) >= TUNABLES.homes.whole_database.0) {
             Some(home) => drop(homes.insert(database, home.clone())),
-            None if homes.get(&database).is_some_and(|home| share(home) >= WHOLE_DATABASE.1) => {}
+            None if homes
+                .get(&database)
+                .is_some_and(|home| share(home) >= TUNABLES.homes.whole_database.1) => {}
             None => drop(homes.remove(&database)),
         }
     }
-    let known = &world.snapshot.databases;
+    let known = &situation.snapshot.databases;
     homes.extend(
-        known.iter().filter_map(|(&database, name)| Some((database, ruled_home(world, name)?))),
+        known.iter().filter_map(|(&database, name)| Some((database, ruled_home(situation, name)?))),
     );
     homes.retain(|database, home| {
         let exists = known.is_empty() || known.contains_key(database);
@@ -206,14 +212,14 @@ fn place_databases(plan: &mut PagePlan, world: &World, usage: &Usage, memory: &[
 }
 
 /// Where a rule sends all of a database's backends, its buffers go even while it is idle.
-fn ruled_home(world: &World, name: &str) -> Option<Arc<NodeSet>> {
-    let pools = &world.setting.pools;
+fn ruled_home(situation: &Situation, name: &str) -> Option<Arc<NodeSet>> {
+    let pools = &situation.setting.pools;
     let rule = pools
         .rules
         .iter()
         .find(|rule| rule.database.as_deref().is_none_or(|named| named == name))?;
     let whole = rule.role.is_none() && rule.application.is_none() && pools.pooler.is_none();
-    world
+    situation
         .setting
         .pool(rule.node)
         .filter(|_| whole)
@@ -232,7 +238,9 @@ fn nodes_using(users: &Users, memory: &[Arc<NodeSet>], present: &Arc<NodeSet>) -
     }
     let busiest = use_by_node.values().copied().fold(0.0, f64::max);
     let earns = |&(node, count): &(NodeId, f64)| {
-        count >= busiest * if present.contains(node) { STAY } else { JOIN }
+        count
+            >= busiest
+                * if present.contains(node) { TUNABLES.homes.stay } else { TUNABLES.homes.join }
     };
     let nodes: NodeSet = use_by_node.into_iter().filter(earns).map(|(node, _)| node).collect();
     if nodes.is_empty() { present.clone() } else { Arc::new(nodes) }

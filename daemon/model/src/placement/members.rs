@@ -5,34 +5,25 @@ use std::time::Duration;
 
 use super::evidence::{Evidence, Member};
 use super::groups::Group;
-use super::streak::seconds;
-use super::world::World;
+use super::situation::Situation;
 use crate::policy::Strategy;
+use crate::tunables::TUNABLES;
 use crate::{NodeId, NodeSet};
-
-/// What an idle backend counts for, so that idle ones are shared out by number.
-const LEAST_DEMAND: f64 = 0.001;
-/// Nobody leaves a pool whose demand is under this share of its CPUs.
-const BUSY: f64 = 0.75;
-/// A move must leave its target under this share of the pressure that it relieves.
-const WORTH_MOVING: f64 = 0.85;
-/// Each move drags a heap along, so a backend stays at least this long.
-const SHORTEST_STAY: Duration = seconds(5);
 
 struct Pressures(BTreeMap<NodeId, (f64, f64)>);
 
-pub fn assign(world: &World, evidence: &mut Evidence, groups: &[Group]) {
-    let pools = world.setting.layout.pools.iter();
+pub fn assign(situation: &Situation, evidence: &mut Evidence, groups: &[Group]) {
+    let pools = situation.setting.layout.pools.iter();
     let mut pressures =
         Pressures(pools.map(|pool| (pool.node, (0.0, pool.cpus.len() as f64))).collect());
     for group in groups {
         for &at in &group.members {
             let member = &mut evidence.members[at];
             member.home = group.keeps_home.then(|| group.nodes.clone());
-            let stays = roaming(world, member, group).is_none();
+            let stays = roaming(situation, member, group).is_none();
             member.pool = member.pool.filter(|&pool| stays && group.nodes.contains(pool));
             pressures.add(member.pool, weight(member));
-            if let Some(nodes) = roaming(world, member, group) {
+            if let Some(nodes) = roaming(situation, member, group) {
                 let part = weight(member) / nodes.len() as f64;
                 nodes.iter().for_each(|node| pressures.add(Some(node), part));
             }
@@ -44,12 +35,12 @@ pub fn assign(world: &World, evidence: &mut Evidence, groups: &[Group]) {
     for group in by_choice {
         for &at in &group.members {
             let member = &mut evidence.members[at];
-            if roaming(world, member, group).is_none()
-                && let Some(pool) = pressures.better_pool(member, &group.nodes, world.now)
+            if roaming(situation, member, group).is_none()
+                && let Some(pool) = pressures.better_pool(member, &group.nodes, situation.now)
             {
                 pressures.add(member.pool, -weight(member));
                 pressures.add(Some(pool), weight(member));
-                (member.pool, member.in_pool_since) = (Some(pool), world.now);
+                (member.pool, member.in_pool_since) = (Some(pool), situation.now);
             }
         }
     }
@@ -57,30 +48,32 @@ pub fn assign(world: &World, evidence: &mut Evidence, groups: &[Group]) {
 
 /// The nodes on which a backend runs with no pin of ours, if it does. In a group that has every
 /// pool, a pin would bring it no nearer to its data; the policy may ask for one all the same.
-fn roaming<'a>(world: &World, member: &'a Member, group: &'a Group) -> Option<&'a NodeSet> {
-    let setting = world.setting;
+fn roaming<'a>(situation: &Situation, member: &'a Member, group: &'a Group) -> Option<&'a NodeSet> {
+    let setting = situation.setting;
     let asked_for = setting.directed() || setting.placement.strategy == Strategy::Interleave;
     let gains_nothing = !asked_for && group.nodes.len() == setting.layout.pools.len();
     member.by_hand.as_ref().or(gains_nothing.then_some(&group.nodes))
 }
 
 fn weight(member: &Member) -> f64 {
-    member.demand.max(LEAST_DEMAND)
+    member.demand.max(TUNABLES.backends.least_demand)
 }
 
 impl Pressures {
     fn better_pool(&self, member: &Member, nodes: &NodeSet, now: Duration) -> Option<NodeId> {
         let present = member.pool.map(|pool| self.with(pool, 0.0));
-        let may_leave =
-            member.demand > 10.0 * LEAST_DEMAND && now >= member.in_pool_since + SHORTEST_STAY;
-        if present.is_some_and(|pressure| pressure < BUSY || !may_leave) {
+        let may_leave = member.demand > 10.0 * TUNABLES.backends.least_demand
+            && now >= member.in_pool_since + TUNABLES.backends.shortest_stay;
+        if present.is_some_and(|pressure| pressure < TUNABLES.backends.busy || !may_leave) {
             return None;
         }
         let away = |node: NodeId| member.born_on != Some(node);
         let (coolest, after) =
             (nodes.iter().map(|node| (node, self.with(node, weight(member)))))
                 .min_by(|a, b| a.1.total_cmp(&b.1).then(away(a.0).cmp(&away(b.0))))?;
-        present.is_none_or(|pressure| after < WORTH_MOVING * pressure).then_some(coolest)
+        present
+            .is_none_or(|pressure| after < TUNABLES.backends.worth_moving * pressure)
+            .then_some(coolest)
     }
 
     fn with(&self, pool: NodeId, more: f64) -> f64 {

@@ -5,8 +5,9 @@
 
 mod accesses;
 mod allocate;
-mod attention;
+mod change;
 mod cluster;
+mod compat;
 mod confine;
 mod controller;
 mod evidence;
@@ -20,21 +21,28 @@ mod parallel;
 mod partition;
 mod passes;
 mod plan;
+mod sampling;
+mod situation;
 mod snapshot;
 mod spreading;
 mod streak;
 mod tenants;
 mod widen;
-mod world;
 
 pub use accesses::{Accesses, Heat};
-pub use attention::{Activity, Attention, cpus_to_sample};
+pub use change::{Action, Change, Reason};
+#[allow(deprecated)]
+pub use compat::Attention;
+pub(crate) use confine::NewNodes;
 pub use controller::Controller;
+pub(crate) use controller::{Allotment, Standing};
 pub use pacing::{BATCH_CAP, Pacing, default_budget};
 pub use pages::{Mixing, PageMove, PagePlan, moves_in_slice, range_of};
 pub use passes::{Pass, Passes};
 pub use plan::{Event, EventKind, Plan, Reach, Tenant};
+pub use sampling::{Activity, SamplingPace, cpus_to_sample};
+pub use situation::Setting;
 pub use snapshot::{
     Backend, Buffer, Identity, Load, NodeState, Relation, Snapshot, Subject, Target, Touch,
 };
-pub use world::Setting;
+pub(crate) use streak::Streak;

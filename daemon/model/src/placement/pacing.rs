@@ -8,19 +8,15 @@ use std::time::Duration;
 
 use crate::policy::PlacementPolicy;
 use crate::status::BatchStatus;
+use crate::tunables::TUNABLES;
 use crate::{Bytes, Rate};
 
 pub const BATCH_CAP: Duration = Duration::from_millis(500);
-const LAST_CALL: Duration = Duration::from_millis(50);
-/// Calls are sized to take the first of these. Where even a tiny one is slow, as on a host whose CPUs
-/// are all busy, they may take up to the second, or that fixed cost would be all there is.
-const CALL: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(100));
 const MOST_PAGES_A_CALL: u64 = 512;
-const WHOLE_SEGMENT_IN: Duration = Duration::from_secs(600);
 
 /// For a policy that states none: enough to move the whole segment in ten minutes.
 pub fn default_budget(segment: Bytes) -> Rate {
-    let scaled = Rate(Bytes(segment.0 / WHOLE_SEGMENT_IN.as_secs()));
+    let scaled = Rate(Bytes(segment.0 / TUNABLES.pacing.whole_segment_in.as_secs()));
     PlacementPolicy::default().move_budget.max(scaled)
 }
 
@@ -70,7 +66,7 @@ impl Pacing {
 
     /// Zero ends the batch.
     pub fn pages_allowed(&self, page_size: Bytes, batch_so_far: Duration) -> u64 {
-        if self.credit <= 0.0 || batch_so_far >= LAST_CALL {
+        if self.credit <= 0.0 || batch_so_far >= TUNABLES.pacing.last_call {
             return 0;
         }
         let within_cap = (BATCH_CAP - batch_so_far).as_secs_f64() / self.seconds_a_byte;
@@ -92,7 +88,7 @@ impl Pacing {
         if pages <= 8 {
             self.tiny_call = (self.tiny_call + took) / 2;
         }
-        let aim = (5 * self.tiny_call).clamp(CALL.0, CALL.1);
+        let aim = (5 * self.tiny_call).clamp(TUNABLES.pacing.call.0, TUNABLES.pacing.call.1);
         // Part of a call's cost is fixed, so one slow call halves the size and no more.
         if took > aim * 3 / 2 {
             self.pages_a_call = (self.pages_a_call / 2).max(1);

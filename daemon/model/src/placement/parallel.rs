@@ -5,12 +5,10 @@
 
 use std::collections::BTreeMap;
 
+use super::situation::Setting;
 use super::snapshot::Snapshot;
-use super::world::Setting;
+use crate::tunables::TUNABLES;
 use crate::{NodeId, Pid};
-
-/// In CPUs: what the pool's other backends may use of the CPUs that a team counts on.
-const SLACK: f64 = 0.1;
 
 /// The workers that go with their leaders, whose pools are in `pools`.
 pub fn workers(
@@ -34,7 +32,7 @@ pub fn workers(
     for (leader, team) in teams {
         let Some(&pool) = pools.get(&leader) else { continue };
         let taken = taken.entry(pool).or_default();
-        if *taken + team.len() as f64 <= setting.capacity(pool) + SLACK {
+        if *taken + team.len() as f64 <= setting.capacity(pool) + TUNABLES.parallel.slack {
             *taken += team.len() as f64;
             joining.extend(team.into_iter().map(|worker| (worker, pool)));
         }

@@ -1,23 +1,12 @@
 //! Whether giving groups nodes of their own is worth it.
 
-use std::time::Duration;
-
+use super::change::Reason;
 use super::evidence::Evidence;
 use super::groups::{Group, Kind};
+use super::situation::Situation;
 use super::spreading;
-use super::streak::{Streak, seconds};
-use super::world::World;
-
-/// Below this remote share there is little to gain, unless one node serves too much of the data.
-const REMOTE: f64 = 0.20;
-const IMBALANCE: f64 = 0.35;
-/// Data samples a second, and samples in hand, below which nothing is concluded.
-const TRAFFIC: f64 = 5.0;
-const SAMPLES: f64 = 60.0;
-/// The share of the samples that tenants other than the largest must have, to start and to go on.
-const SMALLER_TENANTS: (f64, f64) = (0.05, 0.01);
-const START_AFTER: Duration = seconds(3);
-const STOP_AFTER: Duration = seconds(60);
+use super::streak::Streak;
+use crate::tunables::TUNABLES;
 
 #[derive(Clone, Debug, Default)]
 pub struct Partitioning {
@@ -29,19 +18,25 @@ impl Partitioning {
     /// The reason to start, if there is one.
     pub fn start(
         &mut self,
-        world: &World,
+        situation: &Situation,
         evidence: &Evidence,
         groups: &[Group],
-    ) -> Option<String> {
-        let remote = world.snapshot.remote_share.unwrap_or(0.0);
+    ) -> Option<Reason> {
+        let remote = situation.snapshot.remote_share.unwrap_or(0.0);
         let separable = smaller_tenants(evidence, groups)
-            .is_some_and(|share| share >= SMALLER_TENANTS.0)
-            && (remote > REMOTE || imbalance(world, evidence) > IMBALANCE);
+            .is_some_and(|share| share >= TUNABLES.partitioning.smaller_tenants.0)
+            && (remote > TUNABLES.partitioning.remote
+                || imbalance(situation, evidence) > TUNABLES.partitioning.imbalance);
         self.inseparable = Streak::default();
-        self.separable.lasts(separable, world.now, START_AFTER).then(|| {
-            let tenants = groups.iter().filter(|group| group.kind != Kind::Rest && group.samples > 1.0).count();
-            format!("{:.0}% of accesses were remote, and {tenants} groups of backends use different data", 100.0 * remote)
-        })
+        self.separable.lasts(separable, situation.now, TUNABLES.partitioning.start_after).then(
+            || {
+                let tenants = groups
+                    .iter()
+                    .filter(|group| group.kind != Kind::Rest && group.samples > 1.0)
+                    .count();
+                Reason::Separable { remote, tenants }
+            },
+        )
     }
 
     /// Whether a start is being waited for.
@@ -50,14 +45,20 @@ impl Partitioning {
     }
 
     /// The reason to stop. A low remote share is none: that is the job done.
-    pub fn stop(&mut self, world: &World, evidence: &Evidence, groups: &[Group]) -> Option<String> {
-        let inseparable =
-            smaller_tenants(evidence, groups).is_some_and(|share| share < SMALLER_TENANTS.1);
-        let long = STOP_AFTER.max(2 * world.setting.time_to_move(world.snapshot.segment_bytes));
+    pub fn stop(
+        &mut self,
+        situation: &Situation,
+        evidence: &Evidence,
+        groups: &[Group],
+    ) -> Option<Reason> {
+        let inseparable = smaller_tenants(evidence, groups)
+            .is_some_and(|share| share < TUNABLES.partitioning.smaller_tenants.1);
+        let long = TUNABLES
+            .partitioning
+            .stop_after
+            .max(2 * situation.setting.time_to_move(situation.snapshot.segment_bytes));
         self.separable = Streak::default();
-        self.inseparable
-            .lasts(inseparable, world.now, long)
-            .then(|| "all busy backends use the same data".into())
+        self.inseparable.lasts(inseparable, situation.now, long).then_some(Reason::Inseparable)
     }
 }
 
@@ -65,7 +66,7 @@ impl Partitioning {
 pub fn why_not(evidence: &Evidence, groups: &[Group]) -> &'static str {
     match smaller_tenants(evidence, groups) {
         None => "too few accesses are seen to tell tenants apart",
-        Some(share) if share < SMALLER_TENANTS.0 => {
+        Some(share) if share < TUNABLES.partitioning.smaller_tenants.0 => {
             "all busy backends use the same data, so no move would gain anything"
         }
         Some(_) => "tenants use different data, but separating them has not paid yet",
@@ -77,13 +78,13 @@ fn smaller_tenants(evidence: &Evidence, groups: &[Group]) -> Option<f64> {
         || groups.iter().filter(|group| group.kind != Kind::Rest).map(|group| group.samples);
     let all = groups.iter().map(|group| group.samples).sum::<f64>() + evidence.transient.total();
     let largest = tenants().fold(0.0, f64::max);
-    (evidence.traffic >= TRAFFIC && all >= SAMPLES)
+    (evidence.traffic >= TUNABLES.partitioning.traffic && all >= TUNABLES.partitioning.samples)
         .then(|| (tenants().sum::<f64>() - largest) / all)
 }
 
 /// The standard deviation of the accesses that each node's memory serves, over their mean.
-fn imbalance(world: &World, evidence: &Evidence) -> f64 {
-    let nodes = &world.setting.layout.memory_nodes;
+fn imbalance(situation: &Situation, evidence: &Evidence) -> f64 {
+    let nodes = &situation.setting.layout.memory_nodes;
     let mut served: std::collections::BTreeMap<_, f64> =
         nodes.iter().map(|node| (node, 0.0)).collect();
     for &(node, count) in evidence.members.iter().flat_map(|member| member.data_on.entries()) {

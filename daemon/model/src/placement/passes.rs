@@ -5,20 +5,8 @@
 
 use std::time::Duration;
 
-use super::streak::seconds;
+use crate::tunables::TUNABLES;
 use crate::{Bytes, Rate};
-
-/// The share of one CPU that a pass may take: for a new plan, to follow eviction, for a few
-/// relations' new homes, and to check.
-const BRISK: f64 = 0.6;
-const FOLLOWING: f64 = 0.25;
-const REFINING: f64 = 0.02;
-const CHECKING: f64 = 0.004;
-const REST: (Duration, Duration) = (seconds(2), seconds(600));
-const REST_WHILE_ASTRAY: Duration = seconds(20);
-/// A pass has found little under this share of the segment, or of what the budget could have
-/// moved meanwhile. A pass over a terabyte is long enough for eviction alone to exceed the first.
-const LITTLE: (f64, f64) = (0.002, 0.01);
 
 /// What one whole pass found.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +29,7 @@ pub struct Passes {
 
 impl Default for Passes {
     fn default() -> Self {
-        Self { made: 0, rest: Duration::ZERO, duty: BRISK, settled: false }
+        Self { made: 0, rest: Duration::ZERO, duty: TUNABLES.passes.brisk, settled: false }
     }
 }
 
@@ -50,34 +38,35 @@ impl Passes {
         let (found, stuck) = (pass.out_of_place.0 as f64, pass.stuck.0 as f64);
         let possible = budget.0.0 as f64 * pass.took.as_secs_f64();
         // The first pass finds what the plan changed, however slowly it gets there.
-        let trickle = if self.made == 0 { 0.0 } else { LITTLE.1 * possible };
+        let trickle = if self.made == 0 { 0.0 } else { TUNABLES.passes.little.1 * possible };
         self.made += 1;
-        self.settled = found - stuck <= (LITTLE.0 * pass.segment.0 as f64).max(trickle);
+        self.settled =
+            found - stuck <= (TUNABLES.passes.little.0 * pass.segment.0 as f64).max(trickle);
         // Work that keeps coming back is eviction if relations have homes, and futile otherwise.
         let fruitful = !self.settled && stuck <= found / 2.0 && (self.made < 3 || has_homes);
         (self.duty, self.rest) = match fruitful {
-            true if self.made < 2 => (BRISK, Duration::ZERO),
-            true => (FOLLOWING, Duration::ZERO),
+            true if self.made < 2 => (TUNABLES.passes.brisk, Duration::ZERO),
+            true => (TUNABLES.passes.following, Duration::ZERO),
             false => (
-                if self.settled { CHECKING } else { FOLLOWING },
-                (2 * self.rest).clamp(REST.0, REST.1),
+                if self.settled { TUNABLES.passes.checking } else { TUNABLES.passes.following },
+                (2 * self.rest).clamp(TUNABLES.passes.rest.0, TUNABLES.passes.rest.1),
             ),
         };
     }
 
     /// Single relations change homes all day, and that is no reason for a brisk pass.
     pub fn refine(&mut self) {
-        self.duty = self.duty.max(REFINING);
+        self.duty = self.duty.max(TUNABLES.passes.refining);
     }
 
     /// For when samples show more remote accesses than the plan should leave.
     pub fn hasten(&mut self) {
-        self.duty = self.duty.max(FOLLOWING);
+        self.duty = self.duty.max(TUNABLES.passes.following);
     }
 
     /// The time from the end of one pass to the start of the next.
     pub fn rest(&self, astray: bool) -> Duration {
-        if astray { self.rest.min(REST_WHILE_ASTRAY) } else { self.rest }
+        if astray { self.rest.min(TUNABLES.passes.rest_while_astray) } else { self.rest }
     }
 
     pub fn duty(&self) -> f64 {
@@ -85,7 +74,7 @@ impl Passes {
     }
 
     pub fn is_hurrying(&self) -> bool {
-        self.duty >= FOLLOWING
+        self.duty >= TUNABLES.passes.following
     }
 
     pub fn has_made_one(&self) -> bool {
@@ -100,6 +89,7 @@ impl Passes {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tunables::seconds;
 
     const TERABYTE: Bytes = Bytes::gib(1024);
 
@@ -125,6 +115,6 @@ mod tests {
     #[test]
     fn pages_that_will_not_move_are_tried_seldom_and_slowly() {
         let passes = after(Bytes::gib(64), Bytes::gib(8), Bytes::gib(8), 1);
-        assert_eq!((passes.is_settled(), passes.duty()), (true, CHECKING));
+        assert_eq!((passes.is_settled(), passes.duty()), (true, TUNABLES.passes.checking));
     }
 }

@@ -55,12 +55,6 @@ pub enum EventKind {
     Undo,
 }
 
-impl Event {
-    pub(super) fn firm(action: String, reason: String) -> Self {
-        Self { action, reason, kind: EventKind::Firm }
-    }
-}
-
 /// The share of all data accesses that will be local once pages are at each of these homes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reach(pub(super) BTreeMap<Arc<NodeSet>, f64>);

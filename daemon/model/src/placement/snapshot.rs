@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::{Add, AddAssign};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::ids::Oid;
 use crate::{Bytes, NodeId, Pid};
 
@@ -27,7 +29,7 @@ pub struct Snapshot {
     pub settled: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backend {
     pub pid: Pid,
     pub identity: Identity,
@@ -41,7 +43,7 @@ pub struct Backend {
 }
 
 /// All unknown without SQL access.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Identity {
     pub database: Option<Arc<str>>,
     pub role: Option<Arc<str>>,
@@ -49,7 +51,7 @@ pub struct Identity {
 }
 
 /// In CPUs' worth of time.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Load {
     pub running: f64,
     pub waiting: f64,
@@ -65,7 +67,7 @@ pub struct NodeState {
 }
 
 /// One sample: a backend on one node, at work on memory of another or the same.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Touch {
     pub pid: Pid,
     pub cpu_node: NodeId,
@@ -73,7 +75,8 @@ pub struct Touch {
     pub target: Target,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Target {
     Data(Subject),
     /// A structure that every backend shares, by its place among the segment's named regions.
@@ -81,14 +84,15 @@ pub enum Target {
 }
 
 /// What is given a home.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Subject {
     Relation(Relation),
     /// A numbered part of the segment, where buffers cannot be told apart.
     Range(u32),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Relation {
     /// Zero for the catalogs that all databases share.
     pub database: Oid,

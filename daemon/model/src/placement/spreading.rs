@@ -4,25 +4,14 @@
 //! further from its backends than an even spread would be, or one node's memory serves most of it.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
+use super::change::Reason;
 use super::pages::PagePlan;
+use super::situation::Situation;
 use super::snapshot::Target;
-use super::streak::{Streak, seconds};
-use super::world::World;
+use super::streak::Streak;
+use crate::tunables::TUNABLES;
 use crate::{NodeId, NodeSet};
-
-/// How far the remote share must be expected to fall, and how far it may rise to relieve a node.
-const CLOSER: f64 = 0.15;
-const FURTHER: f64 = 0.10;
-/// An imbalance at which, of two nodes, one serves three quarters.
-const LOPSIDED: f64 = 0.5;
-/// A node's memory is no bottleneck for a load under this share of one pool's CPUs.
-const HEAVY: f64 = 0.55;
-const SAMPLES: f64 = 100.0;
-/// What is left of a sample after a second.
-const FADING: f64 = 0.9;
-const SPREAD_AFTER: Duration = seconds(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct Spreading {
@@ -35,51 +24,55 @@ impl Spreading {
     /// The reason to start, if there is one. `may` is false while a better move is in sight.
     pub fn start(
         &mut self,
-        world: &World,
+        situation: &Situation,
         pages: &PagePlan,
         demand: f64,
         may: bool,
-    ) -> Option<String> {
-        self.routes.values_mut().for_each(|count| *count *= FADING);
-        for touch in &world.snapshot.touches {
+    ) -> Option<Reason> {
+        self.routes.values_mut().for_each(|count| *count *= TUNABLES.spreading.fading);
+        for touch in &situation.snapshot.touches {
             if matches!(touch.target, Target::Data(subject) if *pages.home_of(subject) == pages.spread)
             {
                 *self.routes.entry((touch.cpu_node, touch.memory_node)).or_default() += 1.0;
             }
         }
-        let pools = world.setting.pool_nodes();
-        let heavy = demand >= HEAVY * world.setting.capacity_of(&pools) / pools.len() as f64;
+        let pools = situation.setting.pool_nodes();
+        let heavy = demand
+            >= TUNABLES.spreading.heavy * situation.setting.capacity_of(&pools)
+                / pools.len() as f64;
         let reason = may.then(|| gain(&self.routes, &pages.spread, heavy)).flatten();
-        let lasted = self.pays.lasts(reason.is_some(), world.now, SPREAD_AFTER);
+        let lasted =
+            self.pays.lasts(reason.is_some(), situation.now, TUNABLES.spreading.spread_after);
         reason.filter(|_| lasted)
     }
 }
 
-fn gain(routes: &BTreeMap<(NodeId, NodeId), f64>, spread: &NodeSet, heavy: bool) -> Option<String> {
-    let all = Some(routes.values().sum::<f64>()).filter(|all| *all >= SAMPLES)?;
+fn gain(routes: &BTreeMap<(NodeId, NodeId), f64>, spread: &NodeSet, heavy: bool) -> Option<Reason> {
+    let all =
+        Some(routes.values().sum::<f64>()).filter(|all| *all >= TUNABLES.spreading.samples)?;
     let share = |counts: &dyn Fn(NodeId, NodeId) -> bool| {
         let counted = routes.iter().filter(|((cpu, memory), _)| counts(*cpu, *memory));
         counted.map(|(_, count)| count).sum::<f64>() / all
     };
     let remote = share(&|cpu, memory| cpu != memory);
     let expected = 1.0 - share(&|cpu, _| spread.contains(cpu)) / spread.len() as f64;
-    if remote - expected > CLOSER {
-        let (now, then) = (100.0 * remote, 100.0 * expected);
-        return Some(format!("{now:.0}% of accesses were remote, and there {then:.0}% would be"));
+    if remote - expected > TUNABLES.spreading.closer {
+        return Some(Reason::Nearer { remote, expected });
     }
     let served: Vec<f64> = spread.iter().map(|node| share(&|_, memory| memory == node)).collect();
-    (heavy && imbalance(&served) > LOPSIDED && expected <= remote + FURTHER).then(|| {
-        let most = 100.0 * served.iter().copied().fold(0.0, f64::max);
-        format!("one node's memory served {most:.0}% of the accesses from all nodes")
-    })
+    (heavy
+        && imbalance(&served) > TUNABLES.spreading.lopsided
+        && expected <= remote + TUNABLES.spreading.further)
+        .then(|| Reason::Lopsided { served: served.iter().copied().fold(0.0, f64::max) })
 }
 
 /// Whether the segment is on these nodes, in about equal parts.
-pub fn lies_evenly(world: &World, spread: &NodeSet) -> bool {
+pub fn lies_evenly(situation: &Situation, spread: &NodeSet) -> bool {
     let held: Vec<f64> =
-        spread.iter().map(|node| world.node(node).segment_bytes.0 as f64).collect();
-    let all: f64 = world.snapshot.nodes.values().map(|state| state.segment_bytes.0 as f64).sum();
-    held.iter().sum::<f64>() >= 0.9 * all && imbalance(&held) <= LOPSIDED
+        spread.iter().map(|node| situation.node(node).segment_bytes.0 as f64).collect();
+    let all: f64 =
+        situation.snapshot.nodes.values().map(|state| state.segment_bytes.0 as f64).sum();
+    held.iter().sum::<f64>() >= 0.9 * all && imbalance(&held) <= TUNABLES.spreading.lopsided
 }
 
 /// The standard deviation over the mean.

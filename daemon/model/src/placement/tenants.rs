@@ -1,24 +1,23 @@
-//! Putting the groups and their places into words and lists.
+//! Putting the groups and their places into lists.
 
 use std::collections::BTreeMap;
 
+use super::change::{Action, Change, Reason};
 use super::evidence::Evidence;
 use super::groups::{Group, Kind};
 use super::parallel;
-use super::plan::{Event, Tenant};
-use super::world::{Setting, World, name_nodes};
+use super::plan::Tenant;
+use super::situation::{Setting, Situation};
 use crate::policy::Rule;
-use crate::protocol::Backends;
 use crate::{NodeId, NodeSet, Pid};
 
 const MOST_TENANTS: usize = 32;
-const MOST_NAMED: usize = 8;
 
 /// Each backend's pool.
-pub fn pools(world: &World, evidence: &Evidence) -> BTreeMap<Pid, NodeId> {
+pub fn pools(situation: &Situation, evidence: &Evidence) -> BTreeMap<Pid, NodeId> {
     let members = evidence.members.iter().filter_map(|member| Some((member.pid, member.pool?)));
     let mut pools = members.collect();
-    let workers = parallel::workers(world.setting, world.snapshot, &pools);
+    let workers = parallel::workers(situation.setting, situation.snapshot, &pools);
     pools.extend(workers);
     pools
 }
@@ -42,42 +41,20 @@ pub fn busiest(setting: &Setting, evidence: &Evidence, groups: &[Group]) -> Vec<
     shown.iter().zip(&names).map(tenant).collect()
 }
 
-/// "shop to node 0, billing to node 1".
-pub fn listed(
+/// The chosen groups by name, each with its nodes.
+pub fn homes(
     setting: &Setting,
     evidence: &Evidence,
     groups: &[Group],
     chosen: &[usize],
-) -> String {
-    let one = |&at: &usize| {
-        format!("{} to {}", groups[at].name(setting, evidence), name_nodes(&groups[at].nodes))
-    };
-    let mut parts: Vec<String> = chosen.iter().take(MOST_NAMED).map(one).collect();
-    if chosen.len() > MOST_NAMED {
-        parts.push(format!("and {} more", chosen.len() - MOST_NAMED));
-    }
-    parts.join(", ")
+) -> Vec<(String, NodeSet)> {
+    let home =
+        |&at: &usize| (groups[at].name(setting, evidence), NodeSet::clone(&groups[at].nodes));
+    chosen.iter().map(home).collect()
 }
 
-pub fn placed(
-    setting: &Setting,
-    evidence: &Evidence,
-    groups: &[Group],
-    newcomers: &[usize],
-) -> Option<Event> {
-    (!newcomers.is_empty() && setting.layout.pools.len() > 1).then(|| {
-        let action = format!("assign {}", listed(setting, evidence, groups, newcomers));
-        Event::firm(action, "that evens out the CPU load, nearest to the pages in use".into())
-    })
-}
-
-pub fn new_rules(earlier: Option<&Setting>, setting: &Setting) -> Vec<Event> {
+pub fn new_rules(earlier: Option<&Setting>, setting: &Setting) -> Vec<Change> {
     let is_new = |rule: &&_| earlier.is_none_or(|earlier| !earlier.pools.rules.contains(rule));
-    let event = |rule: &Rule| {
-        Event::firm(
-            format!("assign {} to node {}", Backends::from(rule), rule.node),
-            "a rule says so".into(),
-        )
-    };
-    setting.pools.rules.iter().filter(is_new).map(event).collect()
+    let change = |rule: &Rule| Change::firm(Action::by_rule(rule.into(), rule.node), Reason::Rule);
+    setting.pools.rules.iter().filter(is_new).map(change).collect()
 }

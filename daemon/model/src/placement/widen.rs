@@ -3,23 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::change::{Action, Change, Reason};
 use super::evidence::Evidence;
-use super::plan::Event;
+use super::situation::Situation;
 use super::snapshot::Load;
-use super::streak::{BackOff, Streak, seconds};
-use super::world::{World, name_nodes};
+use super::streak::Streak;
+use crate::back_off::BackOff;
+use crate::tunables::{TUNABLES, seconds};
 use crate::{NodeId, NodeSet};
-
-/// Workers wait when their waiting is this many CPUs, plus this share of the pool's.
-const WAITING: (f64, f64) = (0.1, 0.05);
-/// A node idles when this share of its CPUs does.
-const IDLE: f64 = 0.2;
-/// A loan ends when the borrower needs less than this share of its own CPUs,
-const FITS_AGAIN: f64 = 0.7;
-/// or the lender's workers want this share of theirs.
-const NEEDED_BACK: f64 = 0.95;
-const WIDEN_AFTER: Duration = seconds(2);
-const NARROW_AFTER: Duration = seconds(4);
 
 #[derive(Clone, Debug, Default)]
 pub struct Loans(BTreeMap<NodeId, Borrower>);
@@ -34,23 +25,31 @@ struct Borrower {
 }
 
 impl Loans {
-    pub fn update(&mut self, world: &World, evidence: &Evidence, active: &NodeSet) -> Vec<Event> {
+    /// `lenders` are the nodes that may lend, each with the CPUs that other clusters want there.
+    pub fn update(
+        &mut self,
+        situation: &Situation,
+        evidence: &Evidence,
+        active: &NodeSet,
+        lenders: impl Iterator<Item = (NodeId, f64)>,
+    ) -> Vec<Change> {
         let mut loads: BTreeMap<NodeId, Load> =
-            active.iter().map(|node| (node, Load::default())).collect();
+            lenders.map(|(node, running)| (node, Load { running, waiting: 0.0 })).collect();
         for member in &evidence.members {
             if let Some(load) = member.pool.and_then(|pool| loads.get_mut(&pool)) {
                 *load += member.load;
             }
         }
-        self.0
-            .retain(|&pool, borrower| active.contains(pool) && borrower.borrowed.is_subset(active));
+        self.0.retain(|&pool, borrower| {
+            active.contains(pool) && borrower.borrowed.iter().all(|node| loads.contains_key(&node))
+        });
         let mut events = Vec::new();
         for pool in active.iter() {
             let borrower = self.0.entry(pool).or_default();
             events.extend(
                 borrower
-                    .borrow(world, pool, &loads)
-                    .or_else(|| borrower.give_back(world, pool, &loads)),
+                    .borrow(situation, pool, &loads)
+                    .or_else(|| borrower.give_back(situation, pool, &loads)),
             );
         }
         events
@@ -65,23 +64,31 @@ impl Loans {
 impl Borrower {
     fn borrow(
         &mut self,
-        world: &World,
+        situation: &Situation,
         pool: NodeId,
         loads: &BTreeMap<NodeId, Load>,
-    ) -> Option<Event> {
-        let setting = world.setting;
-        let idles = |node: NodeId| world.node(node).idle >= IDLE * setting.capacity(node);
+    ) -> Option<Change> {
+        let setting = situation.setting;
+        let idles = |node: NodeId| {
+            situation.node(node).idle >= TUNABLES.loans.idle * setting.capacity(node)
+        };
         let waiting = loads[&pool].waiting;
         let reach = self.borrowed.union(&NodeSet::single(pool));
         // Waiting beside idle CPUs of its own is wake-up delay, which more CPUs do not cure.
-        let starved =
-            waiting > WAITING.0 + WAITING.1 * setting.capacity(pool) && !reach.iter().all(idles);
+        let starved = waiting
+            > TUNABLES.loans.waiting.0 + TUNABLES.loans.waiting.1 * setting.capacity(pool)
+            && !reach.iter().all(idles);
+        // So is the idle time of a node whose own workers want all of it: a loan would end at once.
+        let has_spare = |node: NodeId| {
+            idles(node)
+                && loads[&node].demand() < TUNABLES.loans.needed_back * setting.capacity(node)
+        };
         let mut lenders: Vec<NodeId> = loads
             .keys()
             .copied()
-            .filter(|&node| starved && !reach.contains(node) && idles(node))
+            .filter(|&node| starved && !reach.contains(node) && has_spare(node))
             .collect();
-        if !self.starved.lasts(!lenders.is_empty(), world.now, WIDEN_AFTER) {
+        if !self.starved.lasts(!lenders.is_empty(), situation.now, TUNABLES.loans.widen_after) {
             return None;
         }
         lenders.sort_by_key(|&node| setting.topology.distance(pool, node));
@@ -89,47 +96,43 @@ impl Borrower {
         for node in lenders {
             if gained < waiting {
                 taken.insert(node);
-                gained += world.node(node).idle;
+                gained += situation.node(node).idle;
             }
         }
-        if self.returned_at.is_some_and(|returned| world.now < returned + seconds(30)) {
-            self.keep.fail(world.now, seconds(10));
+        if self.returned_at.is_some_and(|returned| situation.now < returned + seconds(30)) {
+            self.keep.fail(situation.now, TUNABLES.loans.keep);
         }
         (self.starved, self.sated) = Default::default();
         self.borrowed = self.borrowed.union(&taken);
-        Some(Event::firm(
-            format!("widen the pool of node {pool} to {}", name_nodes(&taken)),
-            format!("its workers waited for {waiting:.1} CPUs while {gained:.1} were idle there"),
+        Some(Change::firm(
+            Action::Borrow { pool, from: taken },
+            Reason::Waited { waiting, idle: gained },
         ))
     }
 
     fn give_back(
         &mut self,
-        world: &World,
+        situation: &Situation,
         pool: NodeId,
         loads: &BTreeMap<NodeId, Load>,
-    ) -> Option<Event> {
+    ) -> Option<Change> {
         let fills = |node: NodeId, share: f64| {
-            loads[&node].demand() >= share * world.setting.capacity(node)
+            loads[&node].demand() >= share * situation.setting.capacity(node)
         };
-        let fits_again = !fills(pool, FITS_AGAIN);
-        let unwanted: NodeSet =
-            self.borrowed.iter().filter(|&node| fits_again || fills(node, NEEDED_BACK)).collect();
-        if !self.sated.lasts(!unwanted.is_empty(), world.now, NARROW_AFTER)
-            || !self.keep.allows(world.now)
+        let fits_again = !fills(pool, TUNABLES.loans.fits_again);
+        let unwanted: NodeSet = self
+            .borrowed
+            .iter()
+            .filter(|&node| fits_again || fills(node, TUNABLES.loans.needed_back))
+            .collect();
+        if !self.sated.lasts(!unwanted.is_empty(), situation.now, TUNABLES.loans.narrow_after)
+            || !self.keep.allows(situation.now)
         {
             return None;
         }
-        (self.sated, self.returned_at) = (Streak::default(), Some(world.now));
+        (self.sated, self.returned_at) = (Streak::default(), Some(situation.now));
         self.borrowed = self.borrowed.difference(&unwanted);
-        let reason = if fits_again {
-            "its own CPUs are enough again"
-        } else {
-            "the workers there need those CPUs"
-        };
-        Some(Event::firm(
-            format!("take the pool of node {pool} off {}", name_nodes(&unwanted)),
-            reason.into(),
-        ))
+        let reason = if fits_again { Reason::FitsAgain } else { Reason::NeededBack };
+        Some(Change::firm(Action::GiveBack { pool, to: unwanted }, reason))
     }
 }

@@ -2,17 +2,42 @@
 
 use std::rc::Rc;
 
-use super::error::{Location, Origins};
-use super::fields::{Reading, field, keys, unknown_key};
-use super::read::{SECTIONS, conditions};
-use super::values::switch;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::clusters::{ClusterKeys, ClusterLayers, ClustersKey};
+use super::conditions::Condition;
+use super::engine::EngineKeys;
+use super::error::Location;
+use super::host::HostKeys;
+use super::key::{self, Key, Section, Spelling};
+use super::metrics::MetricsKeys;
+use super::spelling::{MISSING, number};
+use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::{self, Entry, Node, Value};
-use super::{Facts, HugePages, Policy, PolicyError, Result};
-use crate::Bytes;
+use super::{Facts, Policies, Policy, Result, kernel_settings, server_settings};
+use crate::ClusterName;
 
 const MOST_CONDITIONS: usize = 64;
 /// Sections whose own keys may hold dots.
 const OPEN_MAPS: [&str; 3] = ["host.sysctl.", "host.sysfs.", "engine.settings."];
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Sections {
+    /// Kernel settings. A key that is left out is a setting left alone.
+    host: Key<Section<HostKeys>>,
+    /// Which PostgreSQL, and who runs it.
+    engine: Key<Section<EngineKeys>>,
+    /// Where backends run: one pool of CPUs for each node.
+    pools: Key<Section<PoolsKeys>>,
+    /// Where the shared segment lives.
+    placement: Key<Section<PlacementKeys>>,
+    /// `all` to attach to every cluster that runs, or each cluster's own sections by its name.
+    clusters: Key<ClustersKey>,
+    /// Prometheus metrics.
+    metrics: Key<Section<MetricsKeys>>,
+}
 
 /// One policy file, parsed.
 pub struct Document(Node);
@@ -21,17 +46,19 @@ pub struct Document(Node);
 pub struct Draft<'a> {
     facts: &'a Facts,
     policy: Policy,
+    clusters: ClusterLayers,
 }
 
 impl Document {
     /// `name` is what errors call the file.
     pub fn parse(name: &str, text: &str) -> Result<Self> {
-        let document = Self(yaml::parse(name, text, true)?);
-        match document.get("version")? {
-            Some(version) if version.number::<u8>(1, 1).is_err() => {
+        let node = yaml::parse(name, text, true)?;
+        node.entries()?;
+        match node.get("version") {
+            Some(version) if version.value(|text| number::<u8>(text, 1, 1)).is_err() => {
                 Err(version.at.error("this numasteer reads policies of `version: 1` only"))
             }
-            _ => Ok(document),
+            _ => Ok(Self(node)),
         }
     }
 
@@ -42,25 +69,24 @@ impl Document {
 
     /// The policies that this one builds on, in order.
     pub fn extends(&self) -> Result<Vec<(String, Location)>> {
-        let parents = self.get("extends")?.map_or(&[][..], Node::items);
-        parents.iter().map(|parent| Ok((parent.name()?, parent.at.clone()))).collect()
-    }
-
-    fn get(&self, key: &str) -> Result<Option<&Node>> {
-        Ok(self.0.entries()?.iter().find(|entry| &*entry.key == key).map(|entry| &entry.node))
+        let parents = self.0.get("extends").map_or(&[][..], Node::items);
+        parents
+            .iter()
+            .map(|parent| Ok((parent.value(String::scalar)?, parent.at.clone())))
+            .collect()
     }
 }
 
 impl<'a> Draft<'a> {
     pub fn new(facts: &'a Facts) -> Self {
-        Self { facts, policy: Policy::default() }
+        Self { facts, policy: Policy::default(), clusters: ClusterLayers::default() }
     }
 
     /// Lays a file's own sections, then those of its `when` that hold. What it `extends` is
     /// the caller's to lay first.
     pub fn lay(&mut self, document: &Document) -> Result<()> {
         self.sections(&document.0, "", &["version", "extends", "when"])?;
-        let Some(when) = document.get("when")? else { return Ok(()) };
+        let Some(when) = document.0.get("when") else { return Ok(()) };
         if when.items().len() > MOST_CONDITIONS {
             return Err(when.at.error(format!("at most {MOST_CONDITIONS} conditional sections")));
         }
@@ -71,14 +97,9 @@ impl<'a> Draft<'a> {
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let mut node = yaml::parse(&format!("override {key}"), value, false)?;
         if matches!(node.value, Value::Empty) {
-            return Err(node.at.error("a value is missing"));
+            return Err(node.at.error(MISSING));
         }
-        let open = OPEN_MAPS.iter().find_map(|map| Some((map, key.strip_prefix(map)?)));
-        let path: Vec<&str> = match open {
-            Some((map, name)) => map.split_terminator('.').chain([name]).collect(),
-            None => key.splitn(4, '.').collect(),
-        };
-        for key in path.into_iter().rev() {
+        for key in parts_of(key).into_iter().rev() {
             let at = node.at.clone();
             let entry = Entry { key: key.into(), key_at: at.clone(), node };
             node = Node { value: Value::Map(Rc::new([entry])), at };
@@ -86,71 +107,62 @@ impl<'a> Draft<'a> {
         self.sections(&node, "override", &[])
     }
 
-    /// Checks what no single key can show.
-    pub fn finish(mut self) -> Result<Policy> {
-        self.reconcile_huge_pages()?;
-        let Policy { host, origins, .. } = &self.policy;
-        match host
-            .settings
-            .iter()
-            .find_map(|(target, wanted)| Some((target, target.objection(wanted)?)))
-        {
-            Some((target, why)) => Err(origins.error(&target.to_string(), why)),
-            None => Ok(self.policy),
-        }
+    /// The top level of [`finish_all`](Self::finish_all).
+    pub fn finish(self) -> Result<Policy> {
+        self.finish_all().map(|policies| policies.defaults)
     }
 
-    fn sections(&mut self, node: &Node, path: &str, other_keys: &[&'static str]) -> Result<()> {
-        let mut origins = std::mem::take(&mut self.policy.origins);
-        let mut reading = Reading { facts: self.facts, origins: &mut origins };
-        for entry in node.entries()? {
-            let holds_anchors = path.is_empty() && entry.key.starts_with("x-");
-            if let Some(section) = field(SECTIONS, entry) {
-                (section.read)(&mut self.policy, &entry.node, &mut reading)?;
-            } else if !other_keys.contains(&&*entry.key) && !holds_anchors {
-                let known = keys(SECTIONS).chain(other_keys.iter().copied());
-                return Err(unknown_key(path, entry, known));
+    /// Checks what no single key can show.
+    pub fn finish_all(self) -> Result<Policies> {
+        let mut checked = self.policy.clone();
+        server_settings::agree_on_huge_pages(&mut checked)?;
+        for (target, wanted) in &checked.host.settings {
+            if let Some(why) = target.objection(wanted) {
+                return Err(checked.origins.error(&target.to_string(), why));
             }
         }
-        self.policy.origins = origins;
-        Ok(())
+        self.clusters.finish(&self.policy, checked, self.facts)
+    }
+
+    fn sections(&mut self, node: &Node, name: &str, other_keys: &[&str]) -> Result<()> {
+        let Sections { host, engine, pools, placement, clusters, metrics } =
+            key::read(node, name, other_keys)?;
+        let Self { facts, policy, .. } = self;
+        if let Some((keys, node)) = host.keys().zip(node.get("host")) {
+            policy.origins.note_all("host", node);
+            let laid = keys.lay(&mut policy.host, facts);
+            laid.map_err(|why| policy.origins.error("host.hugepages", why))?;
+            kernel_settings::lay(policy, node, facts)?;
+        }
+        ClusterKeys { engine, pools, placement }.lay(policy, node, facts)?;
+        metrics.keys().unwrap_or_default().lay(&mut policy.metrics);
+        node.get("clusters").map_or(Ok(()), |node| self.clusters.add(clusters, node, self.facts))
     }
 
     fn conditional(&mut self, section: &Node) -> Result<()> {
-        let test = section.entries()?.iter().find(|entry| &*entry.key == "if");
-        let test = test.filter(|test| !test.node.is_nothing());
+        section.entries()?;
+        let test = section.get("if").filter(|test| !test.is_nothing());
         let test = test.ok_or_else(|| section.at.error("a section under `when` needs an `if`"))?;
-        let mut holds = true;
-        let mut reading = Reading { facts: self.facts, origins: &mut Origins::default() };
-        reading.section("if", conditions::FIELDS, &mut holds, &test.node)?;
+        let condition: Condition = key::read(test, "if", &[])?;
+        let holds = condition.holds(self.facts).map_err(|why| test.at.error(why))?;
         // A section for other hosts is read all the same, so that its typos show on every host.
         let mut discarded = Draft::new(self.facts);
         if holds { self } else { &mut discarded }.sections(section, "when", &["if"])
     }
+}
 
-    fn reconcile_huge_pages(&mut self) -> Result<()> {
-        let Policy { host, engine, origins, .. } = &mut self.policy;
-        let Some(hugepages) = &mut host.hugepages else { return Ok(()) };
-        let contradiction = |name: &str, value: &str| -> PolicyError {
-            let why = format!("`{name}: {value}` contradicts `host.hugepages`, which sets it");
-            origins.error(&format!("engine.settings.{name}"), why)
-        };
-        let wanted = *hugepages != HugePages::Off;
-        if let Some(value) = engine.settings.get("huge_pages").filter(|v| switch(v) != Some(wanted))
-        {
-            return Err(contradiction("huge_pages", value));
-        }
-        if let (HugePages::Pool(pool), Some(value)) =
-            (hugepages, engine.settings.get("huge_page_size"))
-        {
-            // PostgreSQL reads a bare number as kilobytes, and 0 as the default size.
-            let size = value.parse::<u32>().map(|kb| Bytes::kib(kb.into())).or(value.parse()).ok();
-            let size = size.filter(|size| *size != Bytes::ZERO);
-            if pool.page_size.is_some() && pool.page_size != size {
-                return Err(contradiction("huge_page_size", value));
-            }
-            pool.page_size = size;
-        }
-        Ok(())
+/// The name of a cluster, a sysctl or a server's setting may have dots of its own.
+fn parts_of(key: &str) -> Vec<&str> {
+    if let Some((cluster, rest)) = ClusterName::split_key(key) {
+        let inside = rest.map(parts_in_section).unwrap_or_default();
+        return ["clusters", cluster].into_iter().chain(inside).collect();
+    }
+    parts_in_section(key)
+}
+
+fn parts_in_section(key: &str) -> Vec<&str> {
+    match OPEN_MAPS.iter().find_map(|map| Some((map, key.strip_prefix(map)?))) {
+        Some((map, name)) => map.split_terminator('.').chain([name]).collect(),
+        None => key.splitn(4, '.').collect(),
     }
 }

@@ -1,6 +1,6 @@
 //! What stops when one policy takes the place of another.
 
-use super::{EngineMode, Policy};
+use super::{EngineMode, Policies, Policy};
 
 impl Policy {
     /// What `running` provides and this policy does not, each to follow the policy's name.
@@ -37,6 +37,26 @@ impl Policy {
         ];
         let others = others.into_iter().filter_map(|(is_dropped, what)| is_dropped.then_some(what));
         engine.into_iter().chain(others).map(String::from).collect()
+    }
+}
+
+impl Policies {
+    /// As [`Policy::drops_from`], for every cluster.
+    pub fn drops_from(&self, running: &Self) -> Vec<String> {
+        if !self.has_clusters && !running.has_clusters {
+            return self.defaults.drops_from(&running.defaults);
+        }
+        let dropped = Policy { metrics: self.defaults.metrics.clone(), ..Policy::default() };
+        let of_cluster = |(name, old): &(_, Policy)| {
+            let losses = self.of(name).unwrap_or(&dropped).drops_from(old);
+            losses
+                .into_iter()
+                .map(|loss| format!("(for the cluster {name}) {loss}"))
+                .collect::<Vec<_>>()
+        };
+        let others = (running.others.is_some() && self.others.is_none())
+            .then(|| "drops the clusters that `clusters: all` finds: they go on, unsteered".into());
+        running.named.iter().flat_map(of_cluster).chain(others).collect()
     }
 }
 

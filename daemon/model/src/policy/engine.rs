@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::key::{AnyKeys, Key, Section};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EnginePolicy {
@@ -44,4 +47,41 @@ pub enum EngineMode {
     Attach,
     #[default]
     None,
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct EngineKeys {
+    /// Launch PostgreSQL, attach to one that another manager runs, or neither.
+    mode: Key<EngineMode>,
+    /// The cluster. Launching without one creates a private cluster in the state directory.
+    data_dir: Key<PathBuf>,
+    /// The directory of PostgreSQL's programs; by default the cluster's version, or the newest.
+    bin_dir: Key<PathBuf>,
+    /// The system user that runs the server; by default the cluster's owner, or postgres.
+    user: Key<String>,
+    /// The role for numasteer's own queries; by default the system user's name.
+    sql_user: Key<String>,
+    /// The server's port.
+    port: Key<u16>,
+    /// The directory of the server's Unix socket.
+    socket_dir: Key<PathBuf>,
+    /// Passed to a launched server; its own files are never edited.
+    #[serde(rename = "settings")]
+    _settings: Key<Section<AnyKeys>>,
+    /// Databases loaded into the buffers at launch, one after another.
+    prewarm: Key<Vec<String>>,
+}
+
+impl EngineKeys {
+    pub fn lay(self, engine: &mut EnginePolicy) {
+        self.mode.lay(&mut engine.mode);
+        self.data_dir.lay(&mut engine.data_dir);
+        self.bin_dir.lay(&mut engine.bin_dir);
+        self.user.lay(&mut engine.user);
+        self.sql_user.lay(&mut engine.sql_user);
+        self.port.lay(&mut engine.port);
+        self.socket_dir.lay(&mut engine.socket_dir);
+        self.prewarm.lay(&mut engine.prewarm);
+    }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
+use super::yaml::{Node, Value};
 use crate::text::printable;
 
 /// A bad policy: one that is malformed, or that this host can never satisfy.
@@ -81,11 +82,26 @@ impl Origins {
         self.0.insert(key.into(), at.clone());
     }
 
+    /// Notes every key at and under `node`, whose own is `key`.
+    pub(super) fn note_all(&mut self, key: &str, node: &Node) {
+        match &node.value {
+            Value::Null => return self.forget(key),
+            Value::Map(_) if key.ends_with(".rules") => self.note_all(&format!("{key}.0"), node),
+            Value::Map(entries) => {
+                entries.iter().for_each(|it| self.note_all(&format!("{key}.{}", it.key), &it.node))
+            }
+            Value::List(items) => (items.iter().enumerate())
+                .for_each(|(index, item)| self.note_all(&format!("{key}.{index}"), item)),
+            _ => {}
+        }
+        self.note(key, &node.at);
+    }
+
     pub(super) fn has(&self, key: &str) -> bool {
         self.0.contains_key(key)
     }
 
-    pub(super) fn forget(&mut self, key: &str) {
+    fn forget(&mut self, key: &str) {
         self.0.remove(key);
     }
 

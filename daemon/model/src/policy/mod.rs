@@ -1,28 +1,33 @@
 //! What the operator asks for, and how it is read from YAML.
 
+mod clusters;
+mod conditions;
 mod draft;
 mod drops;
 mod engine;
 mod error;
-mod fields;
 mod host;
-mod read;
+mod kernel_settings;
+mod key;
+mod metrics;
 mod schema;
+mod server_settings;
 pub mod shipped;
+mod spelling;
 mod steering;
-mod values;
 mod yaml;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 
+pub use clusters::{MOST_CLUSTERS, Policies};
 pub use draft::{Document, Draft};
 pub use engine::{EngineMode, EnginePolicy};
 pub use error::{Location, Origins, PolicyError, nearest};
 pub use host::{Drift, HostPolicy, HugePages, HugePool};
+pub use metrics::MetricsPolicy;
 pub use schema::json_schema;
+pub(crate) use spelling::switch_word;
 pub use steering::{Assign, PlacementPolicy, PoolerPolicy, PoolsPolicy, Rule, Selection, Strategy};
-pub(crate) use values::switch_word;
 pub use yaml::LARGEST_FILE;
 
 use crate::Bytes;
@@ -42,14 +47,8 @@ pub struct Policy {
     pub origins: Origins,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct MetricsPolicy {
-    /// Where Prometheus metrics are served; nowhere by default.
-    pub listen: Option<SocketAddr>,
-}
-
 /// What conditions and shares of memory are judged against.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Facts {
     /// Nodes that have CPUs.
     pub nodes: usize,

@@ -1,18 +1,25 @@
 //! The `pools` and `placement` sections: where workers run and where their memory lives.
 
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::de::{Error, MapAccess, SeqAccess};
 use serde::{Deserialize, Serialize};
 
+use super::key::{Key, Section, Spelling, or_scalar};
+use super::spelling::{Count, Said};
 use crate::{Bytes, CpuSet, NodeId, NodeSet, Rate};
 
+const PGBOUNCER_PORT: u16 = 6432;
+
 /// `all`, or a list.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Selection<T> {
     #[default]
     All,
     Only(T),
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PoolsPolicy {
     pub nodes: Selection<NodeSet>,
     pub cpus: Selection<CpuSet>,
@@ -47,7 +54,7 @@ pub struct Rule {
 }
 
 /// One PgBouncer a node.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PoolerPolicy {
     /// The first node's port; each further node takes the next.
     pub port: u16,
@@ -56,7 +63,7 @@ pub struct PoolerPolicy {
     pub max_clients: Option<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PlacementPolicy {
     pub strategy: Strategy,
     pub nodes: Selection<NodeSet>,
@@ -82,4 +89,165 @@ pub enum Strategy {
     Confine,
     /// Observe only: no page moves, and no backend is pinned unless `pools` asks for it.
     Off,
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct PoolsKeys {
+    /// The nodes that get a pool; `all` is every usable node that has CPUs.
+    nodes: Key<Selection<NodeSet>>,
+    /// `all`, or a CPU list; a pool is its node's share of it.
+    cpus: Key<Selection<CpuSet>>,
+    /// Cores on each node kept out of the pools.
+    reserve: Key<Count<0, 65_535>>,
+    /// How backends that no rule matches are grouped; `auto` goes by what they touch.
+    assign: Key<Assign>,
+    /// The first rule that matches a backend decides its node.
+    rules: Key<Rules>,
+    /// One PgBouncer for each node; `off` for none.
+    pooler: Key<Pooler>,
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct PlacementKeys {
+    /// How the shared segment is placed; `off` only observes.
+    strategy: Key<Strategy>,
+    /// The nodes that may hold the segment; `all` leaves out GPU and CXL memory.
+    nodes: Key<Selection<NodeSet>>,
+    /// The most memory moved in a second, such as 200MB/s. Unstated, it grows with the segment.
+    move_budget: Key<Rate>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct RuleKeys {
+    /// Matches backends of this database.
+    database: Key<String>,
+    /// Matches backends logged in as this role.
+    role: Key<String>,
+    /// Matches backends with this application_name.
+    application: Key<String>,
+    /// The pool that they go to.
+    node: Key<NodeId>,
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct PoolerKeys {
+    /// The first node's port, 6432 by default; each further node takes the next.
+    port: Key<u16>,
+    /// Server connections for each database and role in each pooler; by default sized by cores.
+    pool_size: Key<Count<1, 1_000_000>>,
+    /// Client connections that each pooler admits.
+    max_clients: Key<Count<1, 1_000_000>>,
+}
+
+impl PoolsKeys {
+    pub fn lay(self, pools: &mut PoolsPolicy) {
+        self.nodes.lay(&mut pools.nodes);
+        self.cpus.lay(&mut pools.cpus);
+        self.reserve.lay(&mut pools.reserve);
+        self.assign.lay(&mut pools.assign);
+        self.rules.lay(&mut pools.rules);
+        match self.pooler {
+            Key::Absent => {}
+            Key::Null | Key::Given(Pooler(None)) => pools.pooler = None,
+            Key::Given(Pooler(Some(keys))) => {
+                let plain =
+                    PoolerPolicy { port: PGBOUNCER_PORT, pool_size: None, max_clients: None };
+                let pooler = pools.pooler.get_or_insert(plain);
+                keys.port.lay_or(&mut pooler.port, PGBOUNCER_PORT);
+                keys.pool_size.lay(&mut pooler.pool_size);
+                keys.max_clients.lay(&mut pooler.max_clients);
+            }
+        }
+    }
+}
+
+impl PlacementKeys {
+    pub fn lay(self, placement: &mut PlacementPolicy) {
+        self.strategy.lay(&mut placement.strategy);
+        self.nodes.lay(&mut placement.nodes);
+        self.move_budget.lay_or(&mut placement.move_budget, PlacementPolicy::default().move_budget);
+    }
+}
+
+impl Spelling for Rate {
+    fn scalar(text: &str) -> Said<Self> {
+        match text.parse::<Self>() {
+            Ok(rate) if rate.0 >= Bytes::kib(4) => Ok(rate),
+            Ok(_) => Err(format!(
+                "`{text}` is less than a page a second; give a unit, or use `strategy: off`"
+            )),
+            Err(_) => Err(format!("`{text}` is not a rate such as 200MB/s")),
+        }
+    }
+}
+
+impl Spelling for Rule {
+    fn map<'a, A: MapAccess<'a>>(entries: A) -> Result<Self, A::Error> {
+        let Section::<RuleKeys>(keys) = Section::map(entries)?;
+        let (database, role, application) =
+            (keys.database.given(), keys.role.given(), keys.application.given());
+        if database.is_none() && role.is_none() && application.is_none() {
+            return Err(Error::custom("a rule needs a `database`, a `role` or an `application`"));
+        }
+        let node = keys.node.given().ok_or_else(|| Error::custom("a rule needs a `node`"))?;
+        Ok(Self { database, role, application, node })
+    }
+
+    fn schema(generator: &mut SchemaGenerator) -> Schema {
+        Section::<RuleKeys>::schema(generator)
+    }
+}
+
+/// Unlike another list, one with its items commented out leaves the earlier rules in force.
+#[derive(Clone)]
+struct Rules(Vec<Rule>);
+
+impl From<Rules> for Vec<Rule> {
+    fn from(rules: Rules) -> Self {
+        rules.0
+    }
+}
+
+impl Spelling for Rules {
+    fn list<'a, A: SeqAccess<'a>>(items: A) -> Result<Self, A::Error> {
+        Vec::list(items).map(Self)
+    }
+
+    fn map<'a, A: MapAccess<'a>>(entries: A) -> Result<Self, A::Error> {
+        Vec::map(entries).map(Self)
+    }
+
+    fn blank() -> Said<Key<Self>> {
+        Ok(Key::Absent)
+    }
+
+    fn schema(generator: &mut SchemaGenerator) -> Schema {
+        schemars::json_schema!({"type": ["array", "null"], "items": Rule::schema(generator)})
+    }
+}
+
+/// `on`, `off`, or its keys.
+#[derive(Clone)]
+struct Pooler(Option<PoolerKeys>);
+
+impl Spelling for Pooler {
+    fn scalar(text: &str) -> Said<Self> {
+        Ok(Self(bool::scalar(text)?.then(PoolerKeys::default)))
+    }
+
+    fn map<'a, A: MapAccess<'a>>(entries: A) -> Result<Self, A::Error> {
+        Section::map(entries).map(|Section(keys)| Self(Some(keys)))
+    }
+
+    fn blank() -> Said<Key<Self>> {
+        Ok(Key::Absent)
+    }
+
+    fn schema(generator: &mut SchemaGenerator) -> Schema {
+        or_scalar(Section::<PoolerKeys>::schema(generator))
+    }
 }

@@ -1,7 +1,8 @@
-//! YAML as a tree that remembers where each part was written.
+//! Where each part of a file was written, and the limits on a file.
 //!
-//! Scalars stay text, because only the key knows what `off`, `0` or `1e3` means. The tree is
-//! built from parser events, so that its limits hold before memory or stack is spent.
+//! serde_yaml reads the sections from this tree, not from the text. Its own parser keeps no
+//! positions, turns the name `1.10` into `1.1`, and takes quadratic time over deep nesting before
+//! it refuses. Scalars stay text here, because only the key knows what `off` or `1e3` means.
 
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -11,6 +12,7 @@ use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, Span, StrInpu
 
 use super::Result;
 use super::error::{Location, PolicyError, Source};
+use super::spelling::{self, MISSING, NOT_A_LIST, NOT_A_MAP, NOT_A_VALUE, Said};
 
 /// The largest policy file, in bytes.
 pub const LARGEST_FILE: usize = 1 << 20;
@@ -44,6 +46,59 @@ pub(super) struct Entry {
     pub key: Rc<str>,
     pub key_at: Location,
     pub node: Node,
+}
+
+impl Node {
+    pub fn is_nothing(&self) -> bool {
+        matches!(self.value, Value::Empty | Value::Null)
+    }
+
+    pub fn entries(&self) -> Result<&[Entry]> {
+        match &self.value {
+            Value::Map(entries) => Ok(entries),
+            Value::Empty | Value::Null => Ok(&[]),
+            _ => Err(self.at.error(NOT_A_VALUE)),
+        }
+    }
+
+    pub fn entry(&self, key: &str) -> Option<&Entry> {
+        self.entries().ok()?.iter().find(|entry| &*entry.key == key)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        self.entry(key).map(|entry| &entry.node)
+    }
+
+    /// A list's items; a lone value is a list of one.
+    pub fn items(&self) -> &[Node] {
+        match &self.value {
+            Value::List(items) => items,
+            Value::Empty | Value::Null => &[],
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    /// Its one value, as `read` takes it.
+    pub fn value<T>(&self, read: impl FnOnce(&str) -> Said<T>) -> Result<T> {
+        let said = match &self.value {
+            Value::Scalar { text, .. } => spelling::one_line(text).and_then(read),
+            Value::Empty | Value::Null => Err(MISSING.into()),
+            Value::List(_) => Err(NOT_A_LIST.into()),
+            Value::Map(_) => Err(NOT_A_MAP.into()),
+        };
+        said.map_err(|why| self.at.error(why))
+    }
+
+    /// The text of a value, or of a list's items with `separator` between them.
+    pub fn joined(&self, separator: &str) -> Result<String> {
+        let text = |node: &Self| node.value(|text| Ok(text.to_owned()));
+        match &self.value {
+            Value::List(items) => {
+                Ok(items.iter().map(text).collect::<Result<Vec<_>>>()?.join(separator))
+            }
+            _ => text(self),
+        }
+    }
 }
 
 struct Anchored {
@@ -189,7 +244,7 @@ impl<'a> Builder<'a> {
             let Value::Scalar { text: key, quoted } = value else {
                 return Err(key_at.error("a key must be a plain name"));
             };
-            let mut node = self.child(depth)?.ok_or_else(|| key_at.error("a value is missing"))?;
+            let mut node = self.child(depth)?.ok_or_else(|| key_at.error(MISSING))?;
             if matches!(node.value, Value::Empty | Value::List(_) | Value::Map(_)) {
                 node.at = key_at.clone();
             }

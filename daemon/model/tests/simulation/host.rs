@@ -7,7 +7,7 @@ use std::time::Duration;
 use numasteer_model::ids::Oid;
 use numasteer_model::layout::Layout;
 use numasteer_model::placement::{
-    Attention, Backend, Controller, Event, Identity, Load, NodeState, Pacing, Plan, Relation,
+    Backend, Controller, Event, Identity, Load, NodeState, Pacing, Plan, Relation, SamplingPace,
     Setting, Snapshot, Subject, Target, Touch,
 };
 use numasteer_model::policy::Policy;
@@ -50,7 +50,7 @@ pub struct Host {
     pub common_share: f64,
     /// Samples a second on data, when every CPU is busy.
     pub sample_rate: f64,
-    pub attention: Attention,
+    pub sampling: SamplingPace,
     /// Multiplies throughput, by the plan in force.
     pub speed: fn(&Plan) -> f64,
     pub plan: Plan,
@@ -87,7 +87,7 @@ impl Host {
             tenants: Vec::new(),
             common_share: 0.0,
             sample_rate: 800.0,
-            attention: Attention::default(),
+            sampling: SamplingPace::default(),
             speed: |_| 1.0,
             plan: Plan::default(),
             events: Vec::new(),
@@ -130,7 +130,7 @@ impl Host {
 
     /// As when the daemon is restarted: backends are freed, and only the pages remember anything.
     pub fn restart(&mut self) {
-        (self.controller, self.attention, self.plan, self.moved) = Default::default();
+        (self.controller, self.sampling, self.plan, self.moved) = Default::default();
     }
 
     pub fn size(&self) -> Bytes {
@@ -158,7 +158,7 @@ impl Host {
         self.plan =
             self.controller.decide(&self.setting, snapshot, Duration::from_secs(self.second));
         let decided = !self.plan.events.is_empty();
-        self.attention.observe(snapshot, decided, Duration::from_secs(self.second));
+        self.sampling.observe(snapshot, decided, Duration::from_secs(self.second));
         self.events.extend(self.plan.events.iter().map(|event| (self.second, event.clone())));
     }
 
@@ -178,7 +178,7 @@ impl Host {
         let schedule = Schedule::of(self, wants.iter().map(|&(_, _, pool, want)| (pool, want)));
         let capacity = self.setting.layout.engine_cpus.len() as f64;
         let sample_rate =
-            self.sample_rate / if self.attention.pace() == Pace::Resting { 5.0 } else { 1.0 };
+            self.sample_rate / if self.sampling.pace() == Pace::Resting { 5.0 } else { 1.0 };
         let mut snapshot =
             Snapshot { segment_bytes: self.size(), settled: self.settled, ..Snapshot::default() };
         for (tenant, pid, pool, want) in wants {

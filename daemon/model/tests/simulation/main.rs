@@ -1,5 +1,6 @@
 //! Seeded simulations of the controller: it converges, keeps its budget and does not oscillate.
 
+mod clusters;
 mod harmless;
 mod host;
 
@@ -57,7 +58,7 @@ fn tenants_separate_within_the_budget_and_then_nothing_moves() {
         assert!(host.remote <= 0.02, "{count} nodes: {:.2} remote", host.remote);
         assert!(host.moved.0 <= host.size().0 * 11 / 10, "{count} nodes: {} moved", host.moved);
         assert_rests(&mut host, 60);
-        assert_eq!(host.attention.pace(), Pace::Resting);
+        assert_eq!(host.sampling.pace(), Pace::Resting);
     }
 }
 
@@ -119,11 +120,11 @@ fn tenants_that_part_ways_while_sampling_rests_are_still_separated() {
         host.common_share = 1.0;
         for _ in 0..300 {
             host.run(1);
-            if host.attention.pace() == Pace::Resting {
+            if host.sampling.pace() == Pace::Resting {
                 break;
             }
         }
-        assert_eq!((host.plan.shape, host.attention.pace()), (Shape::Interleaved, Pace::Resting));
+        assert_eq!((host.plan.shape, host.sampling.pace()), (Shape::Interleaved, Pace::Resting));
         host.common_share = 0.0;
         host.run(90);
         assert!(host.remote <= 0.05, "seed {seed}: {:.2} remote", host.remote);

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use numasteer_linux::Context;
 use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::process::{self, Process};
+use numasteer_model::back_off::BackOff;
 use numasteer_model::{CpuSet, NodeId, Pid};
 
 use super::config::{Config, MOST_PROCESSES, ONE_OF};
@@ -21,7 +22,7 @@ use crate::{Error, Result};
 
 const START_PATIENCE: Duration = Duration::from_secs(20);
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 const GLANCE: Duration = Duration::from_millis(20);
 
 /// PgBouncer needs a descriptor for each client, and does not raise its own limit.
@@ -43,8 +44,9 @@ pub struct Instance {
     process: Option<Process>,
     console: Option<Console>,
     backends: Vec<Pid>,
-    back_off: Duration,
-    not_before: Instant,
+    back_off: BackOff,
+    /// The start of the time that `back_off` counts in.
+    created: Instant,
     died: bool,
     pub restarts: u32,
     /// Why it does not run, or does not run as it should.
@@ -60,8 +62,8 @@ impl Instance {
             process: None,
             console: None,
             backends: Vec::new(),
-            back_off: Duration::ZERO,
-            not_before: Instant::now(),
+            back_off: BackOff::default(),
+            created: Instant::now(),
             died: false,
             restarts: 0,
             trouble: None,
@@ -110,7 +112,7 @@ impl Instance {
     }
 
     pub fn is_due_to_start(&self) -> bool {
-        self.process.is_none() && Instant::now() >= self.not_before
+        self.process.is_none() && self.back_off.allows(self.created.elapsed())
     }
 
     /// Whether it can change to these settings while it runs.
@@ -126,7 +128,7 @@ impl Instance {
         files::write(&self.config_file, text.as_bytes(), Readers::Everyone)?;
         if !can_take {
             self.stop();
-            self.not_before = Instant::now();
+            self.back_off = BackOff::default();
         }
         self.reload()
     }
@@ -147,11 +149,11 @@ impl Instance {
 
     pub fn start(&mut self, program: &PgBouncer, account: &Account) {
         // One that ran for a while is started again at once; one that keeps dying, ever later.
-        let was_steady = self.not_before.elapsed() > LONGEST_BACK_OFF;
-        let doubled = if was_steady { Duration::ZERO } else { self.back_off * 2 };
-        self.back_off = doubled.clamp(Duration::from_secs(1), LONGEST_BACK_OFF);
+        if self.back_off.allows(self.created.elapsed().saturating_sub(BACK_OFF.1)) {
+            self.back_off = BackOff::default();
+        }
         self.trouble = self.launch(program, account).err().map(|error| error.to_string());
-        self.not_before = Instant::now() + self.back_off;
+        self.back_off.fail(self.created.elapsed(), BACK_OFF);
         match &self.trouble {
             Some(why) => log::warn!("the pooler of node {} did not start: {why}", self.node),
             None => {

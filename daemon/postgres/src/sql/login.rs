@@ -34,7 +34,7 @@ use crate::{Error, Result, discover};
 
 const BETWEEN_VAIN_SEARCHES: Duration = Duration::from_secs(60);
 const MOST_DATABASES: usize = 6;
-const MOST_REMEMBERED: usize = 64;
+const MOST_REMEMBERED: usize = 1024;
 
 static MEMORY: Mutex<BTreeMap<(PathBuf, u16, String), Memory>> = Mutex::new(BTreeMap::new());
 

@@ -3,12 +3,14 @@
 use std::path::Path;
 
 use numasteer_linux::steering::container::is_same_file;
-use numasteer_linux::tuning::{Root, policy_files};
+use numasteer_linux::tuning::Root;
+use numasteer_linux::tuning::policy_files::{self, Writers};
 use numasteer_model::policy::EngineMode;
 use numasteer_model::protocol::Status;
 
 use crate::discover::Postmaster;
 use crate::launch;
+use crate::lineup::{self, Known, Member};
 
 const SERVICE_POLICY: &str = "/etc/numasteer/policy.yaml";
 
@@ -21,7 +23,27 @@ pub fn policy_role(
 ) -> Option<String> {
     let source = daemon.map_or(SERVICE_POLICY, |status| &status.policy_source);
     let overrides = Vec::from_iter(daemon.into_iter().flat_map(|status| status.overrides.clone()));
-    let policy = policy_files::load(source, &Root::live(), &overrides).ok()?.policy;
+    let loaded = policy_files::load_whole(
+        source,
+        &Root::live(),
+        &overrides,
+        Writers::Anyone,
+        &mut Vec::new(),
+    );
+    let policies = loaded.ok()?.policies;
+    if policies.has_clusters {
+        let members = lineup::members(&policies, &Known::look(state_dir), state_dir);
+        let is_meant = |it: &&Member| {
+            is_same_file(launch::data_dir(&it.policy, &it.state_dir), &server.data_dir)
+        };
+        let only = if let [only] = &members[..] { Some(only) } else { None };
+        let member = members
+            .iter()
+            .find(is_meant)
+            .or(only.filter(|it| it.policy.engine.data_dir.is_none()))?;
+        return member.policy.engine.sql_user.clone();
+    }
+    let policy = policies.defaults;
     let in_policy = || match policy.engine.mode {
         EngineMode::Launch => Some(launch::data_dir(&policy, state_dir)),
         _ => policy.engine.data_dir.clone(),

@@ -4,6 +4,8 @@
 //! `"all"` from the keyword, and PgBouncer skips any line that it cannot read, `reject` too.
 //! What PgBouncer cannot enforce becomes a `reject` of the clients whom it could match.
 
+#[cfg(test)]
+mod fuzz;
 mod names;
 mod network;
 pub mod records;

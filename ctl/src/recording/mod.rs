@@ -1,0 +1,26 @@
+//! Saving what the daemon observes, and deciding on it again elsewhere.
+
+mod record;
+mod replay;
+
+use std::process::ExitCode;
+
+use crate::CommonOptions;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Save what is observed each second to a file, without any table data; changes nothing
+    ///
+    /// It records what the daemon sees. Without one it watches every cluster itself, which needs root.
+    Record(record::Args),
+    /// Run a policy over a recording, and print what it would have done; needs no daemon or root
+    Replay(replay::Args),
+}
+
+pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Record(args) => record::run(&args, options),
+        Command::Replay(args) => replay::run(&args, options),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,78 @@
+//! The `clusters` section.
+
+use numasteer_linux::tuning::policy_files::{Writers, load_whole};
+use numasteer_model::ClusterName;
+use numasteer_model::policy::{EngineMode, Policies, Strategy};
+
+use crate::fake::{Fake, assert_says};
+
+fn load(fake: &Fake, yaml: &str, overrides: &[(&str, &str)]) -> Policies {
+    fake.put("policy.yaml", yaml);
+    let overrides: Vec<_> =
+        overrides.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+    let source = fake.path("policy.yaml").display().to_string();
+    load_whole(&source, &fake.root(), &overrides, Writers::Anyone, &mut Vec::new())
+        .unwrap()
+        .policies
+}
+
+#[test]
+fn a_cluster_has_the_final_defaults_under_its_own_keys() {
+    let fake = Fake::new();
+    fake.put(
+        "policy.d/a.yaml",
+        "pools: {reserve: 1}\nclusters: {old: null, 1.10: {pools: {nodes: 1}}}",
+    );
+    let yaml = "engine: {settings: {jit: off}}\nplacement: {strategy: confine}\nclusters:\n  old:\n  \
+                main:\n    engine: {mode: launch, settings: {work_mem: 8MB}}\n    pools: {reserve: 0}\n  1.10:";
+    let policies = load(&fake, yaml, &[("clusters.1.10.placement.strategy", "off")]);
+    let [(main, launched), (other, attached)] = &policies.named[..] else { panic!("{policies:?}") };
+    assert_eq!([main, other].map(ClusterName::as_str), ["main", "1.10"]);
+    let flat = "engine: {mode: launch, settings: {jit: off, work_mem: 8MB}}\nplacement: {strategy: confine}";
+    assert_eq!(*launched, Fake::new().policy(flat));
+    let flat = "engine: {mode: attach, settings: {jit: off}}\nplacement: {strategy: off}\npools: {reserve: 1, nodes: 1}";
+    assert_eq!(*attached, Fake::new().policy(flat));
+    assert!(policies.overruling("placement.strategy").eq([other]));
+    assert_eq!(policies.of(&ClusterName::like("stranger")), None);
+}
+
+#[test]
+fn all_attaches_to_any_cluster_and_a_later_entry_adjusts_one() {
+    let policies =
+        load(&Fake::new(), "clusters: ALL", &[("clusters.db.placement.strategy", "off")]);
+    let of = |name| {
+        policies.of(&ClusterName::like(name)).map(|it| (it.engine.mode, it.placement.strategy))
+    };
+    assert_eq!(of("db"), Some((EngineMode::Attach, Strategy::Off)));
+    assert_eq!(of("any"), Some((EngineMode::Attach, Strategy::Adaptive)));
+    assert!(!load(&Fake::new(), "clusters: all", &[("clusters", "null")]).has_clusters);
+}
+
+#[test]
+fn each_mistake_is_named_with_its_place() {
+    let many: String = (0..257).map(|number| format!("\n  c{number}:")).collect();
+    for (yaml, place, cause) in [
+        ("cluster: all", "1:1", "did you mean `clusters`"),
+        ("clusters: every", "1:11", "is `all`, or has a `NAME:` entry"),
+        ("clusters: [a, b]", "1:1", "not a list"),
+        ("clusters:\n  a:\n    host: {}", "3:5", "unknown key `host` in `clusters.a`"),
+        ("clusters:\n  a:\n    pools: {rules: [{node: 0, rol: x}]}", "3:31", "did you mean `role`"),
+        ("clusters:\n  a:\n    engine: {port: x}", "3:20", "whole number"),
+        ("clusters:\n  a: attach", "2:6", "expected `key: value`"),
+        ("clusters:\n  all: {}", "2:3", "write `clusters: all`"),
+        ("clusters:\n  engine: {}", "2:3", "name of a section"),
+        ("clusters:\n  \"a\\e\": {}", "2:3", "control character"),
+        ("clusters:\n  a:\n    placement: {move_budget: 1GB/s}", "3:30", "one move budget"),
+        ("engine: {data_dir: /a}\nclusters: {a: {}, b: {}}", "1:20", "the same data_dir"),
+        (
+            "clusters:\n  a: {pools: {pooler: on}}\n  b: {pools: {pooler: {port: 6433}}}",
+            "3:15",
+            "port 6433",
+        ),
+        ("engine: {mode: launch}\nclusters: all", "1:16", "attaches to every cluster"),
+        ("pools: {pooler: on}\nclusters: all", "1:17", "under one cluster's name"),
+        (&format!("clusters:{many}"), "258:3", "at most 256"),
+    ] {
+        assert_says(Fake::new().bad_policy(yaml), &[&format!("policy.yaml:{place}:"), cause]);
+    }
+}

@@ -1,0 +1,243 @@
+//! Which nodes each of several clusters gets. Whole clusters on separate nodes share nothing.
+//!
+//! A cluster gets as many nodes as its load fills and its segment needs, from those that its
+//! operator allows: the least busy ones, nearest to its pages. More come within seconds. Fewer, or
+//! others, come only once the load has lasted longer than the move will take.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::back_off::BackOff;
+use crate::observation::{Cluster, Host};
+use crate::placement::{Allotment, NewNodes, Reason, Setting, Standing, Streak};
+use crate::tunables::TUNABLES;
+use crate::{Bytes, ClusterName, CpuSet, NodeId, NodeSet};
+
+pub(super) struct Claim<'a> {
+    pub name: &'a ClusterName,
+    pub cluster: &'a Cluster,
+    pub setting: &'a Setting,
+    pub standing: Standing,
+}
+
+#[derive(Default)]
+pub(super) struct Allotter {
+    clusters: BTreeMap<ClusterName, Memory>,
+    /// One cluster at a time changes places, and the rest wait to see what comes of it.
+    no_swap_until: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Memory {
+    demand: Option<f64>,
+    too_few: Streak,
+    too_many: Streak,
+    crowded: Streak,
+    narrowed_at: Option<Duration>,
+    back_off: BackOff,
+}
+
+/// The clusters as they stand, with the choices made so far in this second.
+struct Round<'a> {
+    host: &'a Host,
+    claims: Vec<(Claim<'a>, f64)>,
+    demand: f64,
+    mean_pressure: f64,
+}
+
+impl Allotter {
+    /// Nothing for a cluster that has the host to itself: its own controller chooses.
+    pub fn allot(
+        &mut self,
+        claims: Vec<Claim>,
+        host: &Host,
+        now: Duration,
+    ) -> BTreeMap<ClusterName, Allotment> {
+        self.clusters.retain(|name, _| claims.len() > 1 && claims.iter().any(|it| it.name == name));
+        if claims.len() < 2 {
+            return BTreeMap::new();
+        }
+        let smoothed = |claim: &Claim| {
+            let latest = claim.cluster.demand();
+            let demand =
+                self.clusters.entry(claim.name.clone()).or_default().demand.get_or_insert(latest);
+            *demand += TUNABLES.host.smoothing * (latest - *demand);
+            *demand
+        };
+        let demands: Vec<f64> = claims.iter().map(smoothed).collect();
+        let mut round = Round::new(claims.into_iter().zip(demands).collect(), host);
+        let mut allotments = BTreeMap::new();
+        for at in 0..round.claims.len() {
+            let name = round.claims[at].0.name;
+            let memory = self.clusters.entry(name.clone()).or_default();
+            let new_nodes = round.reconsider(at, memory, &mut self.no_swap_until, now);
+            if let Some(new) = &new_nodes {
+                round.claims[at].0.standing.nodes = new.nodes.clone();
+            }
+            let held =
+                |claim: &Claim| claim.standing.nodes.len() < claim.setting.layout.pools.len();
+            let others = round.demand_beside(at, held);
+            let is_near = memory.too_many.has_begun();
+            allotments.insert(name.clone(), Allotment { new_nodes, is_near, others });
+        }
+        allotments
+    }
+}
+
+impl<'a> Round<'a> {
+    /// The busiest chooses first.
+    fn new(mut claims: Vec<(Claim<'a>, f64)>, host: &'a Host) -> Self {
+        claims.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let cpus: CpuSet =
+            claims.iter().flat_map(|(it, _)| it.setting.layout.engine_cpus.iter()).collect();
+        let demand: f64 = claims.iter().map(|(_, demand)| demand).sum();
+        Self { host, claims, demand, mean_pressure: (demand / cpus.len() as f64).max(0.01) }
+    }
+
+    fn reconsider(
+        &self,
+        at: usize,
+        memory: &mut Memory,
+        no_swap_until: &mut Duration,
+        now: Duration,
+    ) -> Option<NewNodes> {
+        let (Claim { cluster, setting, standing, .. }, demand) = &self.claims[at];
+        let (present, all) = (&standing.nodes, setting.pool_nodes());
+        if !standing.is_movable || all.len() == 1 {
+            *memory = Memory { demand: memory.demand, ..Memory::default() };
+            return None;
+        }
+        let share = Reason::ShareOfHost { demand: *demand, others: self.demand - demand };
+        let (count, reason) = match self.nodes_filled(at, TUNABLES.host.excess.1) {
+            _ if standing.is_out_of_reach => (all.len(), Reason::OutOfReach),
+            _ if !self.holds_segment(at, present, 1.0) => {
+                (present.len() + 1, Reason::SegmentExceeds)
+            }
+            count => (count, share.clone()),
+        };
+        let needs_more = count.min(all.len()) > present.len();
+        if memory.too_few.lasts(needs_more, now, TUNABLES.host.widen_after) {
+            if memory.narrowed_at.is_some_and(|at| now < at + TUNABLES.confining.early) {
+                memory.back_off.fail(now, TUNABLES.confining.back_off);
+            }
+            memory.too_few = Streak::default();
+            return Some(NewNodes { nodes: self.choose(at, present.clone(), count), reason });
+        }
+
+        let may_move = standing.takes_trials
+            && !standing.is_out_of_reach
+            && *demand >= TUNABLES.confining.idle
+            && memory.back_off.allows(now);
+        let count = self.nodes_filled(at, TUNABLES.host.excess.0).min(present.len());
+        let best = may_move.then(|| self.choose(at, NodeSet::new(), count));
+        let is_fewer = best.as_ref().is_some_and(|best| best.len() < present.len());
+        let relieves = best.as_ref().is_some_and(|best| {
+            best.len() == present.len() && now >= *no_swap_until && self.relieves(at, best)
+        });
+        let staying =
+            best.iter().flat_map(|best| setting.memory_of(best).iter().collect::<Vec<_>>());
+        let moving =
+            cluster.segment_bytes.saturating_sub(staying.map(|it| cluster.bytes_on(it)).sum());
+        let moving = setting.time_to_move(moving);
+        let long = TUNABLES.confining.narrow_after.max(2 * moving);
+        let narrows = memory.too_many.lasts(is_fewer, now, long);
+        if memory.crowded.lasts(relieves, now, long) {
+            *no_swap_until = now + TUNABLES.rebalancing.shortest_rest.max(4 * moving);
+        } else if !narrows {
+            return None;
+        }
+        (memory.too_many, memory.crowded) = Default::default();
+        memory.narrowed_at = Some(now);
+        Some(NewNodes { nodes: best?, reason: share })
+    }
+
+    /// Under overload a node's fair share is more than its CPUs.
+    fn nodes_filled(&self, at: usize, excess: f64) -> usize {
+        let (claim, demand) = &self.claims[at];
+        let layout = &claim.setting.layout;
+        let a_node = layout.engine_cpus.len() as f64 / layout.pools.len() as f64;
+        let filled = demand / (a_node * self.mean_pressure.max(TUNABLES.host.filled));
+        ((filled - excess).ceil() as usize).max(1)
+    }
+
+    /// Adds the best nodes to `nodes` until there are `count`, and they hold the segment.
+    fn choose(&self, at: usize, mut nodes: NodeSet, count: usize) -> NodeSet {
+        let (Claim { cluster, setting, .. }, demand) = &self.claims[at];
+        let others = self.demand_beside(at, |_| true);
+        let placed: Bytes = cluster.segment_on.values().copied().sum();
+        let part = Bytes(cluster.segment_bytes.0 / count as u64);
+        let (all, stay) = (setting.pool_nodes(), TUNABLES.allocating.stay_with_pages);
+        while nodes.len() < count || !self.holds_segment(at, &nodes, TUNABLES.confining.memory) {
+            let cost = |node: NodeId| {
+                let memory = setting.pool(node).map_or(node, |pool| pool.memory_node);
+                let farness =
+                    |other| f64::from(setting.topology.distance(node, other)) / 10.0 - 1.0;
+                let apart = nodes.iter().map(farness).sum::<f64>() / nodes.len().max(1) as f64;
+                let local = cluster.bytes_on(memory).0 as f64 / placed.0.max(1) as f64;
+                let has_room =
+                    part.0 as f64 <= TUNABLES.confining.memory * self.space(at, memory).0 as f64;
+                let wanted = others.get(&node).unwrap_or(&0.0) + demand / count as f64;
+                wanted / setting.capacity(node) / self.mean_pressure
+                    + stay * (apart - local)
+                    + if has_room { 0.0 } else { TUNABLES.host.no_room }
+            };
+            let costs = all.iter().filter(|&node| !nodes.contains(node)).map(|it| (it, cost(it)));
+            let Some((best, _)) = costs.min_by(|a, b| a.1.total_cmp(&b.1)) else { break };
+            nodes.insert(best);
+        }
+        nodes
+    }
+
+    /// Whether its nodes are hot, and these would be clearly cooler.
+    fn relieves(&self, at: usize, nodes: &NodeSet) -> bool {
+        let (Claim { setting, standing, .. }, demand) = &self.claims[at];
+        let others = self.demand_beside(at, |_| true);
+        let pressure = |nodes: &NodeSet| {
+            let theirs: f64 = nodes.iter().filter_map(|node| others.get(&node)).sum();
+            (theirs + demand) / setting.capacity_of(nodes)
+        };
+        let (present, hot) = (pressure(&standing.nodes), TUNABLES.allocating.hot);
+        present >= hot.0.max(hot.1 * self.mean_pressure)
+            && pressure(nodes) < TUNABLES.allocating.worth_moving * present
+    }
+
+    /// What the other clusters that `count` want of each node.
+    fn demand_beside(&self, at: usize, count: impl Fn(&Claim) -> bool) -> BTreeMap<NodeId, f64> {
+        let mut wanted = BTreeMap::new();
+        for (Claim { setting, standing, .. }, demand) in self.beside(at).filter(|(it, _)| count(it))
+        {
+            let a_cpu = demand / setting.capacity_of(&standing.nodes);
+            for node in standing.nodes.iter() {
+                *wanted.entry(node).or_default() += a_cpu * setting.capacity(node);
+            }
+        }
+        wanted
+    }
+
+    fn holds_segment(&self, at: usize, nodes: &NodeSet, usable_share: f64) -> bool {
+        let Claim { cluster, setting, .. } = &self.claims[at].0;
+        let space: Bytes = setting.memory_of(nodes).iter().map(|node| self.space(at, node)).sum();
+        cluster.segment_bytes.0 as f64 <= usable_share * space.0 as f64
+    }
+
+    /// The most of its segment that a node could hold, once the clusters that are held to fewer
+    /// nodes have brought their pages there or taken them away.
+    fn space(&self, at: usize, node: NodeId) -> Bytes {
+        let mut space = self.host.room_on(node) + self.claims[at].0.cluster.bytes_on(node);
+        let mut promised = Bytes::ZERO;
+        for (Claim { cluster, setting, standing, .. }, _) in self.beside(at) {
+            if standing.nodes.len() < setting.layout.pools.len() {
+                let homes = setting.memory_of(&standing.nodes);
+                space += cluster.bytes_on(node);
+                if homes.contains(node) {
+                    promised += Bytes(cluster.segment_bytes.0 / homes.len() as u64);
+                }
+            }
+        }
+        space.saturating_sub(promised)
+    }
+
+    fn beside(&self, at: usize) -> impl Iterator<Item = &(Claim<'a>, f64)> {
+        self.claims[..at].iter().chain(&self.claims[at + 1..])
+    }
+}

@@ -1,0 +1,107 @@
+//! One second of the host and of every cluster on it: all that a decision may depend on.
+//!
+//! It holds no table data. It can be saved, so any decision can be made again elsewhere.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::bounds::Bounds;
+use crate::ids::Oid;
+use crate::placement::{Backend, NodeState, Setting, Snapshot, Subject, Touch};
+use crate::topology::{Cache, Topology};
+use crate::{Bytes, ClusterName, CpuId, CpuSet, NodeId, NodeSet, Pid};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Observation {
+    /// The time since any fixed moment. It never goes back.
+    pub at: Duration,
+    pub unix_time: u64,
+    pub host: Host,
+    /// Those that run.
+    pub clusters: BTreeMap<ClusterName, Cluster>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    pub topology: Arc<Topology>,
+    pub caches: Arc<[Cache]>,
+    /// The share of the last interval that each CPU idled.
+    pub idle: BTreeMap<CpuId, f64>,
+    /// Memory that may still be moved to each node.
+    pub room: BTreeMap<NodeId, Bytes>,
+    pub is_short_of_memory: bool,
+    /// The nodes to which the daemon's own cpuset lets it move pages.
+    pub reachable_memory: Option<NodeSet>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cluster {
+    pub is_paused: bool,
+    pub bounds: Bounds,
+    /// The backends whose CPUs the operator has set.
+    pub by_hand: BTreeMap<Pid, CpuSet>,
+    /// Client backends and parallel workers that are at least a second old, in pid order.
+    pub backends: Vec<Backend>,
+    /// CPUs' worth of time used by backends that ended too young to be placed.
+    pub transient_load: f64,
+    /// The samples since the last observation.
+    pub touches: Vec<Touch>,
+    pub segment_bytes: Bytes,
+    /// Where the segment's pages are.
+    pub segment_on: BTreeMap<NodeId, Bytes>,
+    /// False where they cannot be found, or the operator's memory policy cannot be read.
+    pub can_move_pages: bool,
+    /// Whether they are where the last decision wanted them.
+    pub is_settled: bool,
+    /// What a few buffers drawn at random hold.
+    pub census: Vec<Option<Subject>>,
+    pub databases: BTreeMap<Oid, String>,
+    pub remote_share: Option<f64>,
+    pub tps: Option<f64>,
+}
+
+impl Host {
+    /// CPUs' worth of idle time among `cpus`; `None` until there are two readings.
+    pub fn idle_among(&self, cpus: &CpuSet) -> Option<f64> {
+        cpus.iter().map(|cpu| self.idle.get(&cpu)).sum()
+    }
+
+    pub fn room_on(&self, node: NodeId) -> Bytes {
+        self.room.get(&node).copied().unwrap_or_default()
+    }
+}
+
+impl Cluster {
+    /// The CPUs that it would use if it never had to wait.
+    pub fn demand(&self) -> f64 {
+        self.backends.iter().map(|backend| backend.load.demand()).sum::<f64>() + self.transient_load
+    }
+
+    pub fn bytes_on(&self, node: NodeId) -> Bytes {
+        self.segment_on.get(&node).copied().unwrap_or_default()
+    }
+
+    /// As its own controller sees it.
+    pub(crate) fn snapshot(&self, host: &Host, setting: &Setting) -> Snapshot {
+        let state = |id| NodeState {
+            idle: setting.pool(id).and_then(|pool| host.idle_among(&pool.cpus)).unwrap_or(0.0),
+            room: host.room_on(id),
+            segment_bytes: self.bytes_on(id),
+        };
+        Snapshot {
+            nodes: setting.topology.nodes.iter().map(|node| (node.id, state(node.id))).collect(),
+            backends: self.backends.clone(),
+            touches: self.touches.clone(),
+            transient_load: self.transient_load,
+            segment_bytes: self.segment_bytes,
+            census: self.census.clone(),
+            databases: self.databases.clone(),
+            remote_share: self.remote_share,
+            tps: self.tps,
+            settled: self.is_settled,
+        }
+    }
+}

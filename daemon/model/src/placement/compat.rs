@@ -1,0 +1,4 @@
+//! Earlier names of what this module exports.
+
+#[deprecated(note = "renamed to `SamplingPace`")]
+pub type Attention = super::SamplingPace;

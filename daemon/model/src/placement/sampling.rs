@@ -1,0 +1,166 @@
+//! How closely to watch. Every sample interrupts a CPU, so a steady server gets fewer, an idle one
+//! none, and CPUs that it does not use none either.
+
+use std::time::Duration;
+
+use super::snapshot::{Snapshot, Target};
+use crate::CpuSet;
+use crate::status::Pace;
+use crate::tunables::TUNABLES;
+
+/// Whether there is anything to sample.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    busy_at: Option<Duration>,
+    transient_load: f64,
+}
+
+impl Activity {
+    /// Takes the CPUs' worth that backends ran in the last second. Short connections count only
+    /// in two seconds running: alone, they are autovacuum or a session of our own.
+    pub fn observe(&mut self, running: f64, transient_load: f64, now: Duration) {
+        let earlier = std::mem::replace(&mut self.transient_load, transient_load);
+        if running + transient_load.min(earlier) >= TUNABLES.sampling.idle.0 {
+            self.busy_at = Some(now);
+        }
+        self.busy_at.take_if(|at| now - *at > TUNABLES.sampling.idle.1);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.busy_at.is_none()
+    }
+}
+
+/// Those that the server may use, but of the `shielded` (`nohz_full` or isolated) only the ones
+/// that its backends were `seen_on`.
+pub fn cpus_to_sample(allowed: &CpuSet, shielded: &CpuSet, seen_on: &CpuSet) -> CpuSet {
+    allowed.difference(&shielded.difference(seen_on))
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Baseline {
+    since: Duration,
+    remote_share: f64,
+    running: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SamplingPace {
+    baseline: Option<Baseline>,
+    traffic: f64,
+    resting: bool,
+}
+
+impl SamplingPace {
+    /// Takes one snapshot a second, and whether it led to a decision.
+    pub fn observe(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) {
+        let data = snapshot.touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
+        self.traffic += TUNABLES.sampling.smoothing * (data.count() as f64 - self.traffic);
+        let enough = self.traffic
+            >= if self.resting { TUNABLES.sampling.traffic.1 } else { TUNABLES.sampling.traffic.0 };
+        // With one node, no decision depends on the samples.
+        self.resting =
+            (snapshot.nodes.len() == 1 || self.is_steady(snapshot, decided, now)) && enough;
+    }
+
+    pub fn pace(&self) -> Pace {
+        if self.resting { Pace::Resting } else { Pace::Full }
+    }
+
+    fn is_steady(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) -> bool {
+        let Some(remote_share) = snapshot.remote_share.filter(|_| snapshot.settled && !decided)
+        else {
+            self.baseline = None;
+            return false;
+        };
+        let running = snapshot.backends.iter().map(|backend| backend.load.running).sum::<f64>()
+            + snapshot.transient_load;
+        self.baseline.take_if(|baseline| {
+            (remote_share - baseline.remote_share).abs() > TUNABLES.sampling.share_drift
+                || (running - baseline.running).abs()
+                    > TUNABLES.sampling.load_drift * baseline.running + 0.1
+        });
+        let baseline = self.baseline.get_or_insert(Baseline { since: now, remote_share, running });
+        now - baseline.since >= TUNABLES.sampling.rest_after
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::placement::{NodeState, Subject, Touch};
+    use crate::tunables::seconds;
+    use crate::{NodeId, Pid};
+
+    fn steady(nodes: u32, samples: usize) -> Snapshot {
+        let target = Target::Data(Subject::Range(0));
+        let touch = Touch { pid: Pid(1), cpu_node: NodeId(0), memory_node: NodeId(0), target };
+        Snapshot {
+            nodes: (0..nodes).map(|id| (NodeId(id), NodeState::default())).collect(),
+            touches: vec![touch; samples],
+            transient_load: 2.0,
+            remote_share: Some(0.02),
+            settled: true,
+            ..Snapshot::default()
+        }
+    }
+
+    fn after(snapshot: &Snapshot, last_second: u64) -> SamplingPace {
+        let mut pace = SamplingPace::default();
+        (0..=last_second).for_each(|second| pace.observe(snapshot, false, seconds(second)));
+        pace
+    }
+
+    #[test]
+    fn a_server_is_idle_until_backends_work_or_short_connections_keep_coming() {
+        let mut activity = Activity::default();
+        let mut idle_after = |second, running, transient_load| {
+            activity.observe(running, transient_load, seconds(second));
+            activity.is_idle()
+        };
+        assert!(idle_after(0, 0.001, 0.0) && idle_after(1, 0.0, 0.3) && idle_after(2, 0.0, 0.0));
+        assert!(!idle_after(3, 0.5, 0.0) && !idle_after(8, 0.0, 0.0) && idle_after(9, 0.0, 0.3));
+        assert!(!idle_after(10, 0.0, 0.3));
+    }
+
+    #[test]
+    fn a_shielded_cpu_is_sampled_only_while_a_backend_runs_there() {
+        let [allowed, shielded, seen_on] = ["0-5", "4-7", "1,5"].map(|cpus| cpus.parse().unwrap());
+        assert_eq!(cpus_to_sample(&allowed, &shielded, &seen_on).to_string(), "0-3,5");
+    }
+
+    #[test]
+    fn it_rests_after_half_a_minute_or_at_once_on_one_node() {
+        assert_eq!(after(&steady(2, 200), 29).pace(), Pace::Full);
+        assert_eq!(after(&steady(2, 200), 30).pace(), Pace::Resting);
+        assert_eq!(after(&steady(1, 200), 0).pace(), Pace::Resting);
+    }
+
+    #[test]
+    fn a_load_that_gives_few_samples_keeps_the_full_pace() {
+        for nodes in [1, 2] {
+            assert_eq!(after(&steady(nodes, 30), 100).pace(), Pace::Full);
+        }
+    }
+
+    #[test]
+    fn any_change_ends_the_rest_but_its_own_fewer_samples_do_not() {
+        let pace_after = |snapshot: Snapshot, decided| {
+            let mut pace = after(&steady(2, 55), 30);
+            (31..50).for_each(|second| pace.observe(&snapshot, decided, seconds(second)));
+            pace.pace()
+        };
+        assert_eq!(pace_after(steady(2, 11), false), Pace::Resting);
+        assert_eq!(pace_after(steady(2, 55), true), Pace::Full);
+        for changed in [
+            Snapshot { settled: false, ..steady(2, 55) },
+            Snapshot { remote_share: Some(0.2), ..steady(2, 55) },
+            Snapshot { remote_share: None, ..steady(2, 55) },
+            Snapshot { transient_load: 1.0, ..steady(2, 55) },
+            Snapshot { transient_load: 3.0, ..steady(2, 55) },
+            steady(2, 2),
+        ] {
+            assert_eq!(pace_after(changed, false), Pace::Full);
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The `clusters` section: several servers under one policy, each with the top level as its defaults.
+
+use std::collections::BTreeMap;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::Deserialize;
+use serde::de::{Error, MapAccess, SeqAccess};
+
+use super::engine::EngineKeys;
+use super::error::Location;
+use super::key::{Key, Section, Spelling};
+use super::spelling::{Said, is_word};
+use super::steering::{PlacementKeys, PoolsKeys};
+use super::yaml::Node;
+use super::{EngineMode, Facts, MOVE_BUDGET, Policy, Result, server_settings};
+use crate::ClusterName;
+
+pub const MOST_CLUSTERS: usize = 256;
+const FORMS: &str = "`clusters` is `all`, or has a `NAME:` entry for each cluster";
+
+/// A whole policy, with what it says of each cluster.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Policies {
+    /// The top level: the host, the metrics, and each cluster's defaults.
+    pub defaults: Policy,
+    /// In the order written. Without `clusters` it holds the top level, as `default`.
+    pub named: Vec<(ClusterName, Policy)>,
+    /// Under `clusters: all`, for each cluster that has no entry.
+    pub others: Option<Policy>,
+    pub has_clusters: bool,
+}
+
+/// The sections that one cluster can have of its own.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct ClusterKeys {
+    /// Which PostgreSQL, and who runs it.
+    pub engine: Key<Section<EngineKeys>>,
+    /// Where backends run: one pool of CPUs for each node.
+    pub pools: Key<Section<PoolsKeys>>,
+    /// Where the shared segment lives.
+    pub placement: Key<Section<PlacementKeys>>,
+}
+
+pub(super) enum ClustersKey {
+    All,
+    Named(Vec<(String, Key<Section<ClusterKeys>>)>),
+}
+
+/// What the files have said so far. It is laid last, since later files may change the defaults.
+#[derive(Default)]
+pub(super) struct ClusterLayers {
+    all: Option<Location>,
+    named: Vec<(ClusterName, Vec<(ClusterKeys, Node)>)>,
+}
+
+impl From<Policy> for Policies {
+    fn from(policy: Policy) -> Self {
+        let named = vec![(ClusterName::default(), policy.clone())];
+        Self { defaults: policy, named, others: None, has_clusters: false }
+    }
+}
+
+impl Policies {
+    pub fn of(&self, cluster: &ClusterName) -> Option<&Policy> {
+        let named = self.named.iter().find(|(name, _)| name == cluster);
+        named.map(|(_, policy)| policy).or(self.others.as_ref())
+    }
+
+    /// Each that some cluster may run under.
+    pub fn each(&self) -> impl Iterator<Item = &Policy> {
+        self.named.iter().map(|(_, policy)| policy).chain(&self.others)
+    }
+
+    /// The clusters that have their own value for the dotted `key`, so that the default is lost on them.
+    pub fn overruling<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a ClusterName> {
+        let place = move |policy: &Policy| policy.origins.error(key, "").at;
+        let own =
+            self.named.iter().filter(move |(_, policy)| place(policy) != place(&self.defaults));
+        own.map(|(name, _)| name)
+    }
+}
+
+impl ClusterKeys {
+    /// `node` is where they were written.
+    pub fn lay(self, policy: &mut Policy, node: &Node, facts: &Facts) -> Result<()> {
+        for section in ["engine", "pools", "placement"] {
+            node.get(section).inspect(|node| policy.origins.note_all(section, node));
+        }
+        self.engine.keys().unwrap_or_default().lay(&mut policy.engine);
+        self.pools.keys().unwrap_or_default().lay(&mut policy.pools);
+        self.placement.keys().unwrap_or_default().lay(&mut policy.placement);
+        let settings = node.get("engine").and_then(|engine| engine.get("settings"));
+        settings.map_or(Ok(()), |settings| server_settings::lay(policy, settings, facts))
+    }
+}
+
+impl ClusterLayers {
+    pub fn add(&mut self, key: Key<ClustersKey>, node: &Node, facts: &Facts) -> Result<()> {
+        let entries = match key {
+            Key::Absent => Vec::new(),
+            Key::Null => {
+                *self = Self::default();
+                Vec::new()
+            }
+            Key::Given(ClustersKey::All) => {
+                self.all = Some(node.at.clone());
+                return Ok(());
+            }
+            Key::Given(ClustersKey::Named(entries)) => entries,
+        };
+        for ((_, keys), entry) in entries.into_iter().zip(node.entries()?) {
+            let name: ClusterName = entry.key.parse().map_err(|why| entry.key_at.error(why))?;
+            if matches!(keys, Key::Null) {
+                self.named.retain(|(known, _)| *known != name);
+                continue;
+            }
+            let keys = keys.keys().unwrap_or_default();
+            // Its mistakes show now, in a section for other hosts too.
+            let mut alone = Policy::default();
+            keys.clone().lay(&mut alone, &entry.node, facts)?;
+            if alone.origins.has(MOVE_BUDGET) {
+                let why = "one move budget serves all clusters; give it at the top level";
+                return Err(alone.origins.error(MOVE_BUDGET, why));
+            }
+            let layer = (keys, entry.node.clone());
+            match self.named.iter().position(|(known, _)| *known == name) {
+                Some(at) => self.named[at].1.push(layer),
+                None if self.named.len() < MOST_CLUSTERS => self.named.push((name, vec![layer])),
+                None => {
+                    return Err(entry.key_at.error(format!("at most {MOST_CLUSTERS} clusters")));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `top` is the top level as written, and `defaults` the same once it has been checked.
+    pub fn finish(self, top: &Policy, defaults: Policy, facts: &Facts) -> Result<Policies> {
+        if self.all.is_none() && self.named.is_empty() {
+            return Ok(defaults.into());
+        }
+        let others = self.all.map(|at| for_any_cluster(&defaults, &at)).transpose()?;
+        let mut named = Vec::new();
+        for (name, layers) in self.named {
+            let mut policy = top.clone();
+            layers.into_iter().try_for_each(|(keys, node)| keys.lay(&mut policy, &node, facts))?;
+            if !policy.origins.has("engine.mode") {
+                policy.engine.mode = EngineMode::Attach;
+            }
+            server_settings::agree_on_huge_pages(&mut policy)?;
+            named.push((name, policy));
+        }
+        check_apart(&named, facts)?;
+        Ok(Policies { defaults, named, others, has_clusters: true })
+    }
+}
+
+fn for_any_cluster(defaults: &Policy, all: &Location) -> Result<Policy> {
+    let Policy { engine, pools, origins, .. } = defaults;
+    let of_one_cluster = [
+        ("engine.mode", origins.has("engine.mode") && engine.mode != EngineMode::Attach),
+        ("engine.data_dir", engine.data_dir.is_some()),
+        ("pools.pooler", pools.pooler.is_some()),
+    ];
+    if let Some((key, _)) = of_one_cluster.into_iter().find(|(_, is_set)| *is_set) {
+        let why = format!(
+            "`clusters: all` ({all}) attaches to every cluster, and this `{key}` cannot hold for \
+             each of them; give it under one cluster's name"
+        );
+        return Err(origins.error(key, why));
+    }
+    let mut policy = defaults.clone();
+    policy.engine.mode = EngineMode::Attach;
+    Ok(policy)
+}
+
+/// No two may have one data directory, or poolers on the same ports.
+fn check_apart(named: &[(ClusterName, Policy)], facts: &Facts) -> Result<()> {
+    let (mut dirs, mut ports) = (BTreeMap::new(), BTreeMap::new());
+    for (name, policy) in named.iter().filter(|(_, it)| it.engine.mode != EngineMode::None) {
+        if let Some(other) = policy.engine.data_dir.as_ref().and_then(|dir| dirs.insert(dir, name))
+        {
+            let why = format!("the clusters `{other}` and `{name}` have the same data_dir");
+            return Err(policy.origins.error("engine.data_dir", why));
+        }
+        let first = policy.pools.pooler.iter().map(|pooler| usize::from(pooler.port));
+        for port in first.flat_map(|first| first..first + facts.nodes.max(1)) {
+            if let Some(other) = ports.insert(port, name) {
+                let why = format!(
+                    "the poolers of `{other}` and `{name}` would both take port {port}; each \
+                     cluster needs one port for each node"
+                );
+                return Err(policy.origins.error("pools.pooler", why));
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Spelling for ClustersKey {
+    fn scalar(text: &str) -> Said<Self> {
+        if is_word(text, "all") { Ok(Self::All) } else { Err(format!("{FORMS}, not `{text}`")) }
+    }
+
+    fn list<'a, A: SeqAccess<'a>>(_: A) -> std::result::Result<Self, A::Error> {
+        Err(Error::custom(format!("{FORMS}, not a list")))
+    }
+
+    fn map<'a, A: MapAccess<'a>>(mut entries: A) -> std::result::Result<Self, A::Error> {
+        let entries = std::iter::from_fn(|| entries.next_entry().transpose());
+        entries.collect::<std::result::Result<_, _>>().map(Self::Named)
+    }
+
+    fn blank() -> Said<Key<Self>> {
+        Ok(Key::Absent)
+    }
+
+    fn schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "type": ["object", "string", "null"],
+            "examples": ["all"],
+            "additionalProperties": Section::<ClusterKeys>::schema(generator),
+        })
+    }
+}

@@ -1,0 +1,235 @@
+//! The thread that knows which server is the engine, and what state it is in.
+
+mod attached;
+mod launched;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use numasteer_model::policy::EngineMode;
+use numasteer_model::status::{EngineState, EngineStatus};
+use numasteer_postgres::discover::{self, Phase, Postmaster};
+use numasteer_postgres::lineup::Presence;
+
+use self::attached::Attached;
+use self::launched::Launched;
+use super::cluster::{Cluster, EngineView};
+use crate::threads;
+
+/// Tells the steering loop that a server has come or gone.
+pub type Wake = Arc<dyn Fn() + Send + Sync>;
+
+type Reply = Sender<Result<(), String>>;
+
+/// A cluster, and the way to its thread. That ends with the last of these; the server does not.
+#[derive(Clone)]
+pub struct Engine {
+    pub cluster: Arc<Cluster>,
+    orders: Sender<Order>,
+}
+
+enum Order {
+    Start(Reply),
+    Stop(Reply),
+    Look(Sender<()>),
+    Quit,
+}
+
+/// One look at the engine.
+#[derive(Default)]
+struct Sighting {
+    state: EngineState,
+    detail: Option<String>,
+    server: Option<Postmaster>,
+    restarts: u32,
+    pending_restart: Vec<String>,
+    limitations: Vec<String>,
+}
+
+struct Supervisor {
+    cluster: Arc<Cluster>,
+    wake: Wake,
+    launched: Launched,
+    attached: Attached,
+    starting: Vec<Reply>,
+    stopping: Vec<Reply>,
+}
+
+impl Engine {
+    pub fn supervise(cluster: Arc<Cluster>, wake: Wake) -> Self {
+        let ((orders, inbox), its) = (mpsc::channel(), cluster.clone());
+        threads::spawn("engine", move || {
+            let (launched, attached) = (Launched::new(its.clone()), Attached::new(&its));
+            let (starting, stopping) = Default::default();
+            Supervisor { cluster: its, wake, launched, attached, starting, stopping }.run(&inbox);
+        });
+        Self { cluster, orders }
+    }
+
+    /// Returns once the engine takes connections and is prewarmed.
+    pub fn start(&self) -> Result<(), String> {
+        self.order(Order::Start)
+    }
+
+    pub fn stop(&self) -> Result<(), String> {
+        self.order(Order::Stop)
+    }
+
+    /// The channel says when it has.
+    pub fn look_now(&self) -> Receiver<()> {
+        let (done, looked) = mpsc::channel();
+        let _ = self.orders.send(Order::Look(done));
+        looked
+    }
+
+    pub fn stop_supervising(&self) {
+        let _ = self.orders.send(Order::Quit);
+    }
+
+    fn order(&self, order: impl FnOnce(Reply) -> Order) -> Result<(), String> {
+        let (reply, outcome) = mpsc::channel();
+        let _ = self.orders.send(order(reply));
+        outcome.recv().map_err(|_| "the cluster is no longer supervised")?
+    }
+}
+
+impl Supervisor {
+    fn run(mut self, inbox: &Receiver<Order>) {
+        let mut looked: Option<Sender<()>> = None;
+        loop {
+            let state = self.look();
+            if let Some(looked) = looked.take() {
+                let _ = looked.send(());
+            }
+            let changing = matches!(
+                state,
+                EngineState::Starting | EngineState::Prewarming | EngineState::Stopping
+            );
+            match inbox.recv_timeout(Duration::from_millis(if changing { 100 } else { 1000 })) {
+                Ok(Order::Start(reply)) => self.obey(true, reply),
+                Ok(Order::Stop(reply)) => self.obey(false, reply),
+                Ok(Order::Look(done)) => looked = Some(done),
+                Ok(Order::Quit) | Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+        }
+    }
+
+    fn obey(&mut self, run: bool, reply: Reply) {
+        let refusal = match self.cluster.policy.get().engine.mode {
+            EngineMode::Launch => {
+                self.launched.want(run);
+                let (ours, overruled) = if run {
+                    (&mut self.starting, &mut self.stopping)
+                } else {
+                    (&mut self.stopping, &mut self.starting)
+                };
+                answer(overruled, &Err("a later command overruled this one".into()));
+                return ours.push(reply);
+            }
+            EngineMode::Attach => "an attached cluster is started and stopped by its own manager",
+            EngineMode::None => "the policy has no engine: set engine.mode to launch",
+        };
+        let _ = reply.send(Err(refusal.into()));
+    }
+
+    fn look(&mut self) -> EngineState {
+        let policy = self.cluster.policy.get();
+        let sighting = match policy.engine.mode {
+            EngineMode::Launch => self.launched.look(&policy),
+            EngineMode::Attach if self.cluster.presence.get() == Presence::Unmatched => {
+                let why = "waiting for a server whose container, unit or directory has this name; \
+                           engine.data_dir or engine.port can say which is meant";
+                Sighting::without_server(EngineState::Stopped, why)
+            }
+            EngineMode::Attach => self.attached.look(policy.engine.data_dir.as_deref()),
+            EngineMode::None => Sighting::default(),
+        };
+        let (state, detail) = (sighting.state, sighting.detail.clone().unwrap_or_default());
+        self.publish(policy.engine.mode, sighting);
+        match state {
+            EngineState::Running => answer(&mut self.starting, &Ok(())),
+            EngineState::Stopped => answer(&mut self.stopping, &Ok(())),
+            EngineState::Failed | EngineState::None => {
+                answer(&mut self.starting, &Err(detail.clone()));
+                answer(&mut self.stopping, &Err(detail));
+            }
+            _ => {}
+        }
+        state
+    }
+
+    fn publish(&self, mode: EngineMode, sighting: Sighting) {
+        let earlier = self.cluster.engine.get();
+        let server = sighting.server.as_ref();
+        let known = server.is_some_and(|server| earlier.status.pid == Some(server.pid));
+        let status = EngineStatus {
+            mode,
+            state: sighting.state,
+            detail: sighting.detail,
+            pid: server.map(|server| server.pid),
+            major_version: match known {
+                true => earlier.status.major_version,
+                false => server.and_then(|server| discover::cluster_version(&server.data_dir).ok()),
+            },
+            data_dir: server.map(|server| server.data_dir.clone()),
+            bin_dir: server.map(|server| server.bin_dir.clone()).filter(|dir| dir.is_absolute()),
+            user: server.map(|server| server.owner.name.clone()),
+            socket_dir: server
+                .map(|server| server.socket_dir.clone())
+                .filter(|dir| dir.is_absolute()),
+            port: server.map(|server| server.port),
+            restarts: sighting.restarts,
+            pending_restart: sighting.pending_restart,
+        };
+        if (status.state, &status.detail) != (earlier.status.state, &earlier.status.detail) {
+            log_state(&self.cluster, &status);
+        }
+        let was_ready = known && earlier.server.is_some();
+        let server = sighting.server.filter(|server| was_ready || server.phase == Phase::Ready);
+        let changed = server.as_ref().map(|server| server.process)
+            != earlier.server.map(|server| server.process);
+        self.cluster.engine.set(EngineView { status, server, limitations: sighting.limitations });
+        if changed {
+            (self.wake)();
+        }
+    }
+}
+
+fn log_state(cluster: &Cluster, status: &EngineStatus) {
+    let level =
+        if status.state == EngineState::Failed { log::Level::Error } else { log::Level::Info };
+    let state = format!("{:?}", status.state).to_lowercase();
+    let detail = status.detail.as_deref().map(|detail| format!(": {detail}")).unwrap_or_default();
+    let line = cluster.says(&format!("engine {state}{detail}"));
+    log::log!(level, engine_state = state.as_str(), cluster = cluster.name.as_str(); "{line}");
+}
+
+fn answer(waiting: &mut Vec<Reply>, outcome: &Result<(), String>) {
+    for reply in waiting.drain(..) {
+        let _ = reply.send(outcome.clone());
+    }
+}
+
+impl Sighting {
+    fn of(server: Postmaster) -> Self {
+        let state = match server.phase {
+            Phase::Starting => EngineState::Starting,
+            Phase::Ready => EngineState::Running,
+            Phase::Stopping => EngineState::Stopping,
+        };
+        Self { state, server: Some(server), ..Self::default() }
+    }
+
+    fn without_server(state: EngineState, detail: impl ToString) -> Self {
+        Self { state, detail: Some(detail.to_string()), ..Self::default() }
+    }
+}
+
+/// A known server as it is now. Its lock file may be mid-rewrite, or gone just before it is.
+fn refreshed(known: Postmaster) -> Option<Postmaster> {
+    let now =
+        Postmaster::of(&known.data_dir).ok().flatten().filter(|now| now.process == known.process);
+    now.or_else(|| known.process.is_alive().then_some(known))
+}

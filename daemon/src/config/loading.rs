@@ -1,0 +1,124 @@
+//! From a source and the operator's adjustments to a policy that fits this machine.
+
+use std::path::PathBuf;
+
+use numasteer_linux::tuning::policy_files::{self, Whole, Writers};
+use numasteer_linux::tuning::{Root, TuningError, topology};
+use numasteer_model::layout::Layout;
+use numasteer_model::policy::{Policies, Policy, Rule, shipped};
+use numasteer_model::protocol::{Backends, Refusal, RefusalKind};
+use numasteer_model::topology::Topology;
+
+use super::files::{Fingerprint, Sources};
+use super::saved::Adjustments;
+
+#[derive(Clone, Debug)]
+pub struct Loaded {
+    /// An absolute path or a shipped name.
+    pub source: String,
+    pub adjustments: Adjustments,
+    pub policies: Policies,
+    pub sources: Sources,
+    pub fingerprint: Fingerprint,
+}
+
+impl Loaded {
+    pub fn is_adjusted(&self) -> bool {
+        self.adjustments != Adjustments::default()
+    }
+}
+
+pub fn refusal(error: TuningError) -> Refusal {
+    if error.is_bad_policy() { RefusalKind::BadInput } else { RefusalKind::Failed }.because(error)
+}
+
+pub fn load_plain(source: &str) -> Result<Loaded, Refusal> {
+    load(source, Adjustments::default())
+}
+
+pub fn load(source: &str, adjustments: Adjustments) -> Result<Loaded, Refusal> {
+    load_noting(source, adjustments, &mut Vec::new())
+}
+
+/// Adds the files that it looks for to `sought`, whether or not it succeeds.
+pub fn load_noting(
+    source: &str,
+    adjustments: Adjustments,
+    sought: &mut Vec<PathBuf>,
+) -> Result<Loaded, Refusal> {
+    let root = Root::live();
+    let source = match (shipped::text(source), std::path::absolute(source)) {
+        (None, Ok(path)) if path.exists() => path.display().to_string(),
+        _ => source.into(),
+    };
+    let overrides: Vec<_> = adjustments.overrides.clone().into_iter().collect();
+    let Whole { mut policies, files, drop_in_dir, .. } =
+        policy_files::load_whole(&source, &root, &overrides, Writers::Trusted, sought)
+            .map_err(refusal)?;
+    let sources = Sources { files, drop_in_dir };
+    let fingerprint = sources.fingerprint();
+    let topology =
+        topology::read(&root).map_err(|error| refusal(error.into()))?.without_our_limits();
+    // A cluster that `clusters: all` finds gets an entry, to hold its pins.
+    for name in adjustments.cluster_pins.keys() {
+        if policies.named.iter().all(|(named, _)| named != name) {
+            policies.named.extend(policies.others.clone().map(|policy| (name.clone(), policy)));
+        }
+    }
+    for (name, policy) in &mut policies.named {
+        lay_pins(policy, adjustments.pins_of(name), &topology)?;
+    }
+    policies
+        .others
+        .iter_mut()
+        .try_for_each(|it| lay_pins(it, adjustments.pins.iter(), &topology))?;
+    Ok(Loaded { source, adjustments, policies, sources, fingerprint })
+}
+
+fn lay_pins<'a>(
+    policy: &mut Policy,
+    pins: impl Iterator<Item = &'a Rule>,
+    topology: &Topology,
+) -> Result<(), Refusal> {
+    let pools =
+        Layout::resolve(policy, topology).map_err(|error| refusal(error.into()))?.pool_nodes();
+    let pins: Vec<Rule> = pins.cloned().collect();
+    if let Some(pin) = pins.iter().find(|pin| !pools.contains(pin.node)) {
+        return Err(RefusalKind::BadInput.because(format!(
+            "the pin of {}: node {} has no pool; the pools are on nodes {pools}",
+            Backends::from(pin),
+            pin.node
+        )));
+    }
+    policy.pools.rules.splice(..0, pins);
+    Ok(())
+}
+
+/// Lays on as many of the saved adjustments as still fit: the files, or the machine, may have
+/// changed since they were made.
+pub fn salvage(plain: Loaded, saved: Adjustments, complaints: &mut Vec<String>) -> Loaded {
+    if saved == plain.adjustments {
+        return plain;
+    } else if let Ok(whole) = load(&plain.source, saved.clone()) {
+        return whole;
+    }
+    let mut best = plain;
+    let mut attempt = |change: &dyn Fn(&mut Adjustments)| {
+        let mut adjustments = best.adjustments.clone();
+        change(&mut adjustments);
+        match load(&best.source, adjustments) {
+            Ok(loaded) => best = loaded,
+            Err(why) => complaints.push(format!("a saved adjustment is not in force: {why}")),
+        }
+    };
+    for (key, value) in &saved.overrides {
+        attempt(&|adjustments| adjustments.set(key, value));
+    }
+    let of_clusters = saved.cluster_pins.iter().map(|(cluster, pins)| (Some(cluster), pins));
+    for (cluster, pins) in of_clusters.chain([(None, &saved.pins)]) {
+        for pin in pins.iter().rev() {
+            attempt(&|adjustments| adjustments.pin(cluster, pin.clone()));
+        }
+    }
+    best
+}

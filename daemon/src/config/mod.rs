@@ -1,0 +1,264 @@
+//! The running policy, and every way of changing it: load, check, apply, and only then swap.
+
+pub mod files;
+mod host;
+mod loading;
+pub mod saved;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::PathBuf;
+
+use numasteer_model::Pid;
+use numasteer_model::host::{ApplyReport, RollbackReport};
+use numasteer_model::policy::{EngineMode, Policies, Policy};
+use numasteer_model::protocol::{Applied, HostState, Refusal, RefusalKind, Status};
+
+use self::files::{Fingerprint, Sources};
+use self::host::HostKeeper;
+use self::loading::Loaded;
+pub use self::loading::load_plain;
+use self::saved::{Adjustments, LastApply, Saved};
+use crate::Cli;
+
+pub struct Config {
+    state_dir: PathBuf,
+    started_with: String,
+    running: Loaded,
+    host: HostKeeper,
+    /// The running policy's files, and any others that a refused reload looked for.
+    watched: Sources,
+    /// Those files at the last attempt to load them.
+    tried: Fingerprint,
+    last_reload_error: Option<String>,
+    /// Saved state that could not be used at the start.
+    complaints: Vec<String>,
+    /// The servers that ran at the last check. The host may be tuned again for another.
+    met_engines: BTreeSet<Pid>,
+}
+
+/// Whether the operator asked for the host to be tuned, or only changed the policy.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tuning {
+    Ordered,
+    IfChanged,
+}
+
+impl Config {
+    /// Tunes the host. Only a bad policy is an error: a host that refuses is reported.
+    pub fn start(cli: &Cli, plain: Loaded) -> Result<Self, Refusal> {
+        let mut complaints = Vec::new();
+        let started_with = plain.source.clone();
+        let session = Some(LastApply::load(&cli.state_dir, &mut complaints))
+            .filter(|last| last.boot_id == boot_id() && last.started_with == started_with);
+        let resumed = session.as_ref().and_then(|last| load_plain(&last.source).ok());
+        let saved = Adjustments::load(&cli.state_dir, &mut complaints);
+        let running = loading::salvage(resumed.unwrap_or(plain), saved, &mut complaints);
+        complaints.iter().for_each(|why| log::warn!(event = "saved_state"; "{why}"));
+        let state = match session {
+            _ if cli.no_host => HostState::Unmanaged,
+            Some(last) if last.rolled_back => HostState::RolledBack,
+            _ => HostState::Failed,
+        };
+        let mut host = HostKeeper::new(&cli.state_dir, state);
+        if state == HostState::Failed {
+            match host.apply(&running.policies) {
+                Err(bad) if bad.kind == RefusalKind::BadInput && !running.is_adjusted() => {
+                    return Err(bad);
+                }
+                Err(why) => host.note_failure(&why),
+                Ok(_) => {}
+            }
+        }
+        Ok(Self {
+            state_dir: cli.state_dir.clone(),
+            started_with,
+            watched: running.sources.clone(),
+            tried: running.fingerprint.clone(),
+            running,
+            host,
+            last_reload_error: None,
+            complaints,
+            met_engines: BTreeSet::new(),
+        })
+    }
+
+    pub fn policies(&self) -> &Policies {
+        &self.running.policies
+    }
+
+    pub fn adjustments(&self) -> &Adjustments {
+        &self.running.adjustments
+    }
+
+    pub fn sources(&self) -> &Sources {
+        &self.watched
+    }
+
+    /// The part of the status that is known here.
+    pub fn status(&self) -> Status {
+        let Adjustments { overrides, pins, .. } = self.running.adjustments.clone();
+        let mut status = Status {
+            state_dir: self.state_dir.clone(),
+            policy_source: self.running.source.clone(),
+            overrides,
+            pins,
+            host: self.host.status().clone(),
+            last_reload_error: self.last_reload_error.clone(),
+            ..Status::default()
+        };
+        status.report.limitations.clone_from(&self.complaints);
+        status
+    }
+
+    /// Says whether anything changed, and what there is to know about the host.
+    pub fn adjust(
+        &mut self,
+        change: impl FnOnce(&mut Adjustments),
+    ) -> Result<(bool, Vec<String>), Refusal> {
+        let before = self.running.adjustments.clone();
+        let mut after = before.clone();
+        change(&mut after);
+        let is_change = after != before;
+        let next = loading::load(&self.running.source, after)?;
+        next.adjustments.save(&self.state_dir).map_err(|error| {
+            RefusalKind::Failed.because(format!("nothing was changed: cannot save {error}"))
+        })?;
+        let notes = self.swap(next, Tuning::IfChanged).inspect_err(|_| {
+            if let Err(error) = before.save(&self.state_dir) {
+                log::error!(
+                    "a refused override stays saved until the next `set` or `reset`: {error}"
+                );
+            }
+        })?;
+        self.complaints.clear();
+        Ok((is_change, notes))
+    }
+
+    pub fn files_have_changed(&self) -> bool {
+        self.tried != self.watched.fingerprint()
+    }
+
+    pub fn reload(&mut self, tuning: Tuning) -> Result<Vec<String>, Refusal> {
+        // Taken before the reading, so that no later change is missed. A file that this reload
+        // is the first to name is not in it, which brings one more reload.
+        self.tried = self.watched.fingerprint();
+        let before = self.running.policies.clone();
+        let mut sought = self.running.sources.clone();
+        let adjustments = self.running.adjustments.clone();
+        let next = loading::load_noting(&self.running.source, adjustments, &mut sought.files);
+        let outcome = next.and_then(|next| self.swap(next, tuning));
+        match &outcome {
+            Ok(_) if before == self.running.policies => {}
+            Ok(_) => log::info!(event = "reload"; "reloaded {}", self.running.source),
+            Err(why) => {
+                if tuning == Tuning::Ordered || self.last_reload_error != Some(why.to_string()) {
+                    log::error!(event = "reload_refused"; "the running policy stays: {why}");
+                }
+                self.watched = sought;
+                self.last_reload_error = Some(why.to_string());
+            }
+        }
+        outcome
+    }
+
+    pub fn apply(&mut self, source: &str) -> Result<Applied<ApplyReport>, Refusal> {
+        let next = loading::load(source, self.running.adjustments.clone())?;
+        let previous_source = self.running.source.clone();
+        let state = self.host.state();
+        let report = (state != HostState::Unmanaged).then(|| self.host.apply(&next.policies));
+        let report = report.transpose()?;
+        for loss in next.policies.drops_from(&self.running.policies) {
+            log::warn!(event = "dropped"; "{} {loss}", next.source);
+        }
+        self.install(next);
+        let was_rolled_back = state == HostState::RolledBack;
+        Ok(Applied { report, previous_source, was_rolled_back, pending_restart: Vec::new() })
+    }
+
+    pub fn roll_back(&mut self) -> Result<RollbackReport, Refusal> {
+        let report = self.host.roll_back()?;
+        self.save_session();
+        Ok(report)
+    }
+
+    /// Before the engine starts, when the huge page pool may need another size.
+    pub fn tune_for_launch(&mut self) -> Vec<String> {
+        let is_ours = matches!(self.host.state(), HostState::Applied | HostState::Failed);
+        let launches = self.policies().each().any(|it| it.engine.mode == EngineMode::Launch);
+        if is_ours && launches { self.tune_again() } else { Vec::new() }
+    }
+
+    pub fn check_host(&mut self, engines: BTreeSet<Pid>) {
+        if !engines.is_subset(&self.met_engines) && self.host.awaits_engine(&self.running.policies)
+        {
+            self.tune_again();
+        }
+        self.met_engines = engines;
+        self.host.check_drift();
+    }
+
+    fn swap(&mut self, next: Loaded, tuning: Tuning) -> Result<Vec<String>, Refusal> {
+        let is_change = tunes_differently(&self.running.policies, &next.policies);
+        let left_alone = |why: &str| Vec::from_iter(is_change.then(|| why.to_owned()));
+        let mut notes = match (self.host.state(), tuning) {
+            (HostState::Unmanaged, _) => left_alone("the daemon runs with --no-host"),
+            (HostState::RolledBack, Tuning::IfChanged) => {
+                left_alone("the host stays rolled back until `numasteerctl reload`")
+            }
+            _ if is_change => host_notes(&self.host.apply(&next.policies)?),
+            (_, Tuning::Ordered) => self.tune_again(),
+            (_, Tuning::IfChanged) => Vec::new(),
+        };
+        let is_new = |it: &&Policy| self.policies().each().all(|old| old.engine != it.engine);
+        notes.extend(next.policies.each().filter(is_new).find_map(|it| it.engine.idle_keys()));
+        self.install(next);
+        Ok(notes)
+    }
+
+    fn tune_again(&mut self) -> Vec<String> {
+        self.host.apply(&self.running.policies).map(|done| host_notes(&done)).unwrap_or_else(
+            |why| {
+                self.host.note_failure(&why);
+                vec![format!("the host settings were not applied: {why}")]
+            },
+        )
+    }
+
+    fn install(&mut self, next: Loaded) {
+        self.watched = next.sources.clone();
+        self.tried = next.fingerprint.clone();
+        self.running = next;
+        self.last_reload_error = None;
+        self.save_session();
+    }
+
+    fn save_session(&self) {
+        let rolled_back = self.host.state() == HostState::RolledBack;
+        let (started_with, source) = (self.started_with.clone(), self.running.source.clone());
+        let session = match rolled_back || source != started_with {
+            true => LastApply { boot_id: boot_id(), started_with, source, rolled_back },
+            false => LastApply::default(),
+        };
+        if let Err(error) = session.save(&self.state_dir) {
+            log::warn!("after a crash the daemon would go back to its --policy: {error}");
+        }
+    }
+}
+
+fn host_notes(report: &ApplyReport) -> Vec<String> {
+    let skipped = report.skipped_reasons().into_iter().map(|why| format!("skipped {why}"));
+    skipped.chain(report.notes.iter().cloned()).collect()
+}
+
+fn tunes_differently(old: &Policies, new: &Policies) -> bool {
+    let needs =
+        |it: &Policy| (it.engine.clone(), it.placement.nodes.clone(), it.pools.nodes.clone());
+    let same_needs = old.each().map(needs).eq(new.each().map(needs));
+    let (old, new) = (&old.defaults.host, &new.defaults.host);
+    old != new || (new.depends_on_engine() && !same_needs)
+}
+
+fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}

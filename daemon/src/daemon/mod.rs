@@ -1,0 +1,130 @@
+//! What the threads share: the running policy and the steering loop.
+//!
+//! Changes take turns at the configuration's lock, and may hold it for as long as the kernel takes.
+//! Status, `pause` and the watchdog never take it.
+
+mod requests;
+mod status;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use numasteer_model::protocol::{Refusal, RefusalKind, Status};
+use numasteer_model::status::EngineState;
+
+use crate::clusters::Pause;
+use crate::config::files::FileWatch;
+use crate::config::saved::{Adjustments, LastApply, Saved};
+use crate::config::{Config, Tuning};
+use crate::steering::Steering;
+use crate::threads::{Shared, lock, lock_within};
+use crate::{Cli, metrics};
+
+/// How long a change waits for its turn.
+const TURN_PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Daemon {
+    state_dir: PathBuf,
+    steering: Steering,
+    config: Mutex<Config>,
+    /// The configuration's part of the status, as of the last change.
+    published: Shared<(Status, Adjustments)>,
+    pausing: Mutex<()>,
+    reload_asked: AtomicBool,
+    metrics: Mutex<metrics::Endpoint>,
+}
+
+impl Daemon {
+    pub fn start(cli: &Cli, config: Config) -> Arc<Self> {
+        let mut complaints = Vec::new();
+        let pause = Pause::load(&cli.state_dir, &mut complaints);
+        complaints.iter().for_each(|why| log::warn!(event = "saved_state"; "{why}"));
+        let steering = Steering::start(&cli.state_dir, config.policies().clone(), pause);
+        let daemon = Arc::new_cyclic(|daemon: &Weak<Self>| {
+            let daemon = daemon.clone();
+            let source = Arc::new(move || Some(daemon.upgrade()?.overview(None)));
+            Self {
+                state_dir: cli.state_dir.clone(),
+                steering,
+                published: Shared::default(),
+                config: Mutex::new(config),
+                pausing: Mutex::default(),
+                reload_asked: false.into(),
+                metrics: Mutex::new(metrics::Endpoint::new(source)),
+            }
+        });
+        daemon.publish(&lock(&daemon.config));
+        daemon
+    }
+
+    pub fn shut_down(&self) {
+        self.steering.shut_down();
+        if let Err(error) = LastApply::default().save(&self.state_dir) {
+            log::warn!("{error}");
+        }
+    }
+
+    /// The time since the steering loop last turned.
+    pub fn silence(&self) -> Duration {
+        self.steering.silence()
+    }
+
+    pub fn ask_for_reload(&self) {
+        self.reload_asked.store(true, Ordering::Relaxed);
+    }
+
+    /// Reloads if a signal asked for it or the files changed, once they are written in full.
+    pub fn follow_files(&self, watch: &mut FileWatch) {
+        let (sources, changed) = {
+            let config = lock(&self.config);
+            (config.sources().clone(), config.files_have_changed())
+        };
+        watch.follow(&sources);
+        if watch.is_being_written(&sources) {
+            return;
+        }
+        let asked = self.reload_asked.swap(false, Ordering::Relaxed);
+        if asked || changed {
+            let tuning = if asked { Tuning::Ordered } else { Tuning::IfChanged };
+            // A refusal is logged, and kept for status.
+            let _ = self.change(|config| config.reload(tuning));
+            watch.follow(&lock(&self.config).sources().clone());
+        }
+    }
+
+    pub fn check_host(&self) {
+        let engines =
+            self.steering.clusters.all().into_iter().map(|it| it.cluster.engine.get().status);
+        let running = engines.filter(|it| it.state == EngineState::Running).filter_map(|it| it.pid);
+        let mut config = lock(&self.config);
+        config.check_host(running.collect());
+        self.publish(&config);
+    }
+
+    fn change<T>(&self, act: impl FnOnce(&mut Config) -> Result<T, Refusal>) -> Result<T, Refusal> {
+        let mut config = lock_within(&self.config, TURN_PATIENCE).ok_or_else(|| {
+            RefusalKind::Busy.because("an earlier change is still under way; nothing was done")
+        })?;
+        let outcome = act(&mut config);
+        self.publish(&config);
+        let (before, after) = (self.steering.clusters.policies(), config.policies());
+        if *before != *after
+            || before.defaults.states_move_budget() != after.defaults.states_move_budget()
+        {
+            self.steering.clusters.set_policies(after.clone());
+            let _turn = lock(&self.pausing);
+            self.steering.await_turn();
+        }
+        outcome
+    }
+
+    fn publish(&self, config: &Config) {
+        let mut status = config.status();
+        let mut metrics = lock(&self.metrics);
+        metrics.listen(config.policies().defaults.metrics.listen);
+        status.report.limitations.extend(metrics.trouble());
+        self.published.set((status, config.adjustments().clone()));
+    }
+}

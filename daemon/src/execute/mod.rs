@@ -1,0 +1,11 @@
+//! Making the system calls that change a server, recording each first and reading each back.
+
+mod batch;
+mod heaps;
+mod masks;
+pub mod mover;
+mod pages;
+pub mod pins;
+pub mod undo;
+mod unpin;
+pub mod watchdog;

@@ -1,0 +1,231 @@
+//! One observation a second of one server.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use numasteer_linux::steering::maps::Segment;
+use numasteer_linux::steering::sampler::Sample;
+use numasteer_model::observation::Cluster;
+use numasteer_model::placement::{Accesses, Activity, Relation, Subject, Touch};
+use numasteer_model::policy::{Assign, Policy};
+use numasteer_model::status::Pace;
+use numasteer_model::{NodeId, Pid};
+use numasteer_postgres::discover::Postmaster;
+use numasteer_postgres::sql::Endpoint;
+
+use super::Draws;
+use super::backends::Backends;
+use super::host::Machine;
+use super::page_nodes::{PageNodes, TICKS_A_ROUND};
+use super::private_locality::PrivateLocality;
+use super::sql::{Question, Sql};
+use super::touches::SegmentMap;
+
+pub const HOTTEST_RELATIONS: usize = 12;
+/// In ticks: how often the dearer or less pressing things are done.
+const PRIVATE_LOOK_EVERY: u64 = 3;
+const QUIET_PAGES_EVERY: u64 = 5;
+const RETRY_EVERY: u64 = 30;
+
+pub struct Observer {
+    pub segment: Option<Segment>,
+    pub map: SegmentMap,
+    pub backends: Backends,
+    pub sql: Sql,
+    pub accesses: Accesses,
+    pub page_nodes: PageNodes,
+    pub private: PrivateLocality,
+    pub activity: Activity,
+    endpoint: Endpoint,
+    pages_failure: Option<String>,
+    rename_all: bool,
+    draws: Draws,
+    ticks: u64,
+    /// The tick until which pages may be elsewhere than they were last seen.
+    moving_until: u64,
+    last_tick: Instant,
+}
+
+/// What is known before a server is looked at.
+pub struct Surroundings<'a> {
+    pub machine: &'a Machine,
+    pub policy: &'a Policy,
+    /// Backends that serve a pooler, by the pooler's node.
+    pub pooled: &'a BTreeMap<Pid, NodeId>,
+    /// The sampler's, since the last observation.
+    pub pace: Pace,
+    pub at: Duration,
+}
+
+impl Observer {
+    pub fn new(server: &Postmaster) -> Self {
+        Self {
+            segment: None,
+            map: SegmentMap::Awaited,
+            backends: Backends::new(server.pid),
+            sql: Sql::new(),
+            accesses: Accesses::default(),
+            page_nodes: PageNodes::default(),
+            private: PrivateLocality::default(),
+            activity: Activity::default(),
+            endpoint: server.endpoint(),
+            pages_failure: None,
+            rename_all: false,
+            draws: Draws::default(),
+            ticks: 0,
+            moving_until: 0,
+            last_tick: Instant::now(),
+        }
+    }
+
+    /// It leaves the limits, and whether the pages have settled, to the caller.
+    pub fn observe(
+        &mut self,
+        segment: &Segment,
+        samples: Vec<Sample>,
+        around: &Surroundings,
+    ) -> Result<Cluster> {
+        let (machine, now) = (around.machine, Instant::now());
+        let elapsed = now - std::mem::replace(&mut self.last_tick, now);
+        if self.segment.as_ref() != Some(segment) {
+            (self.map, self.page_nodes, self.ticks) =
+                (SegmentMap::Awaited, PageNodes::default(), 0);
+            self.segment = Some(segment.clone());
+        }
+        self.take_answer(segment);
+        let mut touches = self.touches(samples, segment, machine);
+        // With no samples to point at them, backends that start to work have to be looked for.
+        let is_sampled = around.pace != Pace::Off && !self.activity.is_idle();
+        self.backends.refresh(machine, !is_sampled && !machine.is_quiet(), now)?;
+        let (running, transient_load) = (self.backends.running(), self.backends.transient_load);
+        self.activity.observe(running, transient_load, around.at);
+        let several_nodes = machine.topology.nodes.len() > 1;
+        self.ask(around.policy, several_nodes);
+
+        let pages_every = match (several_nodes, self.activity.is_idle()) {
+            _ if self.ticks < self.moving_until => 1,
+            (true, false) => 1,
+            (true, true) | (false, false) => QUIET_PAGES_EVERY,
+            (false, true) => RETRY_EVERY,
+        };
+        if self.ticks.is_multiple_of(pages_every) {
+            self.pages_failure =
+                self.page_nodes.advance(segment, &self.map).err().map(|why| why.to_string());
+        }
+        let backends = self.backends.snapshot(around.pooled, self.sql.failure().is_none(), now);
+        let placeable = |pid| backends.binary_search_by_key(&pid, |backend| backend.pid).is_ok();
+        // Every new process reads the catalogs first, and so do autovacuum and our own sessions.
+        touches.retain(|touch| placeable(touch.pid) || !touch.target.is_catalog());
+        self.accesses.add(&touches, elapsed, around.pace);
+        // To the controller, helpers and backends that are only too new would be short connections.
+        touches.retain(|touch| placeable(touch.pid) || !self.backends.contains(touch.pid));
+        if self.ticks.is_multiple_of(PRIVATE_LOOK_EVERY) || self.private.share().is_err() {
+            self.private.advance(&backends, machine);
+        }
+        self.ticks += 1;
+        let nodes = machine.topology.nodes.iter();
+        Ok(Cluster {
+            backends,
+            census: if several_nodes && !touches.is_empty() {
+                self.map.census(segment, &mut self.draws)
+            } else {
+                Vec::new()
+            },
+            touches,
+            transient_load,
+            segment_bytes: segment.size(),
+            segment_on: nodes
+                .filter_map(|it| Some((it.id, self.page_nodes.bytes_on(it.id)?)))
+                .collect(),
+            // Without root no page of the segment is ever found.
+            can_move_pages: self.pages_failure.is_none() || !self.page_nodes.is_empty(),
+            databases: self.sql.databases.clone(),
+            remote_share: self.accesses.remote_share_of_data(),
+            tps: self.sql.tps(),
+            ..Cluster::default()
+        })
+    }
+
+    pub fn note_moves(&mut self) {
+        self.moving_until = self.ticks + TICKS_A_ROUND;
+    }
+
+    pub fn limitations(&self) -> Vec<String> {
+        let ranges =
+            if let SegmentMap::Ranges { why } = &self.map { Some(why.as_str()) } else { None };
+        [
+            self.pages_failure
+                .as_ref()
+                .map(|why| format!("the segment's pages cannot be found or moved: {why}")),
+            self.sql
+                .failure()
+                .map(|why| format!("no SQL access, so backends have no names: {why}")),
+            ranges.map(|why| format!("working on address ranges instead of relations: {why}")),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
+    }
+
+    fn touches(
+        &mut self,
+        mut samples: Vec<Sample>,
+        segment: &Segment,
+        machine: &Machine,
+    ) -> Vec<Touch> {
+        samples.iter().for_each(|sample| self.backends.note_sampled(sample.pid, sample.cpu));
+        self.map.scatter_block_pointers(&mut samples, &mut self.draws);
+        self.map.touches(&samples, segment, machine)
+    }
+
+    fn take_answer(&mut self, segment: &Segment) {
+        if let Some(answer) = self.sql.collect() {
+            self.backends.learn(&answer.asked, answer.sessions);
+            if let Some(layout) = answer.layout {
+                self.set_map(SegmentMap::from_answer(layout, segment));
+            }
+        } else if let (SegmentMap::Awaited, Some(why)) = (&self.map, self.sql.failure()) {
+            self.set_map(SegmentMap::Ranges { why: why.into() });
+        }
+    }
+
+    /// Counts by range and counts by relation do not add up.
+    fn set_map(&mut self, map: SegmentMap) {
+        if std::mem::discriminant(&map) != std::mem::discriminant(&self.map) {
+            self.accesses = Accesses::default();
+        }
+        self.map = map;
+    }
+
+    fn ask(&mut self, policy: &Policy, several_nodes: bool) {
+        let pools = &policy.pools;
+        // A session can change its application name at any time; its other names it cannot.
+        let by_application = pools.assign == Assign::Application
+            || pools.rules.iter().any(|rule| rule.application.is_some());
+        self.rename_all |= by_application && self.ticks.is_multiple_of(RETRY_EVERY / 3);
+        if self.ticks.is_multiple_of(RETRY_EVERY) {
+            self.sql.retry_nameless();
+        }
+        let hottest = self.accesses.hottest_subjects(HOTTEST_RELATIONS).into_iter();
+        let relations: Vec<Relation> = hottest
+            .filter_map(|heat| {
+                if let Subject::Relation(relation) = heat.of { Some(relation) } else { None }
+            })
+            .collect();
+        let question = Question {
+            endpoint: self.endpoint.clone().with_role(policy.engine.sql_user.as_deref()),
+            wants_layout: match self.map {
+                SegmentMap::Awaited => true,
+                SegmentMap::Ranges { .. } => {
+                    self.sql.failure().is_some() || self.ticks.is_multiple_of(RETRY_EVERY)
+                }
+                SegmentMap::Buffers { .. } => false,
+            },
+            pids: self.backends.unnamed(self.rename_all),
+            relations,
+        };
+        let guarding = several_nodes && !self.activity.is_idle();
+        self.rename_all &= !self.sql.offer(question, guarding);
+    }
+}

@@ -1,0 +1,150 @@
+//! What only SQL can tell: names, the segment's layout, and throughput.
+//!
+//! The questions go to a thread of their own, so a server that hangs delays nothing but answers.
+
+mod names;
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use numasteer_model::Pid;
+use numasteer_model::ids::Oid;
+use numasteer_model::placement::Relation;
+use numasteer_postgres::buffers::SegmentLayout;
+use numasteer_postgres::catalog::{self, Databases, Session};
+use numasteer_postgres::sql::Endpoint;
+
+use self::names::RelationNames;
+
+/// Each session is a fork and perhaps a log line, so they are as few as the need allows.
+const FOR_NAMES: Duration = Duration::from_millis(1900);
+const FOR_THE_GUARD: Duration = Duration::from_millis(4900);
+const AT_REST: Duration = Duration::from_secs(30);
+const AFTER_FAILURE: Duration = Duration::from_secs(10);
+const OVERDUE: Duration = Duration::from_secs(10);
+
+pub struct Question {
+    pub endpoint: Endpoint,
+    pub wants_layout: bool,
+    pub pids: Vec<Pid>,
+    pub relations: Vec<Relation>,
+}
+
+pub struct Answer {
+    pub layout: Option<Result<SegmentLayout, String>>,
+    pub asked: Vec<Pid>,
+    pub sessions: BTreeMap<Pid, Session>,
+    databases: Databases,
+    /// `None` for one that has no name to be had, so that it is not asked about at once again.
+    relations: Vec<(Relation, Option<String>)>,
+    at: Instant,
+}
+
+pub struct Sql {
+    questions: Sender<Question>,
+    answers: Receiver<Result<Answer, String>>,
+    asked_at: Option<Instant>,
+    waiting: bool,
+    failure: Option<String>,
+    failures: u32,
+    pub databases: BTreeMap<Oid, String>,
+    relations: RelationNames,
+    transactions: Option<(u64, Instant)>,
+    tps: Option<f64>,
+}
+
+impl Sql {
+    pub fn new() -> Self {
+        let (questions, inbox) = mpsc::channel::<Question>();
+        let (outbox, answers) = mpsc::channel();
+        crate::threads::spawn("sql", move || {
+            for question in inbox {
+                let _ = outbox.send(ask(question).map_err(|why| why.to_string()));
+            }
+        });
+        Self {
+            questions,
+            answers,
+            asked_at: None,
+            waiting: false,
+            failure: None,
+            failures: 0,
+            databases: BTreeMap::new(),
+            relations: RelationNames::new(Instant::now()),
+            transactions: None,
+            tps: None,
+        }
+    }
+
+    /// Sends the question if one is due, and returns whether it did. `guarding` says that throughput matters now.
+    pub fn offer(&mut self, mut question: Question, guarding: bool) -> bool {
+        let now = Instant::now();
+        question.relations = self.relations.worth_asking(&question.relations, now);
+        let curious =
+            question.wants_layout || !question.pids.is_empty() || !question.relations.is_empty();
+        let interval = match self.failures {
+            0..=2 if curious => FOR_NAMES,
+            0..=2 if guarding => FOR_THE_GUARD,
+            3..=8 => AFTER_FAILURE,
+            _ => AT_REST,
+        };
+        let due = !self.waiting && self.asked_at.is_none_or(|at| at.elapsed() >= interval);
+        if due {
+            self.relations.note_asked(&question.relations, now);
+            (self.waiting, self.asked_at) = (self.questions.send(question).is_ok(), Some(now));
+        }
+        due
+    }
+
+    pub fn collect(&mut self) -> Option<Answer> {
+        let outcome = self.answers.try_recv().ok()?;
+        (self.waiting, self.failure) = (false, outcome.as_ref().err().cloned());
+        self.failures = if outcome.is_ok() { 0 } else { self.failures + 1 };
+        let mut answer = outcome.ok()?;
+        let count = answer.databases.transactions;
+        // The count falls when a database is dropped or the statistics are reset.
+        self.tps = (self.transactions.replace((count, answer.at))).and_then(|(before, then)| {
+            Some(count.checked_sub(before)? as f64 / (answer.at - then).as_secs_f64())
+        });
+        self.databases = std::mem::take(&mut answer.databases.names);
+        self.relations.learn(std::mem::take(&mut answer.relations), answer.at);
+        Some(answer)
+    }
+
+    /// Why there is no SQL access, if there is none.
+    pub fn failure(&self) -> Option<&str> {
+        let overdue = self.waiting && self.asked_at.is_some_and(|at| at.elapsed() > OVERDUE);
+        self.failure.as_deref().or(overdue.then_some("the server does not answer"))
+    }
+
+    pub fn tps(&self) -> Option<f64> {
+        self.tps.filter(|_| self.failure().is_none())
+    }
+
+    /// A relation has no name to be seen until the transaction that made it commits.
+    pub fn retry_nameless(&mut self) {
+        self.relations.retry_nameless(Instant::now());
+    }
+
+    pub fn name_of(&self, relation: Relation) -> Option<&str> {
+        self.relations.of(relation)
+    }
+}
+
+fn ask(question: Question) -> numasteer_postgres::Result<Answer> {
+    let mut client = question.endpoint.connect_briefly()?;
+    let layout = question
+        .wants_layout
+        .then(|| catalog::segment_layout(&mut client).map_err(|why| why.to_string()));
+    let sessions = match question.pids.is_empty() {
+        true => BTreeMap::new(),
+        false => catalog::sessions(&mut client, &question.pids)?,
+    };
+    let (databases, at) = (catalog::databases(&mut client)?, Instant::now());
+    let relations = match question.relations.is_empty() {
+        true => Vec::new(),
+        false => catalog::name_relations(&question.endpoint, client, &question.relations)?,
+    };
+    Ok(Answer { layout, asked: question.pids, sessions, databases, relations, at })
+}

@@ -1,0 +1,289 @@
+//! One turn of the loop, over every cluster.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Instant, UNIX_EPOCH};
+
+use numasteer_model::decide::{Decider, Desired, SteeringPolicy};
+use numasteer_model::observation::Observation;
+use numasteer_model::policy::Policy;
+use numasteer_model::recording::{Decided, Frame};
+use numasteer_model::status::{EngineState, Report};
+use numasteer_model::{Bytes, ClusterName, Rate};
+use numasteer_postgres::lineup;
+
+use super::Published;
+use super::report::{self, Surroundings};
+use super::server::{Means, Server};
+use crate::clusters::Clusters;
+use crate::clusters::cluster::Cluster;
+use crate::clusters::poolers::{self, Poolers};
+use crate::execute::undo;
+use crate::execute::watchdog::Watchdog;
+use crate::observe::host::Machine;
+use crate::observe::sampling::Sampling;
+use crate::observe::server;
+use crate::reconcile::allowance::Allowance;
+
+pub struct Turns {
+    clusters: Arc<Clusters>,
+    published: Arc<Published>,
+    /// Every time that `decide` and `reconcile` see counts from here.
+    clock: Instant,
+    machine: Machine,
+    sampling: Sampling,
+    decider: Decider,
+    allowance: Allowance,
+    move_budget: Rate,
+    watchdog: Watchdog,
+    steered: BTreeMap<ClusterName, Steered>,
+}
+
+/// What lasts from one of a cluster's servers to the next.
+struct Steered {
+    cluster: Arc<Cluster>,
+    policy: Arc<Policy>,
+    is_paused: bool,
+    poolers: Poolers,
+    server: Option<Server>,
+    /// Why it is not steered in this turn.
+    trouble: Option<String>,
+    moved: Bytes,
+}
+
+impl Turns {
+    /// What an earlier daemon left is taken back, also from clusters that this one does not have.
+    pub fn new(clusters: Arc<Clusters>, published: Arc<Published>) -> Self {
+        let ours = clusters.all();
+        for dir in lineup::state_dirs(&clusters.state_dir) {
+            undo::release(&dir).unwrap_or_else(|why| log::warn!("{why}"));
+            if ours.iter().all(|engine| engine.cluster.state_dir != dir) {
+                poolers::release(&dir, true).unwrap_or_else(|why| log::warn!("{why}"));
+            }
+        }
+        let (machine, sampling, decider, allowance, watchdog, steered) = Default::default();
+        let (clock, move_budget) = (Instant::now(), Rate(Bytes::ZERO));
+        Self {
+            clusters,
+            published,
+            clock,
+            machine,
+            sampling,
+            decider,
+            allowance,
+            move_budget,
+            watchdog,
+            steered,
+        }
+    }
+
+    pub fn feed_watchdog(&mut self) {
+        if self.watchdog.feed() {
+            self.servers().for_each(Server::start_afresh);
+        }
+    }
+
+    pub fn turn(&mut self) {
+        let hardware = self.machine.refresh();
+        self.follow_clusters();
+        match hardware {
+            Ok(false) => {}
+            Ok(true) => self.servers().for_each(Server::start_afresh),
+            Err(why) => self.steered.values_mut().for_each(|it| it.give_up(&why)),
+        }
+        let observation = self.observe();
+        let own = self.steered.iter().map(|(name, steered)| (name, &*steered.policy));
+        let policy = SteeringPolicy::new(&self.clusters.policies().defaults, own);
+        let desired = self.decider.decide(&policy, &observation);
+        self.pursue(&desired, &observation);
+        self.report(&desired, &observation);
+        let frame = Frame { observation, policy, decisions: Decided::all_in(&desired) };
+        self.published.recorder.with(|recorder| recorder.offer(frame, Instant::now()));
+    }
+
+    /// Runs the batch that has been due for longest, and returns when the next one is.
+    pub fn move_pages(&mut self) -> Option<Instant> {
+        for Steered { cluster, server, .. } in self.steered.values() {
+            if let Some(server) = server.as_ref().filter(|server| server.is_prepared()) {
+                cluster.prepared.set(Some(server.postmaster.process));
+            }
+        }
+        let waiting = self.steered.values_mut().filter_map(|Steered { server, moved, .. }| {
+            Some((server.as_ref()?.next_job()?, server.as_mut()?, moved))
+        });
+        let ((due, job), server, moved) = waiting.min_by_key(|((due, _), ..)| *due)?;
+        let due = self.clock + due.max(self.allowance.rests_until);
+        if due <= Instant::now() {
+            *moved += server.move_pages(job, &mut self.allowance, self.move_budget, self.clock);
+        }
+        Some(due)
+    }
+
+    pub fn let_go(&mut self) {
+        self.servers().for_each(Server::let_go);
+        Poolers::let_go(self.steered.values().map(|steered| &steered.poolers));
+        self.watchdog.dismiss();
+    }
+
+    fn servers(&mut self) -> impl Iterator<Item = &mut Server> {
+        self.steered.values_mut().filter_map(|steered| steered.server.as_mut())
+    }
+
+    /// A server is let go before another cluster may take it on, so that its originals read true.
+    fn follow_clusters(&mut self) {
+        let (engines, pause) = (self.clusters.all(), self.clusters.pause.get());
+        let mut earlier = std::mem::take(&mut self.steered);
+        for cluster in engines.iter().map(|engine| &engine.cluster) {
+            let known =
+                earlier.get(&cluster.name).is_some_and(|it| Arc::ptr_eq(&it.cluster, cluster));
+            let known = known.then(|| earlier.remove(&cluster.name)).flatten();
+            self.steered
+                .insert(cluster.name.clone(), known.unwrap_or_else(|| Steered::new(cluster)));
+        }
+        for (name, steered) in earlier {
+            steered.end(!self.steered.contains_key(&name));
+        }
+        let views: Vec<_> = self.steered.values().map(|it| it.cluster.engine.get()).collect();
+        let mut owners = BTreeMap::new();
+        for ((name, steered), view) in self.steered.iter_mut().zip(&views) {
+            let process = view.server.as_ref().map(|server| server.process);
+            if let Some(mut ended) =
+                steered.server.take_if(|it| Some(it.postmaster.process) != process)
+            {
+                ended.let_go();
+            }
+            owners.extend(steered.server.as_ref().map(|it| (it.postmaster.pid, name.clone())));
+        }
+        for ((name, steered), view) in self.steered.iter_mut().zip(views) {
+            (steered.policy, steered.is_paused) =
+                (steered.cluster.policy.get(), pause.holds_for(name));
+            let Steered { cluster, policy, is_paused, poolers, server, trouble, .. } = steered;
+            poolers.follow(policy, &self.machine.topology, view.server.as_ref(), *is_paused);
+            *trouble = match view.server {
+                None if view.status.state == EngineState::Starting => {
+                    Some("the engine is still starting".into())
+                }
+                None => Some("no engine is running".into()),
+                Some(postmaster) => match &*owners.entry(postmaster.pid).or_insert(name.clone()) {
+                    owner if owner != name => {
+                        Some(format!("its server is that of the cluster {owner}"))
+                    }
+                    _ => {
+                        server.get_or_insert_with(|| Server::new(postmaster, &cluster.state_dir));
+                        None
+                    }
+                },
+            };
+        }
+    }
+
+    fn observe(&mut self) -> Observation {
+        let mut running: Vec<&mut Steered> = self.steered.values_mut().collect();
+        running.retain_mut(|steered| steered.attempt(Server::find_segment).is_some());
+        let servers = running.iter().filter_map(|steered| steered.server.as_ref());
+        let backends = servers.clone().enumerate();
+        let backends =
+            backends.flat_map(|(at, it)| it.observer.backends.pids().map(move |pid| (pid, at)));
+        let segments: Vec<_> = servers.filter_map(Server::segment).collect();
+        let samples = self.sampling.drain(&segments, &backends.collect());
+
+        let (machine, pace, at) = (&self.machine, self.sampling.pace, self.clock.elapsed());
+        let mut clusters = BTreeMap::new();
+        for (steered, samples) in running.into_iter().zip(samples) {
+            let (policy, pooled) = (&steered.policy.clone(), &steered.poolers.backends());
+            let around = server::Surroundings { machine, policy, pooled, pace, at };
+            if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &around)) {
+                seen.is_paused = steered.is_paused;
+                clusters.insert(steered.cluster.name.clone(), seen);
+            }
+        }
+        let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Observation { at, unix_time, host: machine.observation(), clusters }
+    }
+
+    fn pursue(&mut self, desired: &Desired, observation: &Observation) {
+        self.move_budget = desired.move_budget;
+        self.allowance.set_room(observation.host.room.clone());
+        let (allowance, watchdog) = (&mut self.allowance, &mut self.watchdog);
+        let mut means = Means { allowance, watchdog, state_dir: &self.clusters.state_dir };
+        let mut sampling = Vec::new();
+        for (name, steered) in &mut self.steered {
+            let Some((desired, seen)) =
+                desired.clusters.get(name).zip(observation.clusters.get(name))
+            else {
+                continue;
+            };
+            let cluster = steered.cluster.clone();
+            sampling.extend(steered.attempt(|server| {
+                let desired = desired.as_ref().map_err(Clone::clone)?;
+                server.pursue(desired, seen, &mut means, observation.at);
+                server.record(&cluster, desired, seen);
+                Ok(server.sampling_for(desired, &self.machine))
+            }));
+        }
+        self.sampling.aim(&sampling);
+    }
+
+    fn report(&self, desired: &Desired, observation: &Observation) {
+        let around = Surroundings {
+            machine: &self.machine,
+            sampling: &self.sampling,
+            allowance: &self.allowance,
+        };
+        for (name, steered) in &self.steered {
+            let Steered { cluster, policy, poolers, server, trouble, moved, .. } = steered;
+            let desired = desired.clusters.get(name).and_then(|desired| desired.as_ref().ok());
+            let mut report = match (server, desired, observation.clusters.get(name)) {
+                (Some(server), Some(desired), Some(seen)) => {
+                    report::with_engine(&around, policy, server, desired, seen)
+                }
+                _ => report::without_engine(&around, policy, trouble.clone().unwrap_or_default()),
+            };
+            (report.poolers, report.moved_bytes) = (poolers.statuses(), *moved);
+            report.limitations.extend(poolers.limitations());
+            publish(cluster, report);
+        }
+        if self.steered.is_empty() {
+            let (policies, why) = (self.clusters.policies(), "no cluster is running".into());
+            self.published.host.set(report::without_engine(&around, &policies.defaults, why));
+        }
+    }
+}
+
+impl Steered {
+    fn new(cluster: &Arc<Cluster>) -> Self {
+        let (cluster, poolers) = (cluster.clone(), Poolers::spawn(&cluster.state_dir));
+        let (is_paused, server, trouble, moved) = Default::default();
+        Self { policy: cluster.policy.get(), cluster, is_paused, poolers, server, trouble, moved }
+    }
+
+    /// Nothing happens to a cluster that has trouble in this turn already.
+    fn attempt<T>(&mut self, step: impl FnOnce(&mut Server) -> anyhow::Result<T>) -> Option<T> {
+        let server = self.server.as_mut().filter(|_| self.trouble.is_none())?;
+        step(server).inspect_err(|why| self.give_up(why)).ok()
+    }
+
+    /// Nobody would be watching its pools.
+    fn give_up(&mut self, why: &impl std::fmt::Display) {
+        self.server.iter_mut().for_each(Server::let_go);
+        self.trouble = Some(format!("{why:#}"));
+    }
+
+    fn end(mut self, has_left: bool) {
+        self.server.iter_mut().for_each(Server::let_go);
+        if has_left {
+            self.poolers.end();
+            let dir = &self.cluster.state_dir;
+            undo::release(dir).unwrap_or_else(|why| log::warn!("{why}"));
+            let _kept_unless_empty = std::fs::remove_dir(dir);
+        }
+    }
+}
+
+fn publish(cluster: &Cluster, report: Report) {
+    let limitations = report.limitations.clone();
+    let known = cluster.steering.with(|earlier| std::mem::replace(earlier, report).limitations);
+    for limitation in limitations.iter().filter(|limitation| !known.contains(limitation)) {
+        log::warn!(cluster = cluster.name.as_str(); "{}", cluster.says(limitation));
+    }
+}
