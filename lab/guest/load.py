@@ -68,7 +68,7 @@ class Load:
 
     def backends(self) -> list[int]:
         with self.cluster.connect() as session:
-            return client_backends(session, self.tenant)
+            return self.cluster.pids_here(client_backends(session, self.tenant))
 
     def wait_connected(self) -> None:
         """Waits for one backend a client, so it does not suit `--connect` or a pooler."""

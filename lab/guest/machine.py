@@ -1,8 +1,10 @@
 """The object that every scenario is given."""
 
+import base64
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NoReturn
 
 from guest.daemon import Daemon
@@ -60,6 +62,10 @@ class Guest:
     def record(self, **values: object) -> None:
         """Hands measurements to the host, which keeps them with the scenario's result."""
         emit("record", values=values)
+
+    def keep(self, file: Path) -> None:
+        """Hands a small file to the host, which puts it in target/lab."""
+        self.record(files={file.name: base64.b64encode(file.read_bytes()).decode()})
 
     def reboot(self, then: Callable[["Guest"], None], *, crash: bool = False) -> NoReturn:
         """Reboots, and goes on in the module-level function `then`. `crash` skips shutdown."""

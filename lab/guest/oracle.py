@@ -95,7 +95,8 @@ class Oracle:
 
     def backends(self) -> Backends:
         with self._cluster.connect() as session:
-            return {tenant: client_backends(session, tenant) for tenant in self._tenants}
+            found = {tenant: client_backends(session, tenant) for tenant in self._tenants}
+        return {tenant: self._cluster.pids_here(pids) for tenant, pids in found.items()}
 
     def read(self, seconds: float = 4, backends: Backends | None = None) -> Reading:
         """Watches the backends for `seconds`, then looks where the buffers are."""

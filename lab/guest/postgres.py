@@ -61,6 +61,10 @@ class Cluster:
         data_dir = Path(self.sql("SHOW data_directory")[0][0])
         return int((data_dir / "postmaster.pid").read_text().partition("\n")[0])
 
+    def pids_here(self, its_pids: Sequence[int]) -> list[int]:
+        """The pids by which the guest knows the processes that the server calls these."""
+        return list(its_pids)
+
     def load_in_order(self, tenants: Sequence[Tenant]) -> None:
         """Reads each tenant into shared buffers, one after another."""
         for tenant in tenants:

@@ -7,6 +7,7 @@ from typing import Any
 PAYLOAD_DIR = Path("/opt/lab")
 JOB_FILE = "job.json"
 PACKAGE_FILE = "numasteer.deb"
+RELEASED_PACKAGE_FILE = "released.deb"
 SCRIPT_FILE = "script"
 EVENT_PREFIX = "@lab "
 

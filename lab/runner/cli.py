@@ -1,6 +1,7 @@
 """lab/run's command line."""
 
 import argparse
+import base64
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from runner.payload import BINARIES, Payload
 from runner.session import Step, run_steps
 
 DEFAULT_BIN_DIR = CHECKOUT / "target/release"
+KEPT_DIR = CHECKOUT / "target/lab"
 _SCRIPT_TIMEOUT = 3600
 
 Batch = tuple[Shape, list[Step]]
@@ -48,19 +50,23 @@ def main() -> int:
             bin_dir = None
     else:
         batches = _batches(_select(options.names, have_package=bool(options.deb)))
-    payload = Payload(bin_dir, options.deb, options.script)
+    payload = Payload(bin_dir, options.deb, options.script, options.released_deb)
 
     image = ensure_image()
-    verdicts = [
-        (f"{outcome.name} on {kernel}", outcome.passed)
+    outcomes = [
+        (kernel, outcome)
         for kernel in (KERNELS if options.kernel == "both" else [options.kernel])
         for shape, steps in batches
         for outcome in run_steps(image, kernel, shape, payload, steps)
     ]
-    failed = [name for name, passed in verdicts if not passed]
+    for _, outcome in outcomes:
+        for name, content in outcome.records.get("files", {}).items():
+            KEPT_DIR.mkdir(parents=True, exist_ok=True)
+            (KEPT_DIR / Path(name).name).write_bytes(base64.b64decode(content))
+    failed = [f"{one.name} on {kernel}" for kernel, one in outcomes if not one.passed]
     for name in failed:
         print(f"failed: {name}")
-    print(f"{len(verdicts) - len(failed)} passed, {len(failed)} failed")
+    print(f"{len(outcomes) - len(failed)} passed, {len(failed)} failed")
     return 1 if failed else 0
 
 
@@ -74,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--kernel", choices=[*KERNELS, "both"], default=KERNELS[0], help="default: %(default)s")
     add("--bin-dir", type=Path, metavar="DIR", help="the binaries (default: target/release)")
     add("--deb", type=Path, metavar="FILE", help="install this package instead of the binaries")
+    add("--released-deb", type=Path, metavar="FILE", help="the package to upgrade from")
     add("--script", type=Path, metavar="FILE", help="run this shell script in the guest, as root")
     add("--nodes", type=int, default=2, help="nodes for --script (default: %(default)s)")
     add("--cpus", type=int, help="CPUs in all for --script (default: one a node)")

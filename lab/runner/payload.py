@@ -8,7 +8,14 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from guest.protocol import JOB_FILE, PACKAGE_FILE, PAYLOAD_DIR, SCRIPT_FILE, Json
+from guest.protocol import (
+    JOB_FILE,
+    PACKAGE_FILE,
+    PAYLOAD_DIR,
+    RELEASED_PACKAGE_FILE,
+    SCRIPT_FILE,
+    Json,
+)
 from runner import CHECKOUT, LAB_DIR, LabError
 from runner.tools import find_tool
 
@@ -22,13 +29,14 @@ class Payload:
     bin_dir: Path | None = None
     package: Path | None = None
     script: Path | None = None
+    released_package: Path | None = None
 
     def __post_init__(self) -> None:
         binaries = [self.bin_dir / name for name in BINARIES] if self.bin_dir else []
         for path in binaries:
             if not path.is_file():
                 raise LabError(f"{path} is missing; run `make build`, or name a --bin-dir")
-        for other in (self.package, self.script):
+        for other in (self.package, self.script, self.released_package):
             if other and not other.is_file():
                 raise LabError(f"{other} is not a file")
 
@@ -46,6 +54,8 @@ class Payload:
                 shutil.copy(self.bin_dir / name, tree / "bin")
         if self.package:
             shutil.copy(self.package, tree / PACKAGE_FILE)
+        if self.released_package:
+            shutil.copy(self.released_package, tree / RELEASED_PACKAGE_FILE)
         if self.script:
             shutil.copy(self.script, tree / SCRIPT_FILE)
         (tree / JOB_FILE).write_text(json.dumps(job))

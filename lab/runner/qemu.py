@@ -15,7 +15,7 @@ from runner.lock import exclusive
 from runner.tools import find_tool
 
 GUEST_LOCK = Path("/tmp/numasteer-lab.lock")
-_EMULATION = ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"]
+_EMULATION = ["-accel", "tcg,thread=multi", "-cpu", "Nehalem,+pdpe1gb"]
 _KVM = ["-accel", "kvm", "-cpu", "host"]
 _KVM_PROBE_SECONDS = 3
 _PANIC_CHECK_SECONDS = 2

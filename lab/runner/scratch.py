@@ -41,8 +41,8 @@ class Reading:
 class Scratch:
     """A cluster in a temporary directory, with pgbench's tables."""
 
-    def __init__(self, directory: Path) -> None:
-        self.home, self.data_dir = directory / "server", directory / "server/data"
+    def __init__(self, directory: Path, name: str = "server") -> None:
+        self.home, self.data_dir = directory / name, directory / name / "data"
         self._owner = pwd.getpwnam("postgres") if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
         servers = Path("/usr/lib/postgresql").glob("*/bin/postgres")
         self._bin_dir = max(servers, key=lambda path: float(path.parts[-3])).parent
@@ -72,12 +72,12 @@ class Scratch:
         return int(self.run("psql", "-XAtc", query))
 
     @contextmanager
-    def running(self, connections: int) -> Iterator[None]:
+    def running(self, connections: int, scale: int = 5) -> Iterator[None]:
         self.run("initdb", "--no-sync", "--auth=peer")
         options = f"-k {self.home} -c listen_addresses= -c max_connections={connections + 20}"
         self.run("pg_ctl", "start", "--log=log", f"--options={options}")
         try:
-            self.run("pgbench", "--initialize", "--scale=5")
+            self.run("pgbench", "--initialize", f"--scale={scale}")
             yield
         finally:
             self.run("pg_ctl", "stop", "--mode=immediate")
@@ -114,13 +114,15 @@ def machine_to_ourselves() -> Iterator[Path]:
 
 
 class Attached:
-    """A daemon for the cluster, which changes no kernel setting."""
+    """A daemon for the cluster, or without one for all. It changes no kernel setting."""
 
-    def __init__(self, bin_dir: Path, directory: Path, cluster: Scratch) -> None:
+    def __init__(self, bin_dir: Path, directory: Path, cluster: Scratch | None) -> None:
         self._bin_dir, self._policy = bin_dir, directory / "policy.yaml"
         self._places = [f"--state-dir={directory}/state", f"--socket={directory}/socket"]
-        engine = {"mode": "attach", "data_dir": str(cluster.data_dir)}
-        self._policy.write_text(json.dumps({"version": 1, "engine": engine}))
+        policy: dict[str, Any] = {"clusters": "all"}
+        if cluster:
+            policy = {"engine": {"mode": "attach", "data_dir": str(cluster.data_dir)}}
+        self._policy.write_text(json.dumps({"version": 1, **policy}))
 
     def spawn(self) -> subprocess.Popen[str]:
         options = ["--no-host", "--log-level=warn", f"--policy={self._policy}", *self._places]

@@ -15,6 +15,7 @@ from guest.oracle import Oracle, Reading
 from guest.pages import heap_nodes
 from guest.postgres import BILLING, CRM, NORTH, SHOP, SOUTH, WIKI, Cluster, Tenant
 from guest.protocol import Json
+from guest.recording import recorded
 from guest.scenario import scenario
 from guest.scoring import (
     expect_even,
@@ -89,22 +90,24 @@ def remote_share_falls(guest: Guest) -> None:
 @scenario(groups=["placement"])
 def two_databases(guest: Guest) -> None:
     """2 nodes, 2 databases, small pages: remote <= 0.05."""
-    cluster = guest.daemon.launch(launch_policy())
-    cluster.load_together([SHOP, BILLING])
-    oracle, started = _start_clients(guest, cluster, [SHOP, BILLING])
-    reach_remote_share(guest, oracle, 0.05, since=started)
+    with recorded(guest, "two-databases"):
+        cluster = guest.daemon.launch(launch_policy())
+        cluster.load_together([SHOP, BILLING])
+        oracle, started = _start_clients(guest, cluster, [SHOP, BILLING])
+        reach_remote_share(guest, oracle, 0.05, since=started)
     guest.finish_loads()
 
 
 @scenario(nodes=4, groups=["placement"])
 def four_databases_prewarmed(guest: Guest) -> None:
     """4 nodes, 4 databases, huge pages, `prewarm`: remote <= 0.05."""
-    tenants = [SHOP, BILLING, CRM, WIKI]
-    engine = {"prewarm": [tenant.database for tenant in tenants]}
-    policy = launch_policy(shared_buffers="256MB", huge_pages=True, engine=engine)
-    oracle, started = _start_clients(guest, guest.daemon.launch(policy), tenants)
-    expect(oracle.segment.huge, "the segment is not on huge pages")
-    reach_remote_share(guest, oracle, 0.05, since=started)
+    with recorded(guest, "four-databases"):
+        tenants = [SHOP, BILLING, CRM, WIKI]
+        engine = {"prewarm": [tenant.database for tenant in tenants]}
+        policy = launch_policy(shared_buffers="256MB", huge_pages=True, engine=engine)
+        oracle, started = _start_clients(guest, guest.daemon.launch(policy), tenants)
+        expect(oracle.segment.huge, "the segment is not on huge pages")
+        reach_remote_share(guest, oracle, 0.05, since=started)
     guest.finish_loads()
 
 
@@ -128,10 +131,11 @@ def mixed_huge_pages(guest: Guest) -> None:
 @scenario(groups=["placement"])
 def two_schemas(guest: Guest) -> None:
     """2 schemas in one database, with one role and one application name: remote <= 0.10."""
-    cluster = guest.daemon.launch(launch_policy())
-    cluster.load_together([NORTH, SOUTH])
-    oracle, started = _start_clients(guest, cluster, [NORTH, SOUTH])
-    reach_remote_share(guest, oracle, 0.10, since=started)
+    with recorded(guest, "two-schemas"):
+        cluster = guest.daemon.launch(launch_policy())
+        cluster.load_together([NORTH, SOUTH])
+        oracle, started = _start_clients(guest, cluster, [NORTH, SOUTH])
+        reach_remote_share(guest, oracle, 0.10, since=started)
     guest.finish_loads()
 
 

@@ -37,7 +37,9 @@ def wait_for_limitation(guest: Guest, words: str) -> None:
     eventually(f"status to say {words!r}", listed)
 
 
-def expect_family_on(postmaster: int, cpus: set[int], but: dict[int, set[int]] | None = None) -> None:
+def expect_family_on(
+    postmaster: int, cpus: set[int], but: dict[int, set[int]] | None = None
+) -> None:
     """The postmaster and its children. Those that end meanwhile are passed over."""
     children = map(int, run("pgrep", "--parent", postmaster).stdout.split())
     for pid in [postmaster, *children]:

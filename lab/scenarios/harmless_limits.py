@@ -18,7 +18,6 @@ from guest.postgres import (
     LAUNCH_DATA_DIR,
     SHOP,
     Cluster,
-    start_debian_cluster,
 )
 from guest.segment import Segment
 from guest.shell import as_user, run

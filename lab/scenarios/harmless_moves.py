@@ -99,9 +99,7 @@ def parallel_query_is_not_held_back(guest: Guest) -> None:
     """The workers of a pinned leader, too many for its pool, have every CPU all along."""
     cluster = attach(guest, pools=RULES)
     settings = "-c max_parallel_workers_per_gather=3 -c min_parallel_table_scan_size=0"
-    scan = (
-        "SELECT count(*) FROM pgbench_accounts WHERE md5(repeat(filler, 20000 + abalance)) = ''"
-    )
+    scan = "SELECT count(*) FROM pgbench_accounts WHERE md5(repeat(filler, 20000 + abalance)) = ''"
     psql = [str(BIN_DIR / "psql"), "-X", "-c", "SELECT pg_sleep(8)", "-c", scan, SHOP.database]
     client = subprocess.Popen(
         as_user(cluster.user, psql),
@@ -138,6 +136,7 @@ def transparent_huge_pages_move_whole(guest: Guest) -> None:
     segment = Segment.of(cluster.postmaster_pid())
     guest.daemon.launch(attach_policy(placement={**INTERLEAVE, "nodes": "0"}))
     wait_until("the segment on node 0", lambda: segment.shares()[0] == 1, timeout=120)
+    wait_until("status to catch up", lambda: guest.daemon.status()["placement"]["settled"])
     before, claimed_before = _migrated_bytes(), guest.daemon.status()["moved_bytes"]
     guest.daemon.ctl("set", "placement.nodes", "all")
 
@@ -154,7 +153,7 @@ def transparent_huge_pages_move_whole(guest: Guest) -> None:
     expect(moved <= 0.6 * segment.size, "pages went to and fro")
 
 
-@scenario(cpus=4, node_memory_mb=3072, groups=["harmless"], own_boot=True)
+@scenario(cpus=4, node_memory_mb=6144, groups=["harmless"], own_boot=True)
 def gigabyte_page_with_none_spare_is_explained(guest: Guest) -> None:
     """A 1 GB page cannot move to a node without a spare one: status says so, until there is."""
 

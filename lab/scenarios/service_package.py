@@ -33,7 +33,7 @@ _SWAPPINESS = Path("/proc/sys/vm/swappiness")
 _SOCKET = Path("/run/numasteer/control.sock")
 
 
-def _settings() -> dict[str, str]:
+def host_settings() -> dict[str, str]:
     paths = [
         kernel.BALANCING_FILE,
         Path("/proc/sys/kernel/sched_autogroup_enabled"),
@@ -48,7 +48,7 @@ def _settings() -> dict[str, str]:
 def package_leaves_nothing_behind(guest: Guest) -> None:
     """Installing and observing change nothing; removal undoes everything, under load."""
     run("dpkg", "--purge", "numasteer")
-    untouched = _settings()
+    untouched = host_settings()
     cluster = start_debian_cluster()
     load_lightly(guest, cluster)
     postmaster, before = cluster.postmaster_pid(), checkpointer(cluster)
@@ -60,7 +60,7 @@ def package_leaves_nothing_behind(guest: Guest) -> None:
     wait_until(
         "a share", lambda: guest.daemon.status()["remote_share_all"] is not None, timeout=120
     )
-    expect_equal(_settings(), untouched, "the settings while observing")
+    expect_equal(host_settings(), untouched, "the settings while observing")
     expect_equal(segment_policy(postmaster), "default", "the segment's policy while observing")
     expect_free(guest)
 
@@ -68,10 +68,10 @@ def package_leaves_nothing_behind(guest: Guest) -> None:
     guest.daemon.reload(attach_policy(host=host, pools=RULES, placement=INTERLEAVE))
     wait_pinned(guest)
     wait_interleaved(cluster)
-    expect(_settings() != untouched, "the policy changed no setting")
+    expect(host_settings() != untouched, "the policy changed no setting")
 
     run("dpkg", "--remove", "numasteer")
-    expect_equal(_settings(), untouched, "the settings after removal")
+    expect_equal(host_settings(), untouched, "the settings after removal")
     expect_equal(segment_policy(postmaster), "default", "the segment's policy after removal")
     expect_free(guest)
     run("dpkg", "--purge", "numasteer")
