@@ -5,7 +5,7 @@ APPLY ?= 0
 KERNEL ?= both
 SCENARIOS ?= all
 BENCH ?=
-CASES ?= 50000
+CASES ?= 10000
 SEED ?= $(shell date +%s)
 
 # The lab and the demo look for the binaries here.

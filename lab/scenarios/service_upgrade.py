@@ -6,7 +6,7 @@ from guest import kernel
 from guest.check import expect, expect_equal, wait_until
 from guest.daemon import launch_policy
 from guest.machine import Guest
-from guest.postgres import BILLING, SHOP
+from guest.postgres import BILLING, LAUNCH_DATA_DIR, SHOP
 from guest.protocol import PACKAGE_FILE, PAYLOAD_DIR, RELEASED_PACKAGE_FILE, Json
 from guest.scenario import scenario
 from guest.shell import run
@@ -39,7 +39,12 @@ def upgrade_adopts_everything(guest: Guest) -> None:
     run("dpkg", "--purge", "numasteer")
     run("dpkg", "--install", released)
     untouched = host_settings()
+    # That release runs no pooler beside initdb's `ident` lines.
+    rules = "local all all peer\nhost all all 127.0.0.1/32 scram-sha-256\n"
+    (LAUNCH_DATA_DIR / "pg_hba.conf").write_text(rules)
     cluster = guest.daemon.launch(launch_policy(huge_pages=True, pools={"pooler": {"port": 6432}}))
+    cluster.sql("CREATE ROLE app LOGIN PASSWORD 'right'")
+    login = {"host": "127.0.0.1", "port": "6432", "user": "app", "password": "right"}
     guest.daemon.ctl("set", "host.swappiness", 7)
     guest.daemon.ctl("set", "placement.move_budget", "50MB/s")
     for tenant in (SHOP, BILLING):
@@ -49,7 +54,7 @@ def upgrade_adopts_everything(guest: Guest) -> None:
     before, tuned = wait_until("the poolers", lambda: _what_must_last(guest)), host_settings()
     helper, old_daemon = checkpointer(cluster), guest.daemon.pid()
 
-    with wait_until("a pooled client", lambda: cluster.connect("shop", port="6432")) as pooled:
+    with wait_until("a pooled client", lambda: cluster.connect("shop", **login)) as pooled:
         run("dpkg", "--install", PAYLOAD_DIR / PACKAGE_FILE)
         wait_for_new_daemon(guest, old_daemon)
         expect("clusters" in guest.daemon.status(), "the old release still runs")
