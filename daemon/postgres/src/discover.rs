@@ -74,6 +74,15 @@ impl Postmaster {
             phase: lock.phase,
         }))
     }
+
+    /// Whether it was ready and still is, at a fraction of the cost of finding it again.
+    pub fn is_still_ready(&self) -> bool {
+        let lock =
+            || LockFile::parse(&read_untrusted(&self.data_dir.join(lock_file::NAME)).ok()?.0);
+        self.phase == Phase::Ready
+            && lock().is_some_and(|lock| lock.phase == Phase::Ready)
+            && self.process.is_alive()
+    }
 }
 
 /// The process and its program, if it is the one that wrote the lock file.

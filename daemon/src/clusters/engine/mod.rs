@@ -229,6 +229,9 @@ impl Sighting {
 
 /// A known server as it is now. Its lock file may be mid-rewrite, or gone just before it is.
 fn refreshed(known: Postmaster) -> Option<Postmaster> {
+    if known.is_still_ready() {
+        return Some(known);
+    }
     let now =
         Postmaster::of(&known.data_dir).ok().flatten().filter(|now| now.process == known.process);
     now.or_else(|| known.process.is_alive().then_some(known))
