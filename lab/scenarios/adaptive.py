@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 from guest.check import eventually, expect, expect_equal
@@ -36,18 +37,35 @@ _LIGHT = ["--rate=40"]
 _SATURATING = ["--jobs=2"]
 
 
+def _scanning() -> list[str]:
+    """The oracle takes every buffer to be used alike. Point selects spend much of their time on
+    an index's top pages, so on mixed huge pages it would matter where those few happen to lie.
+    """
+    script = Path("/tmp/scan.sql")
+    script.write_text(
+        "SET max_parallel_workers_per_gather = 0;\n"
+        "SELECT count(*) FROM pgbench_accounts WHERE abalance = -1;\n"
+    )
+    return [f"--file={script}@1000"]
+
+
 def _start_clients(
-    guest: Guest, cluster: Cluster, tenants: Sequence[Tenant], write: bool = False
+    guest: Guest, cluster: Cluster, tenants: Sequence[Tenant]
 ) -> tuple[Oracle, float]:
     """Four clients a tenant. Returns their oracle, and when they started."""
-    oracle = Oracle(cluster, tenants, evicting=write)
+    oracle = Oracle(cluster, tenants)
     started = time.monotonic()
-    guest.load_each(cluster, tenants, clients=4, write=write)
+    guest.load_each(cluster, tenants, clients=4)
     return oracle, started
 
 
 def _adapt_from_interleaving(
-    guest: Guest, *, shared_buffers: str = "128MB", huge_pages: bool = False, write: bool = False
+    guest: Guest,
+    *,
+    shared_buffers: str = "128MB",
+    huge_pages: bool = False,
+    write: bool = False,
+    scan: bool = False,
 ) -> tuple[Cluster, Oracle, float]:
     """Loads two databases together and interleaved, then turns `adaptive` on.
 
@@ -58,7 +76,10 @@ def _adapt_from_interleaving(
     )
     cluster = guest.daemon.launch(policy)
     cluster.load_together([SHOP, BILLING])
-    oracle, _ = _start_clients(guest, cluster, [SHOP, BILLING], write)
+    oracle = Oracle(cluster, [SHOP, BILLING], evicting=write)
+    options = _scanning() if scan else []
+    for load in [guest.load(cluster, one, write=write, options=options) for one in (SHOP, BILLING)]:
+        load.wait_connected()
     expect_equal(oracle.segment.huge, huge_pages, "huge pages")
 
     def about_half(reading: Reading, status: Json) -> None:
@@ -114,7 +135,7 @@ def four_databases_prewarmed(guest: Guest) -> None:
 @scenario(groups=["placement"])
 def mixed_huge_pages(guest: Guest) -> None:
     """Tenants share huge pages: below interleave, and within 0.05 of the reported floor."""
-    _, oracle, interleaved = _adapt_from_interleaving(guest, huge_pages=True)
+    _, oracle, interleaved = _adapt_from_interleaving(guest, huge_pages=True, scan=True)
 
     def at_the_floor(reading: Reading, status: Json) -> None:
         _expect_below_interleave(reading, interleaved)
