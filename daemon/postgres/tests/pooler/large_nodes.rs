@@ -100,6 +100,8 @@ fn cancel_from_many_hosts(site: &Site) -> BTreeSet<i32> {
         let pid = sleeper().unwrap();
         client.cancel(site.pooler_port());
         assert!(String::from_utf8_lossy(&client.read_until(b'E')).contains("due to user request"));
+        // PgBouncer closes a backend whose client leaves before it is ready again.
+        client.read_until(b'Z');
         pid
     };
     (1..=8).map(from_host).collect()
