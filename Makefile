@@ -43,6 +43,9 @@ endif
 test: build
 	@scripts/install-packages engine pooler lab
 	scripts/with-postgresql-18 cargo test --workspace --locked
+	@# Those that show as ignored above run here, where both of their versions could be had.
+	scripts/with-postgresql-18 sh -c 'if [ "$$NUMASTEER_TEST_PG14_BIN" ] && [ "$$NUMASTEER_TEST_PG18_BIN" ]; \
+		then cargo test --workspace --locked -- --ignored --skip captures::; fi'
 	lab/run ci
 
 fuzz:
