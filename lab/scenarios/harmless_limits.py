@@ -73,8 +73,7 @@ def huge_pages_go_to_a_bound_servers_node(guest: Guest) -> None:
     guest.daemon.launch(attach_policy(host={"hugepages": "auto"}))
 
     def pool_of(node: int) -> int:
-        pools = kernel.NODES_DIR / f"node{node}/hugepages"
-        return int((pools / "hugepages-2048kB/nr_hugepages").read_text())
+        return int(kernel.huge_page_file(node).read_text())
 
     wait_until("the pool", lambda: pool_of(1) > 0)
     expect_equal(pool_of(0), 0, "huge pages on node 0")
