@@ -31,7 +31,7 @@ pub struct Cli {
     /// Take back the pins and the memory policy that an earlier daemon left, and exit
     #[arg(long)]
     pub(crate) release: bool,
-    /// With --release: no daemon will follow, so end the poolers too
+    /// With --release: no daemon will follow, so end the poolers and standbys too
     #[arg(long, requires = "release")]
     pub(crate) reset_segment: bool,
     /// Be the process that frees the backends if the daemon which started it dies or freezes

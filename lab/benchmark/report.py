@@ -1,147 +1,133 @@
-"""Writes the benchmark's page and chart."""
+"""Writes the benchmark's page."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from benchmark import chart
 from benchmark.results import Run
-from benchmark.summary import (
-    SETTLED_BAND,
-    SMOOTHING_READINGS,
-    Panel,
-    final_remote,
-    panels,
-    seconds_to_settle,
-)
-from guest import contest
+from guest import traffic
+from guest.meter import BUFFERS
 
-_CHART_FILE = "remote-share.svg"
+_PAGE = Path(__file__).with_name("page.md")
+_LOADS = {load.name: load for series in traffic.SERIES.values() for load in series.loads}
+_PARTS = (BUFFERS, "descriptors", "WAL", "other shared", "private", "kernel")
+_PEERS = ("interleave", "balancing")
+# A row that a contender has no run of its own for has the same clients as this one.
+_SAME_AS = {
+    "two-writes-named": "two-writes",
+    "one-reads": "two-reads",
+    "standby-reads": "two-reads",
+}
 
-_PAGE = """\
-# Placement beside its peers
 
-<!-- Written by lab/bench from results.json; edit lab/benchmark/report.py instead. -->
+@dataclass(frozen=True)
+class _Target:
+    against: tuple[str, ...]
+    ratio: float
 
-How much of PostgreSQL's buffer access is remote under numasteer, and under what an administrator
-could use instead. These figures come from [the lab](../lab.md), where remote memory is no slower
-than local. They show placement, and say nothing about throughput.
+    def __str__(self) -> str:
+        return f"{self.ratio:.2f} of the {'best peer' if self.against == _PEERS else 'limit'}"
 
-![Remote share over time, one line a run]({chart_file})
 
-Each cell is the median of the runs, with their range.
+_TARGETS = {
+    "two-reads": _Target(_PEERS, 1.0),
+    "two-writes": _Target(_PEERS, 0.3),
+    "one-reads": _Target(_PEERS, 1.0),
+    "standby-reads": _Target(("limit",), 1.25),
+}
 
-{tables}
 
-## Reading the tables
+class _Results:
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
 
-- A peer can beat numasteer on bytes moved or on time to settle by leaving the remote share high.
-  Read those two columns beside the first.
-- The kernel's balancing does not move huge pages of the pool, so there it moves only other memory.
-  On small pages its result differs widely between runs and between hosts.
-- numad passes over processes that use little CPU and memory, and the lab's backends are small. It
-  may do more on a real server.
+    def of(self, load: str, contender: str) -> list[Run]:
+        contenders = ("numasteer", "standby") if contender == "numasteer" else (contender,)
+        own = [run for run in self._runs if run.load == load and run.contender in contenders]
+        is_shared = contender == "limit" or (contender in _PEERS and _LOADS[load].names_clients)
+        return own or (self.of(_SAME_AS[load], contender) if is_shared and load in _SAME_AS else [])
 
-## Method
-
-Every run boots a new guest with one CPU and one database for each node, and puts {clients}
-read-only pgbench clients on each database. A run with a failed transaction is not recorded.
-
-- All contenders start from the same full buffers. On small pages the databases are read in
-  together, by turns. On huge pages they are read in one after another, which for numasteer is
-  `engine.prewarm`.
-- numasteer runs `postgres-oltp` with no rules. numad runs as Debian's unit starts it. The kernel's
-  balancing is off in every row but its own. Debian's kernels turn it on by default, so
-  `numa_balancing=1` is what an untouched Debian host does; first touch is the kernel with it off.
-- Contenders that can move things run for {run_seconds} s. First touch and `numactl` move nothing,
-  so they stop once the mean of {flat_readings} readings is within {flat_tolerance} of the
-  {flat_readings} before.
-- The oracle watches for {watch} s in every {period}. Its own CPU use can make the scheduler move
-  backends, which would handicap the kernel's balancing. So on small pages that also runs
-  "unwatched", with no reading before the last {final_seconds} s.
-- **Remote share** is the mean of the oracle's readings over a run's last {final_seconds} s.
-- **Time to settle** runs from the start of the load until the mean of {smoothing} successive
-  readings stays within {band} of that final share, however high it is.
-  "never" means that it did not settle before the last {final_seconds} s.
-- **Moved** is `pgmigrate_success` in /proc/vmstat, from before the server starts. It counts every
-  page that the guest's kernel migrated, private ones included.
-
-Measured on {hosts}, with guest kernel {releases}. The host's load average, which
-includes the guest, was {loads}. On a busier host every contender gets less done in the same time.
-
-## Running it
-
-```sh
-make bench                                        # measure the runs that results.json lacks
-make bench BENCH=--fresh                          # measure everything again (over an hour)
-make bench BENCH='--fresh --contender numasteer'  # measure one contender again
-lab/bench --report                                # write this page and the chart again
-```
-
-[results.json](results.json) holds every reading.
-"""
+    def ratio(self, load: str, against: Iterable[str]) -> float | None:
+        ours, *theirs = (self.of(load, contender) for contender in ("numasteer", *against))
+        if not (ours and all(theirs)):
+            return None
+        return _middle(ours).crossing / min(_middle(runs).crossing for runs in theirs)
 
 
 def write_report(runs: Sequence[Run], directory: Path) -> None:
     if not runs:
         return
-    measured = panels(runs)
-    loads = [run.host_load for run in runs]
-    page = _PAGE.format(
-        chart_file=_CHART_FILE,
-        tables="\n\n".join(map(_table, measured)),
-        clients=contest.CLIENTS_PER_TENANT,
-        run_seconds=contest.RUN_SECONDS,
-        watch=contest.WATCH_SECONDS,
-        period=contest.READING_PERIOD_SECONDS,
-        flat_readings=contest.FLAT_READINGS,
-        flat_tolerance=contest.FLAT_TOLERANCE,
-        final_seconds=contest.FINAL_SECONDS,
-        smoothing=SMOOTHING_READINGS,
-        band=SETTLED_BAND,
+    results = _Results(runs)
+    settling = (
+        _row(name, ", ".join(f"{who} {time} s" for who, time in it.settle_seconds.items()))
+        for name, it in traffic.SERIES.items()
+    )
+    page = _PAGE.read_text().format(
+        totals="\n".join(_totals(results)),
+        targets="\n".join(_targets(results)),
+        parts="\n".join(_parts(results)),
+        symbols="\n".join(_symbols(results)),
+        settling="\n".join(settling),
+        traffic=traffic,
         hosts="; ".join(sorted({run.host for run in runs})),
         releases=" and ".join(sorted({run.release for run in runs})),
-        loads=f"{min(loads)} to {max(loads)}",
     )
     (directory / "README.md").write_text(page)
-    (directory / _CHART_FILE).write_text(chart.render(measured))
 
 
-def _table(panel: Panel) -> str:
-    lines = [
-        f"## {panel.title}",
-        "",
-        "| Contender | Runs | Remote share | Time to settle, s | Moved, MB |",
-        "|---|---|---|---|---|",
-    ]
-    for name, runs in panel.runs.items():
-        contender = contest.CONTENDERS[name]
-        cells = [
-            contender.title,
-            str(len(runs)),
-            _median_and_range(map(final_remote, runs), "{:.2f}".format),
-            _settling(contender, runs),
-            _median_and_range((run.moved_bytes / 2**20 for run in runs), "{:.0f}".format),
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+def _totals(results: _Results) -> Iterator[str]:
+    for name, load in _LOADS.items():
+        cells = (_cell(results.of(name, who)) for who in (*_PEERS, "numasteer", "limit"))
+        yield _row(load.title, *cells, _ratio(results.ratio(name, _PEERS)))
 
 
-def _settling(contender: contest.Contender, runs: Sequence[Run]) -> str:
-    if not contender.moves_things:
-        return "moves nothing"
-    if not contender.watched:
-        return "not measured"
-    times = (math.inf if (at := seconds_to_settle(run)) is None else at for run in runs)
-    return _median_and_range(times, _seconds)
+def _targets(results: _Results) -> Iterator[str]:
+    for name, target in _TARGETS.items():
+        ratio = results.ratio(name, target.against)
+        verdict = (
+            "not measured" if ratio is None else "met" if ratio <= target.ratio else "**missed**"
+        )
+        yield _row(_LOADS[name].title, f"At most {target}", _ratio(ratio), verdict)
 
 
-def _seconds(value: float) -> str:
-    return "never" if math.isinf(value) else f"{value:.0f}"
+def _parts(results: _Results) -> Iterator[str]:
+    for name, load in _LOADS.items():
+        if runs := results.of(name, "numasteer"):
+            parts = _middle(runs).parts
+            cells = (_lines(parts[part].crossing if part in parts else 0) for part in _PARTS)
+            remote = parts[BUFFERS].crossing / sum(parts[BUFFERS])
+            yield _row(load.title, *cells, f"{remote:.1%}")
 
 
-def _median_and_range(values: Iterable[float], show: Callable[[float], str]) -> str:
-    ordered = sorted(values)
-    low, middle, high = show(ordered[0]), show(median(ordered)), show(ordered[-1])
-    return middle if low == high else f"{middle} ({low} to {high})"
+def _symbols(results: _Results) -> Iterator[str]:
+    for name in _TARGETS:
+        if runs := results.of(name, "numasteer"):
+            largest = Counter(_middle(runs).symbols).most_common(6)
+            listed = ", ".join(f"`{symbol}` {_lines(lines)}" for symbol, lines in largest)
+            yield _row(_LOADS[name].title, listed)
+
+
+def _middle(runs: Sequence[Run]) -> Run:
+    """The run with the median total; of an even number, the higher."""
+    return sorted(runs, key=lambda run: run.crossing)[len(runs) // 2]
+
+
+def _cell(runs: Sequence[Run]) -> str:
+    totals = sorted(run.crossing for run in runs)
+    if len(totals) < 2:
+        return f"{_lines(totals[0])}†" if totals else "not measured"
+    return f"{_lines(median(totals))} ({_lines(totals[0])} to {_lines(totals[-1])})"
+
+
+def _lines(count: float) -> str:
+    return f"{count:,.0f}" if count >= 100 else f"{count:.1f}"
+
+
+def _ratio(ratio: float | None) -> str:
+    return "not measured" if ratio is None else f"{ratio:.2f}"
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"

@@ -1,32 +1,34 @@
-"""The results file: raw readings only, so that every figure can be derived again."""
+"""The results file: every window by part and symbol, so that each figure can be derived again."""
 
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from runner import LabError
+from runner.meter import Misses
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Run:
-    kernel: str
-    workload: str
+    load: str
     contender: str
     number: int
-    # The oracle's readings, and when each ended, counted from the start of the load.
-    seconds: list[float]
-    remote: list[float]
-    moved_bytes: int
+    transactions: float
+    # For each transaction.
+    parts: dict[str, Misses]
+    symbols: dict[str, float]
     release: str
     host: str
-    # The host's one-minute load average at the end. It includes the guest's own CPUs.
-    host_load: float
 
     @property
-    def key(self) -> tuple[str, str, str, int]:
-        return self.kernel, self.workload, self.contender, self.number
+    def key(self) -> tuple[str, str, int]:
+        return self.load, self.contender, self.number
+
+    @property
+    def crossing(self) -> float:
+        return sum(misses.crossing for misses in self.parts.values())
 
 
 def load(path: Path) -> list[Run]:
@@ -36,6 +38,8 @@ def load(path: Path) -> list[Run]:
         document = json.loads(path.read_text())
         if document["version"] != FORMAT_VERSION:
             raise LabError(f"{path} has format {document['version']}, not {FORMAT_VERSION}")
+        for run in document["runs"]:
+            run["parts"] = {part: Misses(*counts) for part, counts in run["parts"].items()}
         return [Run(**run) for run in document["runs"]]
     except (ValueError, KeyError, TypeError) as error:
         raise LabError(f"{path} is not a results file ({error!r})") from error

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from guest import kernel
 from guest.postgres import BIN_DIR, LAUNCH_DATA_DIR, Cluster
@@ -17,21 +18,32 @@ def start_bare_server(
     huge_pages: bool = False,
     prefix: Sequence[str] = (),
     settings: Mapping[str, str] | None = None,
+    data_dir: Path = LAUNCH_DATA_DIR,
+    port: int = 5432,
 ) -> Cluster:
     """`prefix` is a command to start the server under, such as numactl."""
     if huge_pages:
         # The kernel spreads this pool evenly, as it does for an administrator.
-        run("sysctl", f"vm.nr_hugepages={(shared_buffers_mb + _OVERHEAD_MB) // 2}")
+        run("sysctl", f"vm.nr_hugepages={(shared_buffers_mb * 33 // 32 + _OVERHEAD_MB) // 2}")
     settings = {
         "shared_buffers": f"{shared_buffers_mb}MB",
         "huge_pages": "on" if huge_pages else "off",
         "max_connections": "250",
+        "port": str(port),
+        "hba_file": str(_trusting_loopback(data_dir)),
         **(settings or {}),
     }
     options = shlex.join(f"--{name}={value}" for name, value in settings.items())
-    start = [str(BIN_DIR / "pg_ctl"), "start", "--wait", f"--pgdata={LAUNCH_DATA_DIR}"]
+    start = [str(BIN_DIR / "pg_ctl"), "start", "--wait", f"--pgdata={data_dir}"]
     run(*prefix, *start, "--log=/tmp/postgres.log", f"--options={options}", user="postgres")
-    return Cluster()
+    return Cluster(port=port)
+
+
+def _trusting_loopback(data_dir: Path) -> Path:
+    """The prebuilt clusters ask TCP clients for an ident service, which the guest lacks."""
+    rules = Path(f"/tmp/hba-of-{data_dir.name}.conf")
+    rules.write_text("host all all 127.0.0.1/32 trust\n" + (data_dir / "pg_hba.conf").read_text())
+    return rules
 
 
 def set_kernel_balancing(enabled: bool) -> None:

@@ -31,6 +31,16 @@ def client_backends(session: Session, tenant: Tenant) -> list[int]:
     return [int(pid) for (pid,) in rows]
 
 
+def scanning() -> list[str]:
+    """pgbench's options for a load of scans, in which every buffer is used alike."""
+    script = Path("/tmp/scan.sql")
+    script.write_text(
+        "SET max_parallel_workers_per_gather = 0;\n"
+        "SELECT count(*) FROM pgbench_accounts WHERE abalance = -1;\n"
+    )
+    return [f"--file={script}@1000"]
+
+
 class Load:
     """One pgbench on one tenant, from now until `finish`."""
 
@@ -65,6 +75,10 @@ class Load:
             cwd="/",
         )
         os.close(descriptor)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def backends(self) -> list[int]:
         with self.cluster.connect() as session:

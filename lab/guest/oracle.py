@@ -17,8 +17,8 @@ from guest.postgres import Cluster, Tenant
 from guest.segment import Segment
 
 _BUFFER_BYTES = 8192
-# Both halves of a buffer: one probe a buffer would see only every other interleaved page.
-_PROBE_OFFSETS = (2048, 6144)
+# A buffer's header and its middle: one probe would see only every other interleaved page.
+_PROBE_OFFSETS = (0, 4096)
 # A look at every small page keeps the oracle runnable for seconds, which can make the scheduler
 # move backends. So each look takes every fourth stripe, in rotation. A stripe is what one page
 # fault maps.

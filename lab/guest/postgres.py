@@ -72,6 +72,13 @@ class Cluster:
                 for relation, blocks in _prepare_loading(session, tenant):
                     session.rows(_LOAD_BLOCKS, relation, 0, blocks - 1)
 
+    def load_by_reading(self, tenant: Tenant) -> None:
+        """For a standby, where no function can be defined. An index scan keeps what it reads."""
+        with self.connect(tenant.database, options="-c enable_seqscan=off") as session:
+            session.rows(
+                f"SELECT sum(abalance) FROM {tenant.schema}.pgbench_accounts WHERE aid > 0"
+            )
+
     def load_together(self, tenants: Sequence[Tenant]) -> None:
         """Reads the tenants in by turns of uneven length, as simultaneous clients would.
 

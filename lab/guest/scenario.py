@@ -16,10 +16,19 @@ class Shape:
     nodes: int
     cpus: int
     node_memory_mb: int = 1024
+    caches_per_node: int = 1
+    # Under the traffic meter, which is several times slower.
+    metered: bool = False
 
     def __post_init__(self) -> None:
         if self.nodes < 1 or self.cpus < self.nodes or self.cpus % self.nodes:
             raise ValueError(f"{self.cpus} CPUs do not divide among {self.nodes} nodes")
+        if self.cpus % self.caches:
+            raise ValueError(f"{self.cpus} CPUs do not divide among {self.caches} caches")
+
+    @property
+    def caches(self) -> int:
+        return self.nodes * self.caches_per_node
 
     def __str__(self) -> str:
         return f"{self.nodes} nodes, {self.cpus} CPUs"
@@ -48,6 +57,7 @@ def scenario(
     nodes: int = 2,
     cpus: int | None = None,
     node_memory_mb: int = 1024,
+    caches_per_node: int = 1,
     groups: Sequence[str] = (),
     timeout: int = 600,
     own_boot: bool = False,
@@ -56,7 +66,7 @@ def scenario(
     """Declares a scenario, named after its function. docs/lab.md explains the arguments."""
 
     def declare(body: Body) -> Body:
-        shape = Shape(nodes, cpus or nodes, node_memory_mb)
+        shape = Shape(nodes, cpus or nodes, node_memory_mb, caches_per_node)
         name = body.__name__.replace("_", "-")
         _declared.append(Scenario(name, body, shape, tuple(groups), timeout, own_boot, package))
         return body

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from guest.scenario import Shape
+from runner import meter
 from runner.image import Image
 from runner.lock import exclusive
 from runner.tools import find_tool
@@ -24,6 +25,8 @@ _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet mitigations=off cryptomgr.notests"
     # A busy host stalls emulated CPUs, which the kernel would take for faulty clocks and lockups.
     " no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1"
+    # With the kernel at one address, one list of its symbols serves the meter in every boot.
+    " nokaslr"
 )
 
 
@@ -52,12 +55,15 @@ class Serial:
 
 
 @contextmanager
-def boot(image: Image, kernel: str, shape: Shape, payload: Path, console: Path) -> Iterator[Serial]:
+def boot(
+    image: Image, kernel: str, shape: Shape, payload: Path, console: Path, counts: Path
+) -> Iterator[Serial]:
     """Runs a guest for the length of the block. Its disks are thrown away afterwards."""
     command = [
         find_tool("qemu-system-x86_64"),
         *_BARE_MACHINE,
-        *(_KVM if kvm_works(image) else _EMULATION),
+        *(_KVM if not shape.metered and kvm_works(image) else _EMULATION),
+        *(meter.qemu_options(shape, counts) if shape.metered else []),
         *_topology(shape),
         *("-kernel", str(image.kernel(kernel)), "-initrd", str(image.initramfs(kernel))),
         *("-append", _KERNEL_ARGUMENTS),
@@ -83,7 +89,9 @@ def boot(image: Image, kernel: str, shape: Shape, payload: Path, console: Path) 
 def _topology(shape: Shape) -> list[str]:
     per_node = shape.cpus // shape.nodes
     options = ["-m", f"{shape.nodes * shape.node_memory_mb}M"]
-    options += ["-smp", f"{shape.cpus},sockets={shape.nodes},cores={per_node},threads=1"]
+    # Each socket has a last-level cache of its own.
+    cores = shape.cpus // shape.caches
+    options += ["-smp", f"{shape.cpus},sockets={shape.caches},cores={cores},threads=1"]
     for node in range(shape.nodes):
         cpus = f"{node * per_node}-{(node + 1) * per_node - 1}"
         options += ["-object", f"memory-backend-ram,id=ram{node},size={shape.node_memory_mb}M"]

@@ -1,16 +1,19 @@
 """Runs steps in as few guests as they allow, streaming their output."""
 
+import base64
 import json
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 from guest.protocol import EVENT_PREFIX, Json
 from guest.scenario import Shape
-from runner import qemu
+from runner import LabError, meter, qemu
 from runner.image import Image
 from runner.payload import Payload
 
@@ -35,26 +38,48 @@ class Outcome:
     name: str
     passed: bool = False
     records: Json = field(default_factory=dict)
+    windows: list[meter.Window] = field(default_factory=list)
 
 
 def run_steps(
-    image: Image, kernel: str, shape: Shape, payload: Payload, steps: Sequence[Step]
+    image: Image,
+    kernel: str,
+    shape: Shape,
+    payload: Payload,
+    steps: Sequence[Step],
+    on_outcome: Callable[[Outcome], None] = lambda _: None,
 ) -> list[Outcome]:
     """A guest ends after a failure or a reboot; the remaining steps get a new one."""
     outcomes: list[Outcome] = []
     spare_boots = _BOOTS_FOR_EMULATOR_FAULTS
+    symbols = _kernel_symbols(image, kernel, payload) if shape.metered else meter.Symbols("")
     while remaining := steps[len(outcomes) :]:
         with tempfile.TemporaryDirectory(prefix="numasteer-lab-") as work_dir:
             job = {"steps": [asdict(step) for step in remaining]}
             disk = payload.write_disk(job, Path(work_dir))
-            console = Path(work_dir) / "console"
-            with qemu.boot(image, kernel, shape, disk, console) as serial:
+            console, counts = Path(work_dir) / "console", Path(work_dir) / "counts"
+            read_window = partial(meter.read_window, counts=counts, symbols=symbols)
+            with qemu.boot(image, kernel, shape, disk, console, counts) as serial:
                 print(f"lab: booting Linux {kernel} with {shape}", flush=True)
-                outcomes += _follow(serial, remaining, console)
+                for outcome in _follow(serial, remaining, console, read_window):
+                    outcomes.append(outcome)
+                    on_outcome(outcome)
             if spare_boots and not outcomes[-1].passed and _hit_stale_breakpoint(console):
                 spare_boots -= 1
                 print(f"lab: the emulator crashed the guest; {outcomes.pop().name} runs again")
     return outcomes
+
+
+def _kernel_symbols(image: Image, kernel: str, payload: Payload) -> meter.Symbols:
+    """Debian's kernel packages hold no symbols, so a guest is asked once."""
+    kept = image.directory / f"kallsyms-{kernel}"
+    if not kept.exists():
+        step = Step("kernel-symbols", "guest.meter", "record_symbols", _OVERHEAD_SECONDS)
+        (outcome,) = run_steps(image, kernel, Shape(1, 1), payload, [step])
+        if not outcome.passed:
+            raise LabError("the guest did not give its kernel's symbols")
+        kept.write_bytes(zlib.decompress(base64.b64decode(outcome.records["kallsyms"])))
+    return meter.Symbols(kept.read_text())
 
 
 def _hit_stale_breakpoint(console: Path) -> bool:
@@ -65,9 +90,14 @@ def _hit_stale_breakpoint(console: Path) -> bool:
     return console.exists() and re.search(oops, console.read_bytes()) is not None
 
 
-def _follow(serial: qemu.Serial, steps: Sequence[Step], console: Path) -> list[Outcome]:
-    """Reads one guest's output to its end. Returns at least one outcome."""
-    outcomes: list[Outcome] = []
+def _follow(
+    serial: qemu.Serial,
+    steps: Sequence[Step],
+    console: Path,
+    read_window: Callable[[Json], meter.Window],
+) -> Iterator[Outcome]:
+    """Reads one guest's output to its end. Yields at least one outcome."""
+    finished = 0
     current: Outcome | None = None
     started = time.monotonic()
     deadline = started + _OVERHEAD_SECONDS
@@ -80,23 +110,26 @@ def _follow(serial: qemu.Serial, steps: Sequence[Step], console: Path) -> list[O
             break  # The guest was reset unasked, and the job has begun again.
         if event["event"] == "start":
             current, started = Outcome(event["name"]), time.monotonic()
-            deadline = started + steps[len(outcomes)].timeout + _OVERHEAD_SECONDS
+            deadline = started + steps[finished].timeout + _OVERHEAD_SECONDS
             print(f"RUN  {current.name}", flush=True)
         elif event["event"] == "record" and current:
             current.records.update(event["values"])
+        elif event["event"] == "window" and current:
+            current.windows.append(read_window(event))
+            print(current.windows[-1], flush=True)
         elif event["event"] == "result" and current:
             current.passed = event["passed"]
             verdict = "PASS" if current.passed else "FAIL"
             print(f"{verdict} {current.name} ({time.monotonic() - started:.0f} s)", flush=True)
-            outcomes.append(current)
+            finished += 1
+            yield current
             current, deadline = None, time.monotonic() + _OVERHEAD_SECONDS
         elif event["event"] == "exit":
             break
 
-    if current or not outcomes:
-        lost = Outcome(steps[len(outcomes)].name)
+    if current or not finished:
+        lost = Outcome(steps[finished].name)
         if console.exists():
             print("--- the guest's console", console.read_text(errors="replace")[-4000:], sep="\n")
         print(f"FAIL {lost.name} (the guest gave no result)", flush=True)
-        outcomes.append(lost)
-    return outcomes
+        yield lost

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 
 from guest.check import eventually, expect, expect_equal
 from guest.daemon import launch_policy
-from guest.load import Load
+from guest.load import Load, scanning
 from guest.machine import Guest
 from guest.oracle import Oracle, Reading
 from guest.pages import heap_nodes
@@ -35,18 +34,6 @@ _WIDENING_SECONDS = 15
 _LIGHT = ["--rate=40"]
 # One pgbench thread could not keep both nodes' backends fed.
 _SATURATING = ["--jobs=2"]
-
-
-def _scanning() -> list[str]:
-    """The oracle takes every buffer to be used alike. Point selects spend much of their time on
-    an index's top pages, so on mixed huge pages it would matter where those few happen to lie.
-    """
-    script = Path("/tmp/scan.sql")
-    script.write_text(
-        "SET max_parallel_workers_per_gather = 0;\n"
-        "SELECT count(*) FROM pgbench_accounts WHERE abalance = -1;\n"
-    )
-    return [f"--file={script}@1000"]
 
 
 def _start_clients(
@@ -77,7 +64,7 @@ def _adapt_from_interleaving(
     cluster = guest.daemon.launch(policy)
     cluster.load_together([SHOP, BILLING])
     oracle = Oracle(cluster, [SHOP, BILLING], evicting=write)
-    options = _scanning() if scan else []
+    options = scanning() if scan else []
     for load in [guest.load(cluster, one, write=write, options=options) for one in (SHOP, BILLING)]:
         load.wait_connected()
     expect_equal(oracle.segment.huge, huge_pages, "huge pages")

@@ -2,9 +2,10 @@
 
 use numasteer_model::protocol::{Backends, ClusterStatus};
 use numasteer_model::status::{NodeStatus, Report, Shape};
+use numasteer_model::text::printable;
 use numasteer_model::{Bytes, NodeId};
 
-use super::wording::{self, UNKNOWN, cpus, known, percent};
+use super::wording::{self, UNKNOWN, cpus, known, labelled, percent};
 
 pub const HEADINGS: [&str; 7] =
     ["CLUSTER", "ENGINE", ">PORT", "PLACEMENT", ">SEGMENT", ">RUNNING", ">REMOTE"];
@@ -65,4 +66,20 @@ pub fn remarks(ClusterStatus { name, pins, report, .. }: &ClusterStatus) -> Vec<
         .chain(report.limitations.iter().cloned())
         .chain(pins);
     remarks.map(|remark| format!("{name}: {remark}")).collect()
+}
+
+/// Nothing unless it is one.
+pub fn standby(cluster: &ClusterStatus) -> String {
+    let Some(standby) = &cluster.standby else { return String::new() };
+    let lag = match (standby.lag_seconds, standby.lag_bytes) {
+        (Some(seconds), Some(bytes)) => format!("{seconds:.0} s and {} behind", bytes.human()),
+        _ => "lag unavailable".into(),
+    };
+    let readers = match &standby.reason {
+        None => "takes readers; reads may be stale".into(),
+        Some(why) => format!("takes no readers: {why}"),
+    };
+    let reads = standby.reads.iter().map(|reads| format!("{}\n", printable(reads)));
+    labelled("Standby", &format!("{} of {}: {lag}; {readers}", cluster.name, standby.of))
+        + &reads.map(|line| format!("{:11}{line}", "Reads")).collect::<String>()
 }

@@ -1,6 +1,8 @@
 //! `status`: one screen on the daemon, its engine and where things are.
 
-use numasteer_model::protocol::{Backends, HostState, HostStatus, Overview, Request, Status};
+use numasteer_model::protocol::{
+    Backends, ClientStatus, ClusterStatus, HostState, HostStatus, Overview, Request, Status,
+};
 use numasteer_model::status::Report;
 use numasteer_model::{Bytes, NodeId};
 
@@ -15,8 +17,14 @@ const LISTED: usize = 8;
 pub fn run(options: &CommonOptions) -> anyhow::Result<()> {
     let overview: Overview = client::ask(options, Request::Status)?;
     Ok(output::show(options, &overview, |overview| match &overview.clusters[..] {
+        [only] => {
+            let name = overview.has_clusters.then(|| labelled("Cluster", only.name.as_str()));
+            name.unwrap_or_default()
+                + &clusters::standby(only)
+                + &render(&overview.status)
+                + &clients(only)
+        }
         _ if !overview.has_clusters => render(&overview.status),
-        [only] => labelled("Cluster", only.name.as_str()) + &render(&overview.status),
         _ => render_all(overview),
     })?)
 }
@@ -32,6 +40,8 @@ fn render_all(Overview { status, clusters, .. }: &Overview) -> String {
     let parts = [
         Some(head),
         Some(rows.map_or("No cluster is running.\n".into(), |rows| rows + hint)),
+        Some(clusters.iter().map(clusters::standby).collect::<String>())
+            .filter(|it| !it.is_empty()),
         nodes,
         Some(attention(&all)).filter(|text| !text.is_empty()),
     ];
@@ -140,8 +150,7 @@ fn table<const N: usize>(
 fn nodes(report: &Report) -> Option<String> {
     let headings =
         ["NODE", ">BUSY", ">FREE", ">SEGMENT", "POOL CPUS", ">BACKENDS", ">RUNNING", ">WAITING"];
-    let rows = report.nodes.iter().map(|node| {
-        let pool = report.pools.iter().find(|pool| pool.node == node.id);
+    let rows = wording::nodes_with_pools(report).map(|(node, pool)| {
         [
             node.id.to_string(),
             known(node.busy, percent),
@@ -180,6 +189,13 @@ fn tenants(report: &Report) -> Option<String> {
     });
     let ports = if report.poolers.is_empty() { "" } else { ">BEST PORT" };
     table(["TENANT", "NODES", ">BACKENDS", ">RUNNING", ports], rows)
+}
+
+fn clients(cluster: &ClusterStatus) -> String {
+    let row = |it: &ClientStatus| [it.program.clone(), it.pid.to_string(), it.cpus.to_string()];
+    let rows =
+        table(["PINNED CLIENT", ">PID", "CPUS"], cluster.clients.iter().take(LISTED).map(row));
+    rows.map(|rows| format!("\n{rows}")).unwrap_or_default()
 }
 
 fn poolers(report: &Report) -> Option<String> {

@@ -3,7 +3,8 @@
 use numasteer_model::policy::EngineMode;
 use numasteer_model::protocol::Status;
 use numasteer_model::status::{
-    EngineState, EngineStatus, Pinning, PoolStatus, PoolerStatus, RelationStatus, Report, Shape,
+    EngineState, EngineStatus, NodeStatus, Pinning, PoolStatus, PoolerStatus, RelationStatus,
+    Report, Shape,
 };
 use numasteer_model::{NodeId, NodeSet};
 use unicode_width::UnicodeWidthStr;
@@ -80,6 +81,16 @@ pub fn backends(report: &Report) -> Option<&'static str> {
         Pinning::None => report.pools.iter().any(|it| it.running.is_some()).then_some("not pinned"),
         Pinning::Cpuset | Pinning::Affinity => Some("only those held on a node are counted"),
     }
+}
+
+/// A node comes once for each of its pools, or once with none.
+pub fn nodes_with_pools(
+    report: &Report,
+) -> impl Iterator<Item = (&NodeStatus, Option<&PoolStatus>)> {
+    report.nodes.iter().flat_map(|node| {
+        let mut pools = report.pools.iter().filter(|pool| pool.node == node.id);
+        std::iter::once(pools.next()).chain(pools.map(Some)).map(move |pool| (node, pool))
+    })
 }
 
 /// Unknown, not 0, while the backends are not observed.

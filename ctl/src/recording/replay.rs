@@ -156,7 +156,8 @@ fn policy_for(
     let of = |name| {
         Some((name, if policies.has_clusters { policies.of(name)? } else { &policies.defaults }))
     };
-    Ok(SteeringPolicy::new(&policies.defaults, observation.clusters.keys().filter_map(of)))
+    Ok(SteeringPolicy::new(&policies.defaults, observation.clusters.keys().filter_map(of))
+        .with_options_of(policies))
 }
 
 fn outcome(name: ClusterName, desired: Result<DesiredCluster, String>) -> Outcome {

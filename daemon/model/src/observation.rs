@@ -61,6 +61,18 @@ pub struct Cluster {
     pub databases: BTreeMap<Oid, String>,
     pub remote_share: Option<f64>,
     pub tps: Option<f64>,
+    /// Which of the segment's named regions holds the WAL buffers.
+    #[serde(default)]
+    pub wal_region: Option<usize>,
+    /// Whether many blocks are copied from files, because the buffers do not hold them.
+    #[serde(default)]
+    pub reads_files: bool,
+    /// The WAL writer and the checkpointer.
+    #[serde(default)]
+    pub wal_helpers: Vec<Pid>,
+    /// For each backend that serves a program of `pools.clients`, that program's process.
+    #[serde(default)]
+    pub client_of: BTreeMap<Pid, Pid>,
 }
 
 impl Host {
@@ -91,8 +103,10 @@ impl Cluster {
             room: host.room_on(id),
             segment_bytes: self.bytes_on(id),
         };
+        let nodes = setting.topology.nodes.iter().map(|node| node.id);
+        let pools = setting.layout.pools.iter().map(|pool| pool.node);
         Snapshot {
-            nodes: setting.topology.nodes.iter().map(|node| (node.id, state(node.id))).collect(),
+            nodes: nodes.chain(pools).map(|id| (id, state(id))).collect(),
             backends: self.backends.clone(),
             touches: self.touches.clone(),
             transient_load: self.transient_load,

@@ -10,11 +10,11 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::ClusterName;
 use crate::analysis::effect::Effects;
 use crate::policy::Rule;
 use crate::recording::Frame;
 use crate::status::{Decision, Report};
+use crate::{Bytes, ClusterName, CpuSet};
 
 pub const VERSION: u32 = 1;
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
@@ -186,8 +186,35 @@ pub struct ClusterStatus {
     pub name: ClusterName,
     pub paused: bool,
     pub pins: Vec<Rule>,
+    /// Set under `engine.standby_of`.
+    pub standby: Option<StandbyStatus>,
+    /// The processes of `pools.clients` that the kernel confirms are held beside their backends.
+    pub clients: Vec<ClientStatus>,
     #[serde(flatten)]
     pub report: Report,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StandbyStatus {
+    pub of: ClusterName,
+    /// Whether new connections through `reads` reach it, rather than the primary.
+    pub takes_readers: bool,
+    /// Why it takes none.
+    pub reason: Option<String>,
+    /// For how long it has lacked something that the primary had. Unknown unless it streams.
+    pub lag_seconds: Option<f64>,
+    /// The WAL that it has yet to replay.
+    pub lag_bytes: Option<Bytes>,
+    /// The libpq connection string for readers on its node.
+    pub reads: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClientStatus {
+    pub pid: crate::Pid,
+    pub program: String,
+    pub cpus: CpuSet,
 }
 
 /// The observations from the one asked for, as far as the daemon still has them.

@@ -57,14 +57,18 @@ tunables! {
     /// How closely to watch.
     sampling: Sampling {
         /// How long nothing may change before sampling rests.
-        rest_after: Duration = seconds(30),
+        rest_after: Duration = seconds(15),
         /// A change in the remote share that ends the rest.
         share_drift: f64 = 0.10,
         /// The load may differ from the baseline's by this share of it, and a tenth of a CPU besides.
         load_drift: f64 = 0.35,
-        /// Data samples a second that are needed to rest, and to go on resting. A fifth of the first is
-        /// still enough to tell tenants apart.
-        traffic: (f64, f64) = (50.0, 6.0),
+        /// Data samples a second that are needed to rest, and to go on resting.
+        traffic: (f64, f64) = (24.0, 3.0),
+        /// Those that a rest aims at: so many, and more for each backend that works. That is enough to
+        /// see the remote share drift, and to keep tenants apart.
+        wanted: (f64, f64) = (10.0, 0.25),
+        /// The least share of the full rate that a rest takes.
+        least_share: f64 = 1.0 / 32.0,
         /// The weight of the last second.
         smoothing: f64 = 0.3,
         /// A server is idle once its backends have used under this many CPUs for this long.
@@ -145,6 +149,17 @@ tunables! {
         worth_moving: f64 = 0.85,
         /// Each move drags a heap along, so a backend stays at least this long.
         shortest_stay: Duration = seconds(5),
+        /// A named client joins the pool that has this share of its connections.
+        client_follows: f64 = 0.8,
+    }
+    /// Whether the WAL gets a node.
+    writers: Writers {
+        /// What is left of a sample after each later one.
+        fading: f64 = 0.98,
+        /// Samples in hand below which nothing is concluded.
+        samples: f64 = 20.0,
+        /// The share of them with which a pool gains the WAL, and keeps it.
+        share: (f64, f64) = (0.9, 0.7),
     }
     /// Whether parallel workers join their leader.
     parallel: Parallel {
@@ -180,6 +195,18 @@ tunables! {
         samples: (f64, f64) = (6.0, 25.0),
         /// How long a relation that nobody uses keeps its home.
         forget_after: Duration = seconds(6 * 3600),
+    }
+    /// Which relations move, and in what order.
+    benefit: Benefit {
+        /// Recent samples from which a relation counts as read.
+        read: f64 = 3.0,
+        /// A database moves whole once this many of its samples, and this share, are on other relations.
+        missed: (f64, f64) = (12.0, 0.05),
+        /// A relation goes first at this multiple of the mean samples for each byte.
+        hot: f64 = 2.0,
+        /// What the start of a block counts for, against all the rest of it. Every access reads the
+        /// header and a line pointer there, and only some read any other part.
+        header: u64 = 2,
     }
     /// Whether pages with no home are evened out.
     spreading: Spreading {

@@ -48,6 +48,11 @@ impl SegmentLayout {
         after.checked_sub(1).filter(|&at| self.regions[at].offsets.contains(&offset))
     }
 
+    /// Which region has the WAL buffers.
+    pub fn wal_region(&self) -> Option<usize> {
+        self.regions.iter().position(|region| region.name == "XLOG Ctl")
+    }
+
     fn start_of(&self, name: &str) -> Result<u64> {
         let region = self.regions.iter().find(|region| region.name == name);
         region
@@ -109,6 +114,14 @@ impl BufferMap {
         first.min(self.buffers)..end.min(self.buffers)
     }
 
+    /// The buffers whose descriptors begin in `offsets`.
+    pub fn described_in(&self, offsets: &Range<u64>) -> Range<u64> {
+        let index = |offset: u64| {
+            offset.saturating_sub(self.descriptors).div_ceil(DESCRIPTOR_BYTES).min(self.buffers)
+        };
+        index(offsets.start)..index(offsets.end)
+    }
+
     /// What each buffer holds; `None` for an empty one. The read takes no lock, so a buffer that is
     /// changing hands may give a torn answer, which at worst misplaces one page.
     pub fn read(&self, segment: &Segment, indexes: &[u64]) -> Result<Vec<Option<Buffer>>> {
@@ -155,6 +168,7 @@ mod tests {
     fn unaligned_buffers_straddle_pages() {
         let map = BufferMap { descriptors: 0, blocks: 4096 + 128, block_size: 8192, buffers: 4 };
         assert_eq!(map.buffers_in(&(0..4096)), 0..0);
+        assert_eq!([map.described_in(&(1..129)), map.described_in(&(4096..8192))], [1..3, 4..4]);
         assert_eq!(map.buffers_in(&(12_288..16_384)), 0..2);
         assert_eq!(map.buffers_in(&(40_960..45_056)), 4..4);
         assert_eq!(

@@ -27,6 +27,30 @@ pub struct Databases {
     pub transactions: u64,
 }
 
+/// Blocks that backends have asked for since the statistics were reset.
+#[derive(Clone, Copy, Debug)]
+pub struct Blocks {
+    fetched: u64,
+    /// Those that were in the buffers.
+    hit: u64,
+}
+
+impl Blocks {
+    /// `None` from too few to tell: a session's start alone reads some catalogs.
+    pub fn miss_share_since(self, earlier: Self) -> Option<f64> {
+        let fetched = self.fetched.checked_sub(earlier.fetched).filter(|count| *count >= 2000)?;
+        Some(1.0 - self.hit.checked_sub(earlier.hit)? as f64 / fetched as f64)
+    }
+}
+
+pub fn blocks(client: &mut Client) -> Result<Blocks> {
+    let query = "SELECT sum(pg_stat_get_db_blocks_fetched(oid))::int8,
+                        sum(pg_stat_get_db_blocks_hit(oid))::int8 FROM pg_database";
+    let row = client.query_one(query, &[])?;
+    let count = |at: usize| row.try_get(at).map(i64::unsigned_abs);
+    Ok(Blocks { fetched: count(0)?, hit: count(1)? })
+}
+
 pub fn segment_layout(client: &mut Client) -> Result<SegmentLayout> {
     let sizes = client.query_one(
         "SELECT current_setting('server_version_num')::int8 / 10000, current_setting('block_size')::int8,

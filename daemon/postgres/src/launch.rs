@@ -27,6 +27,11 @@ pub const UNIT: &str = "numasteer-engine";
 /// A setting that PostgreSQL ignores. On a server's command line it says that we launched it.
 const MARK: &str = "numasteer.launched";
 
+/// The same for a standby of ours.
+pub(crate) const STANDBY_MARK: &str = "numasteer.standby";
+/// When memory runs out, the standby goes before any process of its primary.
+const STANDBY_PROPERTIES: [&str; 2] = ["OOMScoreAdjust=500", "Environment=PG_OOM_ADJUST_VALUE=500"];
+
 const UNIT_PROPERTIES: [&str; 11] = [
     "Delegate=yes",
     // A fast shutdown, through the postmaster, with time for its checkpoint.
@@ -118,13 +123,15 @@ impl Launch {
             service::create_dir(&self.account, dir)?;
             selinux::label(dir, Label::Sockets);
         }
+        let as_standby =
+            STANDBY_PROPERTIES.iter().filter(|_| self.settings.contains_key(STANDBY_MARK));
         let service = Service {
             name: UNIT.into(),
             description: "PostgreSQL, launched by numasteer".into(),
             account: self.account.clone(),
             program: self.installation.program("postgres"),
             arguments: self.arguments(),
-            properties: UNIT_PROPERTIES.map(String::from).into(),
+            properties: UNIT_PROPERTIES.iter().chain(as_standby).map(|it| it.to_string()).collect(),
             log_file: self.log_file.clone(),
         };
         service.start()
@@ -222,13 +229,16 @@ pub fn is_ours(server: &Postmaster) -> bool {
 
 /// Whether a server that is gone ended with a clean shutdown, as opposed to dying.
 pub fn was_shut_down(server: &Postmaster) -> bool {
+    let control = control_data(server, &server.data_dir);
+    control.get("Database cluster state").is_some_and(|state| state.starts_with("shut down"))
+}
+
+/// What the `pg_controldata` of `server` says of a directory; nothing if it fails.
+pub(crate) fn control_data(server: &Postmaster, data_dir: &Path) -> BTreeMap<String, String> {
     let mut control = server.owner.command(server.bin_dir.join("pg_controldata"));
-    let report = output_of(control.env("LC_ALL", "C").arg("-D").arg(&server.data_dir));
-    let state = |line: &str| Some(line.strip_prefix("Database cluster state:")?.trim().to_owned());
-    report
-        .ok()
-        .and_then(|report| report.lines().find_map(state))
-        .is_some_and(|state| state.starts_with("shut down"))
+    let report = output_of(control.env("LC_ALL", "C").arg("-D").arg(data_dir)).unwrap_or_default();
+    let fields = report.lines().filter_map(|line| line.split_once(':'));
+    fields.map(|(label, value)| (label.into(), value.trim().into())).collect()
 }
 
 fn launch_settings(server: &Postmaster) -> Option<BTreeMap<String, String>> {

@@ -19,6 +19,7 @@ mod selinux;
 pub mod service;
 mod settings;
 pub mod sql;
+pub mod standby;
 pub mod title;
 pub mod vacancy;
 

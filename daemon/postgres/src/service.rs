@@ -71,6 +71,16 @@ pub(crate) fn create_dir(account: &Account, dir: &Path) -> Result<()> {
     })
 }
 
+/// Runs a command to its end as `user`, wherever that user may write.
+pub(crate) fn run_as(user: &Account, command: &[&OsStr]) -> Result<()> {
+    match command {
+        [program, arguments @ ..] if !under_systemd() => {
+            output_of(user.command(program).args(arguments)).map(drop)
+        }
+        _ => run_unconfined(Some(user), command),
+    }
+}
+
 /// Has systemd run a command to its end, outside the daemon's sandbox; as root without a `user`.
 pub(crate) fn run_unconfined(user: Option<&Account>, command: &[&OsStr]) -> Result<()> {
     let mut run = Command::new("systemd-run");
@@ -154,7 +164,7 @@ impl Started {
 
     /// The end of what it has printed, to say why it died.
     pub fn last_words(&self) -> String {
-        const LINES: usize = 6;
+        const LINES: usize = 8;
         let text = match &self.log {
             Log::Journal { unit, since_unix_time } => {
                 let _ = output_of(Command::new("journalctl").arg("--sync"));

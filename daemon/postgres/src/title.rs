@@ -34,6 +34,12 @@ pub fn kind_of(title: &str) -> Option<Kind> {
     Some(leader.map_or(Kind::Helper, |pid| Kind::ParallelWorker { leader: Pid(pid) }))
 }
 
+/// Whether a helper is the WAL writer or the checkpointer.
+pub fn follows_the_wal(title: &str) -> bool {
+    let description = title.rsplit(": ").next().unwrap_or_default();
+    matches!(description.split(' ').next(), Some("walwriter" | "checkpointer"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,11 +1,12 @@
 //! What the threads know of one cluster.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use numasteer_linux::steering::process::Process;
 use numasteer_model::ClusterName;
-use numasteer_model::policy::{EngineMode, Policy};
+use numasteer_model::policy::{EngineMode, Options, Policy};
+use numasteer_model::protocol::{ClientStatus, StandbyStatus};
 use numasteer_model::status::{EngineState, EngineStatus, PlacementStatus, Report};
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::lineup::Presence;
@@ -27,11 +28,16 @@ pub struct Cluster {
     pub label: Shared<Option<ClusterName>>,
     pub state_dir: PathBuf,
     pub policy: Shared<Arc<Policy>>,
+    pub options: Shared<Options>,
+    /// The cluster that `engine.standby_of` names, while there is one.
+    pub primary: Shared<Weak<Cluster>>,
     pub presence: Shared<Presence>,
     pub engine: Shared<EngineView>,
     /// The server whose segment has been looked at, and has had its first spreading.
     pub prepared: Shared<Option<Process>>,
     pub steering: Shared<Report>,
+    pub standby: Shared<Option<StandbyStatus>>,
+    pub clients: Shared<Vec<ClientStatus>>,
     pub history: Shared<History>,
 }
 
@@ -59,7 +65,11 @@ impl Cluster {
             label: Shared::default(),
             state_dir,
             policy: Shared::new(Arc::new(policy)),
+            options: Shared::default(),
+            primary: Shared::default(),
             presence: Shared::default(),
+            standby: Shared::default(),
+            clients: Shared::default(),
             engine: Shared::new(engine),
             prepared: Shared::default(),
             steering: Shared::new(report),

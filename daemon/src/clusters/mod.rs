@@ -123,6 +123,7 @@ impl Clusters {
                 || Arc::new(Cluster::new(name.clone(), state_dir, policy.clone())),
                 |engine| engine.cluster.clone(),
             );
+            cluster.options.set(policies.options_of(&name).clone());
             if *cluster.policy.get() != policy {
                 cluster.policy.set(Arc::new(policy));
             }
@@ -134,8 +135,13 @@ impl Clusters {
                 Engine::supervise(cluster, self.wake.clone())
             }));
         }
+        for Engine { cluster, .. } in &engines {
+            let named = cluster.options.get().standby_of;
+            let primary = engines.iter().find(|it| Some(&it.cluster.name) == named.as_ref());
+            cluster.primary.set(primary.map(|it| Arc::downgrade(&it.cluster)).unwrap_or_default());
+        }
         self.engines.set(engines);
-        earlier.iter().for_each(Engine::stop_supervising);
+        earlier.iter().for_each(Engine::dismiss);
     }
 }
 

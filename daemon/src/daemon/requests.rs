@@ -33,7 +33,10 @@ impl Daemon {
         let cluster = cluster.as_ref();
         let whole = |key: &str| cluster.map_or(key.into(), |cluster| cluster.key(key));
         match request {
-            Request::Status => json(self.overview(cluster)),
+            Request::Status => {
+                self.steering.wake();
+                json(self.overview(cluster))
+            }
             Request::History => json(self.history(cluster)),
             Request::Set { key, value } => self.set(&whole(&key), &value),
             Request::Reset { key: Some(key) } => {

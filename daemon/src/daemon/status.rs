@@ -24,7 +24,8 @@ impl Daemon {
             let (name, mut report) = (cluster.name.clone(), cluster.report());
             report.limitations.extend_from_slice(&ours);
             let pins = adjustments.pins_of(&name).cloned().collect();
-            ClusterStatus { paused: pause.holds_for(&name), name, pins, report }
+            let (standby, clients) = (cluster.standby.get(), cluster.clients.get());
+            ClusterStatus { paused: pause.holds_for(&name), name, pins, standby, clients, report }
         };
         let mut clusters: Vec<_> = self.clusters(only).into_iter().map(describe).collect();
         match clusters.first().cloned() {

@@ -1,6 +1,8 @@
 //! Making the system calls that change a server, recording each first and reading each back.
 
 mod batch;
+pub mod clients;
+mod files;
 mod heaps;
 mod masks;
 pub mod mover;

@@ -8,6 +8,7 @@ use numasteer_linux::steering::{Moved, load};
 use numasteer_model::{Bytes, NodeId, NodeSet, Rate};
 
 use super::batch::Batch;
+use super::files;
 use super::heaps::Heaps;
 use super::pages::Pages;
 use super::undo::Undo;
@@ -79,6 +80,10 @@ impl Mover {
                 self.heaps.work(&mut batch, &mut self.moves);
                 Ok(())
             }
+            Job::Files => {
+                files::work(&mut batch, &mut self.moves.files, self.pages.segment.postmaster);
+                Ok(())
+            }
         };
         let (took, moved) = batch.end();
         self.moves.rest(took, duty, outcome.is_err(), clock.elapsed());
@@ -123,15 +128,16 @@ impl Mover {
         clock: Instant,
     ) -> Result<()> {
         let (sweep, pages) = (&mut self.moves.sweep, &self.pages);
-        let Some(plan) = sweep.plan.clone() else { return Ok(()) };
         while batch.has_time()
+            && let Some(plan) = sweep.present_plan().cloned()
             && let Some(step) = sweep.next_step()
         {
             match step {
                 Step::Look(slice) => {
-                    let nodes = pages.nodes(slice.clone(), map)?;
                     let homes = pages.homes(slice.clone(), &plan, map, &mut sweep.found.mixing)?;
-                    sweep.saw(slice.start, &nodes, homes);
+                    if homes.iter().any(Option::is_some) {
+                        sweep.saw(slice.start, &pages.nodes(slice, map)?, homes);
+                    }
                 }
                 Step::Allocate((page, node)) => {
                     let allocate = || pages.segment.allocate_huge_pages(&[page], node);

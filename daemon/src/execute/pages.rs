@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use numasteer_linux::steering::Moved;
 use numasteer_linux::steering::maps::{Segment, base_page_size};
-use numasteer_model::placement::{Mixing, PagePlan, range_of};
+use numasteer_model::placement::{Buffer, Mixing, PagePlan, claim, range_of};
 use numasteer_model::{Bytes, NodeId, NodeSet};
 use numasteer_postgres::buffers::BufferMap;
 
@@ -59,7 +59,19 @@ impl Pages {
         Ok(match map {
             _ if !plan.has_homes() => pages.map(|_| Some(&plan.spread)).collect(),
             SegmentMap::Buffers { buffers, .. } => {
-                self.homes_by_buffer(pages, plan, buffers, mixing)?
+                let mut homes = self.homes_by_buffer(pages.clone(), plan, buffers, mixing)?;
+                for (page, home) in pages.zip(&mut homes) {
+                    let page = page * self.size.0..(page + 1) * self.size.0;
+                    let is_wal =
+                        |(_, wal): (_, &Range<u64>)| wal.start <= page.start && page.end <= wal.end;
+                    if plan.wal.is_some() && map.wal().is_some_and(is_wal) {
+                        *home = plan.wal.as_ref();
+                    } else if let Some(described) = self.described_in(&page, buffers)? {
+                        let claims = described.into_iter().map(|buffer| (buffer, 1));
+                        *home = plan.home_of_page(claims, &mut Mixing::default());
+                    }
+                }
+                homes
             }
             SegmentMap::Ranges { .. } => {
                 pages.map(|page| Some(plan.home_of(range(page)))).collect()
@@ -84,6 +96,20 @@ impl Pages {
             *if refused == 0 { &mut moved.arrived } else { &mut moved.refused } += 1;
         }
         Ok(moved)
+    }
+
+    /// The buffers of a page that has nothing but descriptors. A huge one has too many to favour any.
+    fn described_in(
+        &self,
+        page: &Range<u64>,
+        map: &BufferMap,
+    ) -> Result<Option<Vec<Option<Buffer>>>> {
+        let indexes = map.described_in(page);
+        let is_inside = indexes.start > 0 && indexes.end < map.buffers();
+        if !is_inside || self.size != base_page_size() {
+            return Ok(None);
+        }
+        Ok(Some(map.read(&self.segment, &indexes.collect::<Vec<_>>())?))
     }
 
     /// How many of the segment's own pages make one.
@@ -112,11 +138,8 @@ impl Pages {
             let inside = map.buffers_in(&page);
             let places = indexes.partition_point(|&index| index < inside.start)
                 ..indexes.partition_point(|&index| index < inside.end);
-            let overlap = |at: usize| {
-                let buffer = map.offsets_of(indexes[at]);
-                (held[at], buffer.end.min(page.end) - buffer.start.max(page.start))
-            };
-            plan.home_of_page(places.map(overlap), mixing)
+            let claims = places.map(|at| (held[at], claim(&map.offsets_of(indexes[at]), &page)));
+            plan.home_of_page(claims, mixing)
         };
         Ok(pages.map(home).collect())
     }

@@ -13,6 +13,7 @@ use numasteer_postgres::launch;
 use numasteer_postgres::title::{self, Kind};
 use serde::{Deserialize, Serialize};
 
+use super::clients::HeldClient;
 use super::masks::Masks;
 use super::unpin;
 
@@ -40,6 +41,7 @@ pub struct Changed {
     /// The cpusets inside a launched engine's unit.
     pub cpusets: bool,
     pub segment_policy: bool,
+    pub clients: Vec<HeldClient>,
 }
 
 pub struct Undo {
@@ -102,7 +104,9 @@ impl Undo {
     /// Gives every process that has a mask of ours its original CPUs.
     pub fn free_cpus(&mut self) -> Result<()> {
         self.unpin()?;
-        self.retract(|changed| (changed.masks, changed.cpusets) = Default::default());
+        self.retract(|changed| {
+            (changed.masks, changed.cpusets, changed.clients) = Default::default()
+        });
         Ok(())
     }
 
@@ -127,6 +131,7 @@ impl Undo {
 
     fn unpin(&self) -> Result<()> {
         let Record { postmaster, changed, .. } = &self.record;
+        changed.clients.iter().for_each(HeldClient::free);
         if changed.cpusets
             && let Some(unit) = Delegated::of(postmaster.pid, launch::UNIT)
         {
@@ -138,7 +143,7 @@ impl Undo {
         unpin::unpin(*postmaster, &changed.masks, self.original_cpus())
     }
 
-    /// `None` once the server that it describes is gone.
+    /// `None` once the server that it describes is gone, and it holds no client either.
     fn stored(state_dir: &Path) -> Result<Option<Self>> {
         let (path, boot_id) = (path(state_dir), boot_id()?);
         let record: Option<Record> = match durable::load(&path, VERSION) {
@@ -146,8 +151,8 @@ impl Undo {
             Err(_) if is_older_than_this_boot(&path) => None,
             loaded => loaded?,
         };
-        let current =
-            record.filter(|record| record.boot_id == boot_id && record.postmaster.is_alive());
+        let matters = |it: &Record| it.postmaster.is_alive() || !it.changed.clients.is_empty();
+        let current = record.filter(|record| record.boot_id == boot_id && matters(record));
         current
             .map(|record| Ok(Self { path, record: migrated(record)?, blocked: None }))
             .transpose()

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use numasteer_linux::steering::identity;
 use numasteer_postgres::lineup;
+use numasteer_postgres::standby::{self, readers};
 
 use super::undo;
 use crate::clusters::poolers;
@@ -74,6 +75,7 @@ pub fn keep_watch(state_dir: &Path) -> anyhow::Result<()> {
                 log::error!("the daemon has stopped turning, so the backends are freed");
                 for dir in lineup::state_dirs(state_dir) {
                     undo::unpin_stored(&dir).unwrap_or_else(|why| log::error!("{why}"));
+                    readers::withdraw(&dir).unwrap_or_else(|why| log::error!("{why}"));
                 }
                 patience = None;
             }
@@ -88,11 +90,13 @@ pub fn keep_watch(state_dir: &Path) -> anyhow::Result<()> {
 }
 
 /// Undoes what a daemon that is gone left on its servers: the pinning and the segments' memory
-/// policies. One that is gone `for_good` takes its poolers along.
+/// policies. One that is gone `for_good` takes its poolers and standbys along.
 pub fn release(state_dir: &Path, for_good: bool) -> anyhow::Result<()> {
     let one = |dir: PathBuf| {
         let (server, poolers) = (undo::release(&dir), poolers::release(&dir, for_good));
+        let standby = if for_good { standby::retire(&dir) } else { readers::withdraw(&dir) };
         server?;
+        standby?;
         Ok(poolers?)
     };
     lineup::state_dirs(state_dir).into_iter().map(one).fold(Ok(()), Result::and)

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use numasteer_model::protocol::{ClusterStatus, HostState, Overview};
-use numasteer_model::status::{EngineState, Pinning, Report, Shape};
+use numasteer_model::status::{EngineState, Pinning, PoolStatus, Report, Shape};
 use numasteer_model::{Bytes, NodeId};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, text};
@@ -77,11 +77,21 @@ fn all(overview: &Overview) -> impl Iterator<Item = Metric> {
     daemon(overview).into_iter().chain(metrics)
 }
 
-fn of_cluster(ClusterStatus { paused, report, .. }: &ClusterStatus) -> Vec<Metric> {
+fn of_cluster(ClusterStatus { paused, standby, report, .. }: &ClusterStatus) -> Vec<Metric> {
+    let standby = standby.as_ref();
     let own = vec![
         gauge("paused", "Whether steering is paused.").flag(*paused),
         gauge("limitations", "Things that status lists as not possible here.")
             .count(report.limitations.len()),
+        gauge("standby_takes_readers", "Whether the standby is sent new readers.")
+            .value(standby.map(|it| f64::from(it.takes_readers))),
+        gauge(
+            "standby_lag_seconds",
+            "For how long the standby has lacked some of the primary's WAL.",
+        )
+        .value(standby.and_then(|it| it.lag_seconds)),
+        gauge("standby_lag_bytes", "WAL that the standby has yet to replay.")
+            .value(standby.and_then(|it| it.lag_bytes).map(bytes)),
     ];
     [own, engine(report), locality(report), pools(report)].into_iter().flatten().collect()
 }
@@ -183,18 +193,27 @@ fn locality(report: &Report) -> Vec<Metric> {
 }
 
 fn pools(report: &Report) -> Vec<Metric> {
-    let (nodes, pools) = (|| report.nodes.iter(), || report.pools.iter());
+    // Under `pools.by: cache` a node has several, which are numbered in their order.
+    let labels = |at: usize| {
+        let node = report.pools[at].node;
+        let on_node = |pools: &[PoolStatus]| pools.iter().filter(|it| it.node == node).count();
+        let cache = (on_node(&report.pools) > 1).then(|| on_node(&report.pools[..at]));
+        let cache = cache.map(|number| ("cache", number.to_string()));
+        [("node", node.to_string())].into_iter().chain(cache).collect()
+    };
+    let each = |value: fn(&PoolStatus) -> Option<f64>| {
+        report.pools.iter().enumerate().map(move |(at, pool)| (labels(at), value(pool)))
+    };
     vec![
         gauge("node_segment_bytes", "The part of the segment on the node.")
-            .by_node(nodes().map(|node| (node.id, node.segment_bytes.map(bytes)))),
-        gauge("pool_cpus", "CPUs in the node's pool.")
-            .by_node(pools().map(|pool| (pool.node, Some(pool.cpus.len() as f64)))),
+            .by_node(report.nodes.iter().map(|node| (node.id, node.segment_bytes.map(bytes)))),
+        gauge("pool_cpus", "CPUs in the pool.").samples(each(|pool| Some(pool.cpus.len() as f64))),
         gauge("pool_backends", "Backends held in the pool or, without pinning, last run there.")
-            .by_node(pools().map(|pool| (pool.node, pool.running.map(|_| pool.pids.len() as f64)))),
+            .samples(each(|pool| pool.running.map(|_| pool.pids.len() as f64))),
         gauge("pool_running_cpus", "CPUs' worth of time that the pool's backends ran.")
-            .by_node(pools().map(|pool| (pool.node, pool.running))),
+            .samples(each(|pool| pool.running)),
         gauge("pool_waiting_cpus", "CPUs' worth of time that the pool's backends waited to run.")
-            .by_node(pools().map(|pool| (pool.node, pool.waiting))),
+            .samples(each(|pool| pool.waiting)),
     ]
 }
 

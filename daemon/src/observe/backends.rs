@@ -26,6 +26,7 @@ const IDLE_READS: (usize, usize) = (64, 256);
 struct Child {
     first_seen: Instant,
     kind: Option<Kind>,
+    follows_the_wal: bool,
     /// What the server calls it, which in a pid namespace is not what we do.
     own_pid: Pid,
     identity: Option<Identity>,
@@ -79,6 +80,13 @@ impl Backends {
         self.children.contains_key(&pid)
     }
 
+    /// Whether the server has a process that is not known here yet, or is gone itself.
+    pub fn has_newcomer(&self) -> bool {
+        process::children(self.postmaster)
+            .map_or(true, |alive| alive.iter().any(|&pid| !self.contains(pid)))
+            || self.children.values().any(|child| child.kind.is_none())
+    }
+
     pub fn note_sampled(&mut self, pid: Pid, cpu: CpuId) {
         if let Some(child) = self.children.get_mut(&pid) {
             (child.sampled, child.last_cpu) = (true, Some(cpu));
@@ -87,6 +95,10 @@ impl Backends {
 
     pub fn last_cpu(&self, pid: Pid) -> Option<CpuId> {
         self.children.get(&pid)?.last_cpu
+    }
+
+    pub fn wal_helpers(&self) -> Vec<Pid> {
+        self.children.iter().filter(|(_, it)| it.follows_the_wal).map(|(&pid, _)| pid).collect()
     }
 
     /// Where those that work were last seen.
@@ -123,6 +135,7 @@ impl Backends {
             let child = self.children.entry(pid).or_insert(Child {
                 first_seen: now,
                 kind: None,
+                follows_the_wal: false,
                 own_pid: pid,
                 identity: None,
                 asked: false,
@@ -133,7 +146,10 @@ impl Backends {
                 sampled: false,
             });
             if child.kind.is_none() && now >= child.first_seen + INFANCY {
-                child.kind = process::title(pid).ok().and_then(|title| title::kind_of(&title));
+                let title = process::title(pid).unwrap_or_default();
+                child.kind = title::kind_of(&title);
+                child.follows_the_wal =
+                    child.kind == Some(Kind::Helper) && title::follows_the_wal(&title);
                 child.last_cpu = process::stat(pid).ok().map(|stat| stat.last_cpu);
                 child.born_on = child.last_cpu.and_then(|cpu| machine.node_of(cpu));
                 if self.in_namespace {

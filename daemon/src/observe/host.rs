@@ -58,6 +58,18 @@ impl Machine {
         Ok(changed)
     }
 
+    /// Reads only how busy the CPUs are. Returns whether they are still the same ones.
+    pub fn glance(&mut self) -> numasteer_linux::Result<bool> {
+        self.read_cpus()?;
+        Ok(self.ticks.keys().copied().eq(self.online.iter()))
+    }
+
+    /// The share of each node's CPUs.
+    pub fn idle_by_node(&self) -> BTreeMap<NodeId, f64> {
+        let nodes = self.topology.nodes.iter().filter(|node| !node.cpus.is_empty());
+        nodes.filter_map(|it| Some((it.id, self.idle(&it.cpus)? / it.cpus.len() as f64))).collect()
+    }
+
     pub fn observation(&self) -> Host {
         Host {
             topology: self.topology.clone(),

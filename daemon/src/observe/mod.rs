@@ -1,6 +1,7 @@
 //! Turning what the kernel and PostgreSQL say into an observation. Nothing here changes anything.
 
 mod backends;
+mod clients;
 pub mod host;
 pub mod memory_limits;
 mod page_nodes;

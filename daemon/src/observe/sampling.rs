@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use numasteer_linux::steering::maps::Segment;
-use numasteer_linux::steering::sampler::{RegisterSampler, Sample, Sampler};
+use numasteer_linux::steering::sampler::{RegisterSampler, Sample};
 use numasteer_model::status::Pace;
 use numasteer_model::{CpuSet, Pid};
 
@@ -11,6 +11,16 @@ use numasteer_model::{CpuSet, Pid};
 pub struct Sampling {
     sampler: Option<(CpuSet, Result<RegisterSampler, String>)>,
     pub pace: Pace,
+    /// Of the full rate.
+    pub share: f64,
+}
+
+/// What one cluster needs.
+pub struct Need {
+    pub cpus: CpuSet,
+    pub pace: Pace,
+    /// Of the full rate.
+    pub share: f64,
 }
 
 impl Sampling {
@@ -28,16 +38,16 @@ impl Sampling {
         }
     }
 
-    /// Until the next call. Each cluster gives its CPUs and its pace.
-    pub fn aim(&mut self, needs: &[(CpuSet, Pace)]) {
-        let (cpus, pace) = for_all(needs);
+    /// Until the next call.
+    pub fn aim(&mut self, needs: &[Need]) {
+        let Need { cpus, pace, share } = for_all(needs);
         self.sampler.take_if(|(sampled, _)| *sampled != cpus);
         let (_, sampler) = self.sampler.get_or_insert_with(|| {
             let opened = RegisterSampler::open(&cpus).map_err(|why| why.to_string());
             (cpus, opened)
         });
-        self.pace = if sampler.is_ok() { pace } else { Pace::Off };
-        if let Ok(Err(why)) = sampler.as_mut().map(|sampler| sampler.set_pace(pace)) {
+        (self.pace, self.share) = if sampler.is_ok() { (pace, share) } else { (Pace::Off, 0.0) };
+        if let Ok(Err(why)) = sampler.as_mut().map(|sampler| sampler.set_share(share)) {
             log::warn!("{why}");
         }
     }
@@ -48,11 +58,16 @@ impl Sampling {
 }
 
 /// While all are idle the sampler stays open, so that `status` can say if it cannot be.
-fn for_all(needs: &[(CpuSet, Pace)]) -> (CpuSet, Pace) {
-    let is_needed = |pace: &Pace| needs.iter().any(|(_, needed)| needed == pace);
+fn for_all(needs: &[Need]) -> Need {
+    let is_needed = |pace: &Pace| needs.iter().any(|need| need.pace == *pace);
     let pace = [Pace::Full, Pace::Resting].into_iter().find(is_needed).unwrap_or(Pace::Off);
-    let working = needs.iter().filter(|(_, needed)| *needed != Pace::Off || pace == Pace::Off);
-    (working.flat_map(|(cpus, _)| cpus.iter()).collect(), pace)
+    let working = || needs.iter().filter(|need| need.pace != Pace::Off);
+    let sampled = needs.iter().filter(|need| need.pace != Pace::Off || pace == Pace::Off);
+    Need {
+        cpus: sampled.flat_map(|need| need.cpus.iter()).collect(),
+        share: working().map(|need| need.share).fold(0.0, f64::max),
+        pace,
+    }
 }
 
 #[cfg(test)]
@@ -61,8 +76,14 @@ mod tests {
 
     #[test]
     fn the_cpus_of_an_idle_cluster_are_not_interrupted_for_a_busy_one() {
-        let needs = [("0-1", Pace::Off), ("2", Pace::Resting), ("3", Pace::Full)];
-        let (cpus, pace) = for_all(&needs.map(|(cpus, pace)| (cpus.parse().unwrap(), pace)));
-        assert_eq!((cpus.to_string(), pace), ("2-3".into(), Pace::Full));
+        let needs = [("0-1", Pace::Off, 1.0), ("2", Pace::Resting, 0.1), ("3", Pace::Full, 1.0)]
+            .map(|(cpus, pace, share)| Need { cpus: cpus.parse().unwrap(), pace, share });
+        let for_first = |count: usize| {
+            let Need { cpus, pace, share } = for_all(&needs[..count]);
+            (cpus.to_string(), pace, share)
+        };
+        assert_eq!(for_first(3), ("2-3".into(), Pace::Full, 1.0));
+        assert_eq!(for_first(2), ("2".into(), Pace::Resting, 0.1));
+        assert_eq!(for_first(1), ("0-1".into(), Pace::Off, 0.0));
     }
 }

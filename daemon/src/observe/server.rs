@@ -8,7 +8,7 @@ use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::sampler::Sample;
 use numasteer_model::observation::Cluster;
 use numasteer_model::placement::{Accesses, Activity, Relation, Subject, Touch};
-use numasteer_model::policy::{Assign, Policy};
+use numasteer_model::policy::{Assign, Options, Policy};
 use numasteer_model::status::Pace;
 use numasteer_model::{NodeId, Pid};
 use numasteer_postgres::discover::Postmaster;
@@ -16,6 +16,7 @@ use numasteer_postgres::sql::Endpoint;
 
 use super::Draws;
 use super::backends::Backends;
+use super::clients::Clients;
 use super::host::Machine;
 use super::page_nodes::{PageNodes, TICKS_A_ROUND};
 use super::private_locality::PrivateLocality;
@@ -26,6 +27,7 @@ pub const HOTTEST_RELATIONS: usize = 12;
 /// In ticks: how often the dearer or less pressing things are done.
 const PRIVATE_LOOK_EVERY: u64 = 3;
 const QUIET_PAGES_EVERY: u64 = 5;
+const STEADY_LOOK_EVERY: u64 = 12;
 const RETRY_EVERY: u64 = 30;
 
 pub struct Observer {
@@ -37,6 +39,10 @@ pub struct Observer {
     pub page_nodes: PageNodes,
     pub private: PrivateLocality,
     pub activity: Activity,
+    pub clients: Clients,
+    /// As of the last decision. Whatever we read of a busy server crosses nodes too, so while no
+    /// decision is near, all that only `status` needs is read seldom.
+    pub is_steady: bool,
     endpoint: Endpoint,
     pages_failure: Option<String>,
     rename_all: bool,
@@ -51,6 +57,7 @@ pub struct Observer {
 pub struct Surroundings<'a> {
     pub machine: &'a Machine,
     pub policy: &'a Policy,
+    pub options: &'a Options,
     /// Backends that serve a pooler, by the pooler's node.
     pub pooled: &'a BTreeMap<Pid, NodeId>,
     /// The sampler's, since the last observation.
@@ -69,6 +76,8 @@ impl Observer {
             page_nodes: PageNodes::default(),
             private: PrivateLocality::default(),
             activity: Activity::default(),
+            clients: Clients::default(),
+            is_steady: false,
             endpoint: server.endpoint(),
             pages_failure: None,
             rename_all: false,
@@ -101,13 +110,13 @@ impl Observer {
         let (running, transient_load) = (self.backends.running(), self.backends.transient_load);
         self.activity.observe(running, transient_load, around.at);
         let several_nodes = machine.topology.nodes.len() > 1;
-        self.ask(around.policy, several_nodes);
+        self.ask(around.policy);
 
         let pages_every = match (several_nodes, self.activity.is_idle()) {
             _ if self.ticks < self.moving_until => 1,
+            _ if self.is_steady => STEADY_LOOK_EVERY,
             (true, false) => 1,
-            (true, true) | (false, false) => QUIET_PAGES_EVERY,
-            (false, true) => RETRY_EVERY,
+            _ => QUIET_PAGES_EVERY,
         };
         if self.ticks.is_multiple_of(pages_every) {
             self.pages_failure =
@@ -120,14 +129,17 @@ impl Observer {
         self.accesses.add(&touches, elapsed, around.pace);
         // To the controller, helpers and backends that are only too new would be short connections.
         touches.retain(|touch| placeable(touch.pid) || !self.backends.contains(touch.pid));
-        if self.ticks.is_multiple_of(PRIVATE_LOOK_EVERY) || self.private.share().is_err() {
+        let private_every = if self.is_steady { STEADY_LOOK_EVERY } else { PRIVATE_LOOK_EVERY };
+        if self.ticks.is_multiple_of(private_every) || self.private.share().is_err() {
             self.private.advance(&backends, machine);
         }
+        let wants_census = !self.is_steady || self.ticks.is_multiple_of(QUIET_PAGES_EVERY);
+        let client_of = self.clients.look(&backends, &around.options.clients);
         self.ticks += 1;
         let nodes = machine.topology.nodes.iter();
         Ok(Cluster {
             backends,
-            census: if several_nodes && !touches.is_empty() {
+            census: if several_nodes && !touches.is_empty() && wants_census {
                 self.map.census(segment, &mut self.draws)
             } else {
                 Vec::new()
@@ -143,8 +155,17 @@ impl Observer {
             databases: self.sql.databases.clone(),
             remote_share: self.accesses.remote_share_of_data(),
             tps: self.sql.tps(),
+            wal_region: self.map.wal().map(|(region, _)| region),
+            reads_files: self.sql.reads_files(),
+            wal_helpers: self.backends.wal_helpers(),
+            client_of,
             ..Cluster::default()
         })
+    }
+
+    /// Whether it has had the answers that it asked for.
+    pub fn is_informed(&self) -> bool {
+        !self.sql.is_waiting() && !matches!(self.map, SegmentMap::Awaited)
     }
 
     pub fn note_moves(&mut self) {
@@ -161,6 +182,7 @@ impl Observer {
             self.sql
                 .failure()
                 .map(|why| format!("no SQL access, so backends have no names: {why}")),
+            self.clients.failure.as_ref().map(|why| format!("clients cannot be found: {why}")),
             ranges.map(|why| format!("working on address ranges instead of relations: {why}")),
         ]
         .into_iter()
@@ -198,7 +220,7 @@ impl Observer {
         self.map = map;
     }
 
-    fn ask(&mut self, policy: &Policy, several_nodes: bool) {
+    fn ask(&mut self, policy: &Policy) {
         let pools = &policy.pools;
         // A session can change its application name at any time; its other names it cannot.
         let by_application = pools.assign == Assign::Application
@@ -225,7 +247,7 @@ impl Observer {
             pids: self.backends.unnamed(self.rename_all),
             relations,
         };
-        let guarding = several_nodes && !self.activity.is_idle();
+        let guarding = !self.is_steady && !self.activity.is_idle();
         self.rename_all &= !self.sql.offer(question, guarding);
     }
 }

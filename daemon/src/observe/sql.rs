@@ -12,7 +12,7 @@ use numasteer_model::Pid;
 use numasteer_model::ids::Oid;
 use numasteer_model::placement::Relation;
 use numasteer_postgres::buffers::SegmentLayout;
-use numasteer_postgres::catalog::{self, Databases, Session};
+use numasteer_postgres::catalog::{self, Blocks, Databases, Session};
 use numasteer_postgres::sql::Endpoint;
 
 use self::names::RelationNames;
@@ -20,9 +20,13 @@ use self::names::RelationNames;
 /// Each session is a fork and perhaps a log line, so they are as few as the need allows.
 const FOR_NAMES: Duration = Duration::from_millis(1900);
 const FOR_THE_GUARD: Duration = Duration::from_millis(4900);
-const AT_REST: Duration = Duration::from_secs(30);
-const AFTER_FAILURE: Duration = Duration::from_secs(10);
+const AT_REST: Duration = Duration::from_secs(120);
+/// After a few failures, and after many.
+const AFTER_FAILURE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(30));
 const OVERDUE: Duration = Duration::from_secs(10);
+/// The share of blocks that miss the buffers from which files matter, and below which they cease to.
+/// A miss copies 128 cache lines where a hit reads a few.
+const MISSES: (f64, f64) = (0.01, 0.002);
 
 pub struct Question {
     pub endpoint: Endpoint,
@@ -36,6 +40,7 @@ pub struct Answer {
     pub asked: Vec<Pid>,
     pub sessions: BTreeMap<Pid, Session>,
     databases: Databases,
+    blocks: Blocks,
     /// `None` for one that has no name to be had, so that it is not asked about at once again.
     relations: Vec<(Relation, Option<String>)>,
     at: Instant,
@@ -52,6 +57,8 @@ pub struct Sql {
     relations: RelationNames,
     transactions: Option<(u64, Instant)>,
     tps: Option<f64>,
+    blocks: Option<Blocks>,
+    reads_files: bool,
 }
 
 impl Sql {
@@ -74,6 +81,8 @@ impl Sql {
             relations: RelationNames::new(Instant::now()),
             transactions: None,
             tps: None,
+            blocks: None,
+            reads_files: false,
         }
     }
 
@@ -86,8 +95,9 @@ impl Sql {
         let interval = match self.failures {
             0..=2 if curious => FOR_NAMES,
             0..=2 if guarding => FOR_THE_GUARD,
-            3..=8 => AFTER_FAILURE,
-            _ => AT_REST,
+            0 => AT_REST,
+            1..=8 => AFTER_FAILURE.0,
+            _ => AFTER_FAILURE.1,
         };
         let due = !self.waiting && self.asked_at.is_none_or(|at| at.elapsed() >= interval);
         if due {
@@ -107,6 +117,11 @@ impl Sql {
         self.tps = (self.transactions.replace((count, answer.at))).and_then(|(before, then)| {
             Some(count.checked_sub(before)? as f64 / (answer.at - then).as_secs_f64())
         });
+        if let Some(share) =
+            self.blocks.replace(answer.blocks).and_then(|it| answer.blocks.miss_share_since(it))
+        {
+            self.reads_files = share > if self.reads_files { MISSES.1 } else { MISSES.0 };
+        }
         self.databases = std::mem::take(&mut answer.databases.names);
         self.relations.learn(std::mem::take(&mut answer.relations), answer.at);
         Some(answer)
@@ -120,6 +135,14 @@ impl Sql {
 
     pub fn tps(&self) -> Option<f64> {
         self.tps.filter(|_| self.failure().is_none())
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.waiting
+    }
+
+    pub fn reads_files(&self) -> bool {
+        self.reads_files
     }
 
     /// A relation has no name to be seen until the transaction that made it commits.
@@ -142,9 +165,10 @@ fn ask(question: Question) -> numasteer_postgres::Result<Answer> {
         false => catalog::sessions(&mut client, &question.pids)?,
     };
     let (databases, at) = (catalog::databases(&mut client)?, Instant::now());
+    let blocks = catalog::blocks(&mut client)?;
     let relations = match question.relations.is_empty() {
         true => Vec::new(),
         false => catalog::name_relations(&question.endpoint, client, &question.relations)?,
     };
-    Ok(Answer { layout, asked: question.pids, sessions, databases, relations, at })
+    Ok(Answer { layout, asked: question.pids, sessions, databases, blocks, relations, at })
 }

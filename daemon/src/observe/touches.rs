@@ -43,6 +43,12 @@ impl SegmentMap {
         if let Self::Buffers { buffers, .. } = self { Some(buffers) } else { None }
     }
 
+    /// The WAL buffers' place among the regions, and in the segment.
+    pub fn wal(&self) -> Option<(usize, &Range<u64>)> {
+        let Self::Buffers { layout, .. } = self else { return None };
+        layout.wal_region().map(|at| (at, &layout.regions[at].offsets))
+    }
+
     /// Each page's node. Huge pages that only backends have touched are mapped into the postmaster
     /// first; their buffers tell them from unused ones, which that would allocate.
     pub fn nodes_of(
@@ -88,7 +94,7 @@ impl SegmentMap {
     }
 
     /// A backend holds the address of a block's start for as long as it works anywhere in the block.
-    /// Taken as it is, that would put most samples on the first of the block's two or three pages.
+    /// That is its header or its body by turns. Its very end may lie in the next block's page.
     pub fn scatter_block_pointers(&self, samples: &mut [Sample], draws: &mut Draws) {
         let Some(map) = self.buffers() else { return };
         for sample in samples {
@@ -96,7 +102,7 @@ impl SegmentMap {
                 .buffer_at(sample.offset)
                 .is_some_and(|index| map.offsets_of(index).start == sample.offset)
             {
-                sample.offset += draws.below(map.block_size());
+                sample.offset += draws.below(2) * map.block_size() / 2;
             }
         }
     }

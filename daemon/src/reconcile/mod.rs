@@ -3,6 +3,7 @@
 
 pub mod allowance;
 pub mod by_hand;
+pub mod files;
 pub mod moves;
 pub mod pins;
 pub mod sweep;

@@ -1,4 +1,4 @@
-//! Which of one server's pages move next, and when: the segment's or a backend's.
+//! Which of one server's pages move next, and when: the segment's, a backend's or a file's.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,6 +7,7 @@ use numasteer_model::observation::Cluster;
 use numasteer_model::placement::Plan;
 use numasteer_model::{NodeId, NodeSet, Pid};
 
+use super::files::Files;
 use super::sweep::{Geometry, Sweep};
 
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -15,6 +16,7 @@ const SHORTEST_REST: Duration = Duration::from_millis(10);
 const FOLLOW_WITHIN: Duration = Duration::from_millis(100);
 /// The share of one CPU that moving private pages may take.
 const HEAP_DUTY: f64 = 0.5;
+const FILES_DUTY: f64 = 0.25;
 /// How far above its floor the remote share must be to look for buffers that changed hands.
 const ASTRAY: f64 = 0.08;
 /// In CPUs: a backend that runs more has its heap brought first.
@@ -24,16 +26,20 @@ const BUSY: f64 = 0.01;
 pub enum Job {
     Heaps,
     Segment,
+    Files,
 }
 
 /// Lives as long as one segment does.
 pub struct Moves {
     pub sweep: Sweep,
+    pub files: Files,
     /// Backends whose private pages have yet to follow them.
     heaps: BTreeMap<Pid, NodeId>,
     busy: BTreeSet<Pid>,
     /// The share of the budget, and of the usual CPU time, that it may take. At 0 nothing moves.
     pub pace: f64,
+    /// Whether the server is steady, with its remote share at the floor. No pass need check that.
+    looks_right: bool,
     next_batch: Duration,
 }
 
@@ -44,20 +50,42 @@ pub fn segment_policy(plan: &Plan, has_huge_pages: bool) -> Option<&NodeSet> {
 
 impl Moves {
     pub fn new(geometry: Geometry) -> Self {
-        let (heaps, busy, next_batch) = Default::default();
-        Self { sweep: Sweep::new(geometry), heaps, busy, pace: 0.0, next_batch }
+        let (files, heaps, busy, next_batch) = Default::default();
+        Self {
+            sweep: Sweep::new(geometry),
+            files,
+            heaps,
+            busy,
+            pace: 0.0,
+            looks_right: false,
+            next_batch,
+        }
     }
 
     /// Returns whether a brisk pass begins, in which each page may be dearer than in the last.
-    pub fn aim(&mut self, plan: &Plan, pace: f64, seen: &Cluster, now: Duration) -> bool {
+    pub fn aim(
+        &mut self,
+        plan: &Plan,
+        pace: f64,
+        is_steady: bool,
+        seen: &Cluster,
+        now: Duration,
+    ) -> bool {
         // New small pages follow the segment's policy, so a plan for them alone needs no pass.
         let pages = plan.pages.as_ref();
         let pages = pages.filter(|it| !it.moves_nothing() || self.sweep.geometry.places_untouched);
         let floor = self.floor(plan).map_or(1.0, |(floor, _)| floor);
         let astray = plan.borrowed.is_empty()
             && seen.remote_share.is_some_and(|remote| remote > floor + ASTRAY);
+        self.looks_right = is_steady && !astray;
         let was_hurrying = self.sweep.is_hurrying();
         self.sweep.aim(pages, astray, now);
+        let had_files = self.files.has_work();
+        let copied_from = plan.pages.iter().filter(|_| seen.reads_files);
+        self.files.aim(copied_from.flat_map(|pages| pages.busy_relations()), now);
+        if !had_files && self.files.has_work() {
+            self.next_batch = self.next_batch.min(now + FOLLOW_WITHIN);
+        }
         let busy = seen.backends.iter().filter(|backend| backend.load.running > BUSY);
         self.busy = busy.map(|backend| backend.pid).collect();
         self.pace = if plan.pages.is_some() { pace } else { 0.0 };
@@ -80,7 +108,7 @@ impl Moves {
         self.heaps.retain(|&pid, _| is_pinned(pid));
     }
 
-    /// Busy backends' heaps come first, then a new plan's buffers, then idle heaps.
+    /// Busy backends' heaps come first, then a new plan's buffers, then idle heaps, then files.
     pub fn next_job(&self) -> Option<(Duration, Job)> {
         let is_urgent = self.heaps.keys().any(|pid| self.busy.contains(pid));
         let job = match () {
@@ -88,9 +116,16 @@ impl Moves {
             () if is_urgent || !self.heaps.is_empty() && !self.sweep.is_on_first_pass() => {
                 Job::Heaps
             }
+            () if self.files.has_work() && !self.sweep.is_on_first_pass() => Job::Files,
+            () if self.looks_right && self.sweep.passes.only_checks() => return None,
             () => self.sweep.has_work().then_some(Job::Segment)?,
         };
         Some((self.next_batch, job))
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        let is_done = self.heaps.is_empty() && !self.files.has_work() && self.sweep.is_settled();
+        is_done || self.pace == 0.0 && self.sweep.is_settled()
     }
 
     /// One that is `under_way` is finished first.
@@ -105,7 +140,12 @@ impl Moves {
 
     /// What the job may take of a CPU. Ask before the batch, which may end the pass.
     pub fn duty(&self, job: Job) -> f64 {
-        self.pace * if job == Job::Heaps { HEAP_DUTY } else { self.sweep.passes.duty() }
+        self.pace
+            * match job {
+                Job::Heaps => HEAP_DUTY,
+                Job::Segment => self.sweep.passes.duty(),
+                Job::Files => FILES_DUTY,
+            }
     }
 
     pub fn rest(&mut self, batch: Duration, duty: f64, has_failed: bool, now: Duration) {
@@ -131,7 +171,7 @@ mod tests {
     fn aimed(pace: f64) -> Moves {
         let (mut moves, plan) =
             (Moves::new(geometry(64)), Plan { pages: Some(plan("1")), ..Plan::default() });
-        assert!(moves.aim(&plan, pace, &Cluster::default(), NOW));
+        assert!(moves.aim(&plan, pace, false, &Cluster::default(), NOW));
         moves
     }
 

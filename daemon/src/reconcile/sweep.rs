@@ -32,7 +32,9 @@ pub enum Step {
 
 pub struct Sweep {
     pub geometry: Geometry,
-    pub plan: Option<Arc<PagePlan>>,
+    plan: Option<Arc<PagePlan>>,
+    /// The part of a new plan that gets a pass of its own, ahead of the rest.
+    first_part: Option<Arc<PagePlan>>,
     cursor: u64,
     /// Pages still to look at in this pass.
     to_visit: u64,
@@ -80,6 +82,7 @@ impl Sweep {
         Self {
             geometry,
             plan: None,
+            first_part: None,
             cursor: 0,
             to_visit: 0,
             refined: false,
@@ -106,7 +109,9 @@ impl Sweep {
                 let mixing =
                     self.mixing.take().filter(|_| plan.is_some_and(|plan| plan.has_homes()));
                 let fresh = Self::new(self.geometry);
-                *self = Self { plan: plan.cloned(), cursor: self.cursor, mixing, ..fresh };
+                let first_part = plan.and_then(|plan| plan.first_part()).map(Arc::new);
+                *self =
+                    Self { plan: plan.cloned(), first_part, cursor: self.cursor, mixing, ..fresh };
             }
         }
         let Some(plan) = &self.plan else { return };
@@ -120,6 +125,11 @@ impl Sweep {
             }
             (self.to_visit, self.since) = (self.geometry.pages(), now);
         }
+    }
+
+    /// What this pass goes by.
+    pub fn present_plan(&self) -> Option<&Arc<PagePlan>> {
+        self.first_part.as_ref().or(self.plan.as_ref())
     }
 
     pub fn has_work(&self) -> bool {
@@ -178,6 +188,9 @@ impl Sweep {
         let Some(plan) = self.plan.as_ref().filter(|_| !self.has_work()) else { return };
         let Findings { out_of_place, left_behind, refused, refused_by, mixing } =
             std::mem::take(&mut self.found);
+        if self.first_part.take().is_some() {
+            return self.to_visit = self.geometry.pages();
+        }
         let pass = Pass {
             segment: self.geometry.segment,
             out_of_place: Bytes(out_of_place * self.geometry.page.0),

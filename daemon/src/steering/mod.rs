@@ -3,6 +3,7 @@
 
 mod recorder;
 mod report;
+mod rest;
 mod server;
 mod turn;
 
@@ -35,6 +36,7 @@ pub struct Steering {
 /// What the loop tells the other threads, beside each cluster's report.
 struct Published {
     heartbeat: Shared<Instant>,
+    turned_at: Shared<Instant>,
     /// For when there is no cluster to report on.
     host: Shared<Report>,
     recorder: Shared<Recorder>,
@@ -43,6 +45,8 @@ struct Published {
 enum Order {
     /// A server has come or gone.
     Look,
+    /// Somebody is watching.
+    Wake,
     Turn(Sender<()>),
     Quit(Sender<()>),
 }
@@ -54,8 +58,8 @@ impl Steering {
         let wake = Arc::new(move || drop(wake.send(Order::Look)));
         let clusters = Clusters::start(state_dir, policies, pause, wake);
         let (host, recorder) = Default::default();
-        let published =
-            Arc::new(Published { heartbeat: Shared::new(Instant::now()), host, recorder });
+        let [heartbeat, turned_at] = [Instant::now(); 2].map(Shared::new);
+        let published = Arc::new(Published { heartbeat, turned_at, host, recorder });
         let (its, tells) = (clusters.clone(), published.clone());
         threads::spawn("steering", move || run(Turns::new(its, tells.clone()), &tells, &inbox));
         Self { clusters, published, orders }
@@ -75,7 +79,18 @@ impl Steering {
         self.published.host.get()
     }
 
+    /// Ends a rest, and waits a moment for a turn if the last one is old.
+    pub fn wake(&self) {
+        let (done, finished) = mpsc::channel();
+        let is_old = self.published.turned_at.get().elapsed() > 2 * TICK;
+        let _ = self.orders.send(if is_old { Order::Turn(done) } else { Order::Wake });
+        if is_old {
+            let _ = finished.recv_timeout(TICK / 2);
+        }
+    }
+
     pub fn frames(&self, from: Option<u64>) -> Frames {
+        self.wake();
         self.published.recorder.with(|recorder| recorder.frames(from, Instant::now()))
     }
 
@@ -100,12 +115,16 @@ fn run(mut turns: Turns, published: &Published, inbox: &Receiver<Order>) {
         turns.feed_watchdog();
         if Instant::now() >= next_turn {
             next_turn = Instant::now() + TICK;
-            turns.turn();
+            if !turns.may_leave_out(TICK) {
+                turns.turn();
+                published.turned_at.set(Instant::now());
+            }
             waiting.take().map(|done| done.send(()));
         }
         let wake = turns.move_pages().map_or(next_turn, |batch| batch.min(next_turn));
         published.heartbeat.set(Instant::now());
-        match inbox.recv_timeout(wake.saturating_duration_since(Instant::now())) {
+        let order = inbox.recv_timeout(wake.saturating_duration_since(Instant::now()));
+        match order.inspect(|_| turns.wake()) {
             Ok(Order::Look) => next_turn = next_turn.min(Instant::now() + GATHERING),
             Ok(Order::Turn(done)) => (waiting, next_turn) = (Some(done), Instant::now()),
             Ok(Order::Quit(done)) => {
@@ -113,7 +132,7 @@ fn run(mut turns: Turns, published: &Published, inbox: &Receiver<Order>) {
                 return done.send(()).unwrap_or_default();
             }
             Err(RecvTimeoutError::Disconnected) => return turns.let_go(),
-            Err(RecvTimeoutError::Timeout) => {}
+            Ok(Order::Wake) | Err(RecvTimeoutError::Timeout) => {}
         }
     }
 }

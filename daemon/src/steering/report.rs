@@ -101,7 +101,7 @@ pub fn with_engine(
             batches: around.allowance.pacing.status().clone(),
         },
         nodes: nodes(around.machine, |node| observer.page_nodes.bytes_on(node)),
-        pools: pools(around.machine, server, setting, seen),
+        pools: pools(server, setting, seen),
         segment: server.mover().map(|mover| SegmentStatus {
             page_size_bytes: mover.page_size(),
             ..mover.segment().status()
@@ -116,7 +116,7 @@ pub fn with_engine(
         accesses: observer.accesses.routes(),
         relations: relations(observer, plan),
         regions: regions(observer),
-        tenants: tenants(observer, plan),
+        tenants: tenants(observer, plan, setting),
         limitations: limitations
             .chain(server.limitations.clone())
             .chain(server.pinner.by_hand.describe())
@@ -157,11 +157,11 @@ fn nodes(machine: &Machine, segment_bytes: impl Fn(NodeId) -> Option<Bytes>) -> 
     machine.topology.nodes.iter().map(status).collect()
 }
 
-/// A backend that no pool holds is counted on the node where it last ran.
-fn pools(machine: &Machine, server: &Server, setting: &Setting, seen: &Cluster) -> Vec<PoolStatus> {
+/// A backend that no pool holds is counted in the one where it last ran.
+fn pools(server: &Server, setting: &Setting, seen: &Cluster) -> Vec<PoolStatus> {
     let mut members: BTreeMap<PoolId, (Vec<Pid>, Load)> = BTreeMap::new();
     for backend in &seen.backends {
-        let ran_on = || machine.node_of(server.observer.backends.last_cpu(backend.pid)?);
+        let ran_on = || setting.pool_of_cpu(server.observer.backends.last_cpu(backend.pid)?);
         if let Some(pool) = server
             .pinner
             .held
@@ -179,7 +179,7 @@ fn pools(machine: &Machine, server: &Server, setting: &Setting, seen: &Cluster) 
         let id = PoolId::of_node(pool.node);
         let (pids, load) = members.remove(&id).unwrap_or_default();
         PoolStatus {
-            node: pool.node,
+            node: setting.node_of_pool(pool.node),
             cpus: server.pinner.held.pools.get(&id).map_or(&pool.cpus, |cpus| cpus).clone(),
             pids,
             running: Some(load.running),
@@ -236,13 +236,13 @@ fn regions(observer: &Observer) -> Vec<RegionStatus> {
     observer.accesses.hottest_regions(HOTTEST_REGIONS).into_iter().map(status).collect()
 }
 
-fn tenants(observer: &Observer, plan: &Plan) -> Vec<TenantStatus> {
+fn tenants(observer: &Observer, plan: &Plan, setting: &Setting) -> Vec<TenantStatus> {
     let status = |tenant: &Tenant| TenantStatus {
         name: match tenant.told_apart_by {
             Some(subject) => format!("{} ({})", tenant.name, name_of(subject, observer)),
             None => tenant.name.clone(),
         },
-        nodes: tenant.nodes.clone(),
+        nodes: setting.nodes_of_pools(&tenant.nodes),
         backends: tenant.backends,
         running: tenant.running,
         best_port: None,

@@ -10,21 +10,24 @@ use numasteer_model::bounds::Bounds;
 use numasteer_model::decide::DesiredCluster;
 use numasteer_model::placement::{Event, cpus_to_sample};
 use numasteer_model::policy::Strategy;
+use numasteer_model::protocol::ClientStatus;
 use numasteer_model::status::{Measures, Pace};
 use numasteer_model::text::printable;
-use numasteer_model::{Bytes, CpuSet, Pid, Rate, observation};
+use numasteer_model::{Bytes, Pid, Rate, observation};
 use numasteer_postgres::discover::Postmaster;
 
 use crate::clusters::cluster::Cluster;
+use crate::execute::clients::{self, HeldClient};
 use crate::execute::mover::Mover;
 use crate::execute::pins::Pinner;
 use crate::execute::undo::Undo;
 use crate::execute::watchdog::Watchdog;
 use crate::observe::host::Machine;
 use crate::observe::memory_limits::MemoryLimits;
+use crate::observe::sampling::Need;
 use crate::observe::server::{Observer, Surroundings};
 use crate::reconcile::allowance::Allowance;
-use crate::reconcile::moves::{self, Job};
+use crate::reconcile::moves::{self, Job, Moves};
 use crate::reconcile::pins;
 
 pub struct Server {
@@ -43,6 +46,8 @@ pub struct Means<'a> {
     pub allowance: &'a mut Allowance,
     pub watchdog: &'a mut Watchdog,
     pub state_dir: &'a Path,
+    /// The watchdog also turns readers away from a standby that nobody watches.
+    pub has_standby: bool,
 }
 
 impl Server {
@@ -92,7 +97,9 @@ impl Server {
         let (mover, limits) = self.memory.as_ref().context("it has no shared segment")?;
         let cpus = self.pinner.allowed_cpus(&mut self.undo)?.clone();
         let seen = self.observer.observe(mover.segment(), samples, around)?;
-        let backends: Vec<Pid> = seen.backends.iter().map(|backend| backend.pid).collect();
+        let backends = seen.backends.iter().map(|backend| backend.pid);
+        let mut backends: Vec<Pid> = backends.chain(seen.wal_helpers.clone()).collect();
+        backends.sort_unstable();
         complain_of(self.pinner.check(&backends, &mut self.undo));
         self.limitations = self.observer.limitations();
         let would_move = around.machine.topology.nodes.len() > 1
@@ -118,7 +125,7 @@ impl Server {
     ) {
         let DesiredCluster { plan, pins: wanted, setting, .. } = desired;
         let several_nodes = setting.topology.nodes.len() > 1;
-        if (several_nodes && plan.pages.is_some() || !wanted.is_empty())
+        if (several_nodes && plan.pages.is_some() || !wanted.is_empty() || means.has_standby)
             && let Err(why) = means.watchdog.start(means.state_dir)
         {
             self.let_go();
@@ -133,9 +140,15 @@ impl Server {
             self.limitations.push(format!("backends are not pinned: {why}"));
             Vec::new()
         });
+        let cpus_of = |(&pid, pool)| Some((pid, &**self.pinner.held.pools.get(pool)?));
+        let clients = desired.clients.iter().filter_map(cpus_of).collect();
+        if let Err(why) = clients::hold(&clients, &mut self.undo) {
+            self.limitations.push(format!("clients are not pinned: {why}"));
+        }
+        self.observer.is_steady = desired.is_steady;
         let Some((mover, limits)) = self.memory.as_mut().filter(|_| several_nodes) else { return };
         mover.learn_page_size();
-        if mover.moves.aim(plan, desired.pace, seen, now) {
+        if mover.moves.aim(plan, desired.pace, desired.is_steady, seen, now) {
             means.allowance.pacing.relearn();
         }
         // Under an operator's memory policy, new pages and backends' own go where that says.
@@ -157,10 +170,32 @@ impl Server {
         }
     }
 
-    pub fn sampling_for(&self, desired: &DesiredCluster, machine: &Machine) -> (CpuSet, Pace) {
+    pub fn sampling_for(&self, desired: &DesiredCluster, machine: &Machine) -> Need {
         let (reachable, busy) = (self.pinner.reachable_cpus(), self.observer.backends.busy_cpus());
         let pace = if self.observer.activity.is_idle() { Pace::Off } else { desired.sampling };
-        (cpus_to_sample(&reachable, &machine.shielded, &busy), pace)
+        let cpus = cpus_to_sample(&reachable, &machine.shielded, &busy);
+        Need { cpus, pace, share: desired.sample_share }
+    }
+
+    pub fn clients(&self) -> Vec<ClientStatus> {
+        let status = |held: &HeldClient| {
+            let (pid, cpus) = (held.process.pid, held.cpus.clone());
+            Some(ClientStatus { pid, program: self.observer.clients.program_of(pid)?.into(), cpus })
+        };
+        self.undo
+            .changed()
+            .clients
+            .iter()
+            .filter(|it| it.is_confirmed())
+            .filter_map(status)
+            .collect()
+    }
+
+    /// Whether no decision is near, and no page is on its way.
+    pub fn is_at_rest(&self) -> bool {
+        let is_calm = self.observer.is_steady || self.observer.activity.is_idle();
+        let moves = self.mover().map(|mover| &mover.moves);
+        is_calm && self.observer.is_informed() && moves.is_some_and(Moves::is_at_rest)
     }
 
     /// Whether its segment has had its first spreading, or gets none.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use numasteer_model::decide::{Decider, Desired, SteeringPolicy};
 use numasteer_model::observation::Observation;
@@ -10,10 +10,11 @@ use numasteer_model::policy::Policy;
 use numasteer_model::recording::{Decided, Frame};
 use numasteer_model::status::{EngineState, Report};
 use numasteer_model::{Bytes, ClusterName, Rate};
-use numasteer_postgres::lineup;
+use numasteer_postgres::{lineup, standby};
 
 use super::Published;
 use super::report::{self, Surroundings};
+use super::rest::{Glance, Rest};
 use super::server::{Means, Server};
 use crate::clusters::Clusters;
 use crate::clusters::cluster::Cluster;
@@ -36,6 +37,7 @@ pub struct Turns {
     allowance: Allowance,
     move_budget: Rate,
     watchdog: Watchdog,
+    rest: Rest,
     steered: BTreeMap<ClusterName, Steered>,
 }
 
@@ -59,9 +61,10 @@ impl Turns {
             undo::release(&dir).unwrap_or_else(|why| log::warn!("{why}"));
             if ours.iter().all(|engine| engine.cluster.state_dir != dir) {
                 poolers::release(&dir, true).unwrap_or_else(|why| log::warn!("{why}"));
+                standby::retire(&dir).unwrap_or_else(|why| log::warn!("{why}"));
             }
         }
-        let (machine, sampling, decider, allowance, watchdog, steered) = Default::default();
+        let (machine, sampling, decider, allowance, watchdog, rest, steered) = Default::default();
         let (clock, move_budget) = (Instant::now(), Rate(Bytes::ZERO));
         Self {
             clusters,
@@ -73,6 +76,7 @@ impl Turns {
             allowance,
             move_budget,
             watchdog,
+            rest,
             steered,
         }
     }
@@ -80,7 +84,23 @@ impl Turns {
     pub fn feed_watchdog(&mut self) {
         if self.watchdog.feed() {
             self.servers().for_each(Server::start_afresh);
+            self.wake();
         }
+    }
+
+    pub fn wake(&mut self) {
+        self.rest.wake(self.clock.elapsed());
+    }
+
+    pub fn may_leave_out(&mut self, tick: Duration) -> bool {
+        let glance = || {
+            let has_same_cpus = self.machine.glance().unwrap_or(false);
+            let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
+            let has_news = !has_same_cpus || servers.any(|it| it.observer.backends.has_newcomer());
+            Glance { idle: self.machine.idle_by_node(), has_news }
+        };
+        let now = self.clock.elapsed();
+        self.rest.goes_on(glance, now, now + tick / 2)
     }
 
     pub fn turn(&mut self) {
@@ -93,10 +113,14 @@ impl Turns {
         }
         let observation = self.observe();
         let own = self.steered.iter().map(|(name, steered)| (name, &*steered.policy));
-        let policy = SteeringPolicy::new(&self.clusters.policies().defaults, own);
+        let policies = self.clusters.policies();
+        let policy = SteeringPolicy::new(&policies.defaults, own).with_options_of(&policies);
         let desired = self.decider.decide(&policy, &observation);
         self.pursue(&desired, &observation);
         self.report(&desired, &observation);
+        let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
+        let share = servers.all(Server::is_at_rest).then_some(self.sampling.share);
+        self.rest.after_turn(share, self.machine.idle_by_node(), observation.at);
         let frame = Frame { observation, policy, decisions: Decided::all_in(&desired) };
         self.published.recorder.with(|recorder| recorder.offer(frame, Instant::now()));
     }
@@ -191,7 +215,8 @@ impl Turns {
         let mut clusters = BTreeMap::new();
         for (steered, samples) in running.into_iter().zip(samples) {
             let (policy, pooled) = (&steered.policy.clone(), &steered.poolers.backends());
-            let around = server::Surroundings { machine, policy, pooled, pace, at };
+            let options = &steered.cluster.options.get();
+            let around = server::Surroundings { machine, policy, options, pooled, pace, at };
             if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &around)) {
                 seen.is_paused = steered.is_paused;
                 clusters.insert(steered.cluster.name.clone(), seen);
@@ -205,7 +230,10 @@ impl Turns {
         self.move_budget = desired.move_budget;
         self.allowance.set_room(observation.host.room.clone());
         let (allowance, watchdog) = (&mut self.allowance, &mut self.watchdog);
-        let mut means = Means { allowance, watchdog, state_dir: &self.clusters.state_dir };
+        let has_standby =
+            self.steered.values().any(|it| it.cluster.standby.with(|it| it.is_some()));
+        let mut means =
+            Means { allowance, watchdog, state_dir: &self.clusters.state_dir, has_standby };
         let mut sampling = Vec::new();
         for (name, steered) in &mut self.steered {
             let Some((desired, seen)) =
@@ -241,6 +269,7 @@ impl Turns {
             };
             (report.poolers, report.moved_bytes) = (poolers.statuses(), *moved);
             report.limitations.extend(poolers.limitations());
+            cluster.clients.set(server.as_ref().map(Server::clients).unwrap_or_default());
             publish(cluster, report);
         }
         if self.steered.is_empty() {

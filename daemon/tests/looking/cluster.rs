@@ -153,6 +153,16 @@ impl Cluster {
         child.wait().unwrap();
     }
 
+    /// As a power cut would.
+    pub fn kill(&mut self) {
+        let family = process::children(self.pid()).unwrap().into_iter().map(process::Process::find);
+        let family: Vec<_> = family.flatten().collect();
+        send(self.pid().0.into(), Signal::SIGKILL);
+        self.child.take().unwrap().wait().unwrap();
+        family.iter().for_each(|child| drop(child.signal(Signal::SIGKILL)));
+        wait_until("its processes have ended", || !family.iter().any(process::Process::is_alive));
+    }
+
     #[track_caller]
     pub fn sql(&self, statement: &str) -> String {
         let mut psql = self.program("psql");

@@ -135,7 +135,7 @@ impl Drop for Site {
         if self.daemon.is_some() {
             self.stop(Signal::SIGKILL);
         }
-        for data_dir in ["state/cluster", "theirs/data"] {
+        for data_dir in ["state/cluster", "state/clusters/reads/cluster", "theirs/data"] {
             if let Ok(Some(server)) = Postmaster::of(&self.path(data_dir)) {
                 send(server.pid.0.into(), Signal::SIGQUIT);
                 send(server.pid.0.into(), Signal::SIGCONT);

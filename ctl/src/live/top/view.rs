@@ -71,7 +71,7 @@ fn draw_one(frame: &mut Frame, screen: &Screen) {
     let [header, middle, nodes, relations, footer] = Layout::vertical([
         Length(3),
         Length(rows(heat.len() + 1).max(TREND_HEIGHT).min(most)),
-        Length(rows(report.nodes.len() + 2).min(most)),
+        Length(rows(wording::nodes_with_pools(report).count() + 2).min(most)),
         Fill(1),
         Length(1),
     ])
@@ -216,8 +216,7 @@ fn node_table(report: &Report) -> Table<'static> {
         (">RUNNING", Length(7)),
         (">WAITING", Length(7)),
     ];
-    let rows = report.nodes.iter().map(|node| {
-        let pool = report.pools.iter().find(|pool| pool.node == node.id);
+    let rows = wording::nodes_with_pools(report).map(|(node, pool)| {
         [
             node.id.to_string(),
             known(node.busy, gauge),

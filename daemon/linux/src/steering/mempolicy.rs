@@ -38,12 +38,23 @@ pub fn nodes_of(pid: Pid, addresses: &[u64]) -> Result<Vec<Option<NodeId>>> {
 }
 
 pub(super) fn migrate(pid: Pid, moves: &[(u64, NodeId)], sharing: Sharing) -> Result<Moved> {
+    migrate_and_map(pid, moves, sharing, || Ok(()))
+}
+
+/// `map_again` runs between the move and the question where the pages are.
+pub(super) fn migrate_and_map(
+    pid: Pid,
+    moves: &[(u64, NodeId)],
+    sharing: Sharing,
+    map_again: impl FnOnce() -> Result<()>,
+) -> Result<Moved> {
     let (addresses, targets): (Vec<u64>, Vec<c_int>) =
         moves.iter().map(|&(address, node)| (address, node.0 as c_int)).unzip();
     match move_pages(pid, &addresses, Some(&targets), sharing as c_int) {
         Ok(_) | Err(Errno::ENOMEM | Errno::EBUSY | Errno::EAGAIN) => {}
         Err(error) => return Err(error).doing("moving pages (move_pages needs CAP_SYS_NICE)"),
     }
+    map_again()?;
     // After one failure the kernel leaves the other results unset, so ask again.
     let found = nodes_of(pid, &addresses)?;
     let arrived =

@@ -3,6 +3,7 @@
 pub mod affinity;
 pub mod container;
 pub mod cpuset;
+pub mod file_pages;
 pub mod identity;
 pub mod limits;
 pub mod load;
@@ -10,6 +11,7 @@ pub mod maps;
 mod mask;
 mod mempolicy;
 pub mod origin;
+pub mod peers;
 pub mod private_pages;
 pub mod process;
 mod ring;

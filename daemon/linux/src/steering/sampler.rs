@@ -50,7 +50,8 @@ pub struct RegisterSampler {
     rings: Vec<(CpuId, Ring)>,
     program_counter: usize,
     full_rate: usize,
-    pace: Pace,
+    /// On each CPU; 0 while it is off.
+    rate: usize,
     words: Vec<u64>,
 }
 
@@ -86,9 +87,25 @@ impl RegisterSampler {
             rings: rings.doing(what)?,
             program_counter,
             full_rate: rate,
-            pace: Pace::Full,
+            rate,
             words: Vec::new(),
         })
+    }
+
+    /// Samples at this share of the full rate, or at 0 not at all.
+    pub fn set_share(&mut self, share: f64) -> Result<()> {
+        self.set_rate((self.full_rate as f64 * share).ceil() as usize)
+    }
+
+    fn set_rate(&mut self, rate: usize) -> Result<()> {
+        if std::mem::replace(&mut self.rate, rate) == rate {
+            return Ok(());
+        }
+        let switch = |(_, ring): &(CpuId, Ring)| {
+            ring.set_period(period(rate.max(1)))?;
+            ring.set_enabled(rate > 0)
+        };
+        self.rings.iter().try_for_each(switch).doing("switching the sampler")
     }
 
     /// As [`Sampler::drain`], with a list for each of several servers' segments. `server_of` gives
@@ -119,18 +136,11 @@ impl Sampler for RegisterSampler {
     }
 
     fn set_pace(&mut self, pace: Pace) -> Result<()> {
-        if std::mem::replace(&mut self.pace, pace) == pace {
-            return Ok(());
-        }
-        let rate = match pace {
+        self.set_rate(match pace {
+            Pace::Off => 0,
             Pace::Resting => self.full_rate.min(RESTING_RATE_A_CPU),
-            Pace::Off | Pace::Full => self.full_rate,
-        };
-        let switch = |(_, ring): &(CpuId, Ring)| {
-            ring.set_period(period(rate))?;
-            ring.set_enabled(pace != Pace::Off)
-        };
-        self.rings.iter().try_for_each(switch).doing("switching the sampler")
+            Pace::Full => self.full_rate,
+        })
     }
 }
 

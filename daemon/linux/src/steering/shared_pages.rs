@@ -109,7 +109,14 @@ impl Slice<'_> {
     pub fn migrate(&self, moves: &[(u64, NodeId)]) -> Result<Moved> {
         let by_address: Vec<_> =
             moves.iter().map(|&(page, node)| (self.address_of(page), node)).collect();
-        mempolicy::migrate(self.process(), &by_address, Sharing::Any)
+        if self.window.is_some() {
+            return mempolicy::migrate(OURSELVES, &by_address, Sharing::Any);
+        }
+        // Processes share the table of a whole gigabyte of huge pages. Moving one of them takes that
+        // table from the postmaster, and with it every page that we reach or count through it.
+        let map = || self.segment.touch(&moves.iter().map(|(page, _)| *page).collect::<Vec<_>>());
+        map()?;
+        mempolicy::migrate_and_map(self.process(), &by_address, Sharing::Any, map)
     }
 
     fn process(&self) -> numasteer_model::Pid {

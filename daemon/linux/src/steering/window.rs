@@ -1,4 +1,4 @@
-//! A short-lived, read-only mapping of part of a segment of small pages.
+//! A short-lived, read-only mapping of part of a file, or of a segment of small pages.
 //!
 //! `move_pages` sees only pages that are mapped in the process it is given. Mapping them here
 //! rather than in the postmaster leaves the postmaster's OOM score alone.
@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 
 use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 
 use crate::{Context, Error, Result};
 
@@ -39,6 +39,14 @@ impl Window {
 
     pub fn length(&self) -> u64 {
         (self.pages.end - self.pages.start) * self.page_size
+    }
+
+    /// Mapping a file's cached page could otherwise have the pages after it read from disk.
+    pub fn forbid_read_ahead(&self) -> Result<()> {
+        // SAFETY: the range is this mapping, and the advice changes no content.
+        let advised =
+            unsafe { madvise(self.start, self.length() as usize, MmapAdvise::MADV_RANDOM) };
+        advised.doing("turning read-ahead off (madvise)")
     }
 
     /// Maps the pages that are in memory. Untouched and swapped pages stay as they are.

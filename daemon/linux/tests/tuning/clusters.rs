@@ -2,7 +2,7 @@
 
 use numasteer_linux::tuning::policy_files::{Writers, load_whole};
 use numasteer_model::ClusterName;
-use numasteer_model::policy::{EngineMode, Policies, Strategy};
+use numasteer_model::policy::{EngineMode, Policies, PoolsBy, Strategy};
 
 use crate::fake::{Fake, assert_says};
 
@@ -74,5 +74,35 @@ fn each_mistake_is_named_with_its_place() {
         (&format!("clusters:{many}"), "258:3", "at most 256"),
     ] {
         assert_says(Fake::new().bad_policy(yaml), &[&format!("policy.yaml:{place}:"), cause]);
+    }
+}
+
+#[test]
+fn a_standby_is_launched_and_only_where_the_policy_says_so() {
+    let yaml = "pools: {by: Cache}\nclusters:\n  main:\n  reads:\n    engine: {standby_of: main, port: 5433}";
+    let policies = load(&Fake::new(), yaml, &[]);
+    let [main, reads] = ["main", "reads"].map(ClusterName::like);
+    let options = [&main, &reads].map(|name| policies.options_of(name));
+    assert_eq!(options.map(|it| it.standby_of.as_ref()), [None, Some(&main)]);
+    assert_eq!(options.map(|it| it.pools_by), [PoolsBy::Cache; 2]);
+    assert_eq!(policies.of(&reads).unwrap().engine.mode, EngineMode::Launch);
+}
+
+#[test]
+fn a_standby_that_could_not_work_is_refused_at_its_line() {
+    let under = |engine: &str| format!("clusters:\n  main:\n  reads:\n    engine: {{{engine}}}");
+    for (yaml, words) in [
+        (under("standby_of: mian, port: 5433"), "did you mean `main`?"),
+        (under("standby_of: reads, port: 5433"), "standby of itself"),
+        (under("standby_of: main"), "needs an `engine.port`"),
+        (under("standby_of: main, port: 5433, mode: attach"), "needs `engine.mode: launch`"),
+        ("\n\n\nengine: {standby_of: main}".into(), "a cluster of its own"),
+    ] {
+        let fake = Fake::new();
+        fake.put("policy.yaml", &yaml);
+        let source = fake.path("policy.yaml").display().to_string();
+        let loaded = load_whole(&source, &fake.root(), &[], Writers::Anyone, &mut Vec::new());
+        let why = loaded.err().unwrap().to_string();
+        assert!(why.contains("policy.yaml:4:") && why.contains(words), "{why}");
     }
 }

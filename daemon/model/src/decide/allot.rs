@@ -18,6 +18,8 @@ pub(super) struct Claim<'a> {
     pub cluster: &'a Cluster,
     pub setting: &'a Setting,
     pub standing: Standing,
+    /// The pools that its standbys leave to it. It stays on those, and borrows what idles.
+    pub beside_standby: Option<NodeSet>,
 }
 
 #[derive(Default)]
@@ -74,8 +76,9 @@ impl Allotter {
             if let Some(new) = &new_nodes {
                 round.claims[at].0.standing.nodes = new.nodes.clone();
             }
-            let held =
-                |claim: &Claim| claim.standing.nodes.len() < claim.setting.layout.pools.len();
+            let held = |Claim { standing, setting, .. }: &Claim| {
+                standing.nodes.len() < setting.layout.pools.len() || setting.layout.limits_cpus
+            };
             let others = round.demand_beside(at, held);
             let is_near = memory.too_many.has_begun();
             allotments.insert(name.clone(), Allotment { new_nodes, is_near, others });
@@ -101,11 +104,19 @@ impl<'a> Round<'a> {
         no_swap_until: &mut Duration,
         now: Duration,
     ) -> Option<NewNodes> {
-        let (Claim { cluster, setting, standing, .. }, demand) = &self.claims[at];
+        let (Claim { cluster, setting, standing, beside_standby, .. }, demand) = &self.claims[at];
         let (present, all) = (&standing.nodes, setting.pool_nodes());
         if !standing.is_movable || all.len() == 1 {
             *memory = Memory { demand: memory.demand, ..Memory::default() };
             return None;
+        }
+        let fits =
+            |nodes: &&NodeSet| self.holds_segment(at, nodes, 1.0) && !standing.is_out_of_reach;
+        if let Some(nodes) = beside_standby.as_ref().filter(fits) {
+            (memory.too_few, memory.too_many, memory.crowded) = Default::default();
+            let is_due = nodes != present && standing.takes_trials;
+            return is_due
+                .then(|| NewNodes { nodes: nodes.clone(), reason: Reason::BesideStandby });
         }
         let share = Reason::ShareOfHost { demand: *demand, others: self.demand - demand };
         let (count, reason) = match self.nodes_filled(at, TUNABLES.host.excess.1) {
@@ -170,8 +181,7 @@ impl<'a> Round<'a> {
         while nodes.len() < count || !self.holds_segment(at, &nodes, TUNABLES.confining.memory) {
             let cost = |node: NodeId| {
                 let memory = setting.pool(node).map_or(node, |pool| pool.memory_node);
-                let farness =
-                    |other| f64::from(setting.topology.distance(node, other)) / 10.0 - 1.0;
+                let farness = |other| f64::from(setting.distance(node, other)) / 10.0 - 1.0;
                 let apart = nodes.iter().map(farness).sum::<f64>() / nodes.len().max(1) as f64;
                 let local = cluster.bytes_on(memory).0 as f64 / placed.0.max(1) as f64;
                 let has_room =
@@ -203,12 +213,19 @@ impl<'a> Round<'a> {
 
     /// What the other clusters that `count` want of each node.
     fn demand_beside(&self, at: usize, count: impl Fn(&Claim) -> bool) -> BTreeMap<NodeId, f64> {
-        let mut wanted = BTreeMap::new();
+        let (mut wanted, ours) = (BTreeMap::new(), self.claims[at].0.setting);
         for (Claim { setting, standing, .. }, demand) in self.beside(at).filter(|(it, _)| count(it))
         {
             let a_cpu = demand / setting.capacity_of(&standing.nodes);
-            for node in standing.nodes.iter() {
-                *wanted.entry(node).or_default() += a_cpu * setting.capacity(node);
+            for pool in standing.nodes.iter().filter_map(|node| setting.pool(node)) {
+                if ours.pool(pool.node).is_some() {
+                    *wanted.entry(pool.node).or_default() += a_cpu * pool.cpus.len() as f64;
+                    continue;
+                }
+                // One of the two has pools by cache.
+                for pool in pool.cpus.iter().filter_map(|cpu| ours.pool_of_cpu(cpu)) {
+                    *wanted.entry(pool).or_default() += a_cpu;
+                }
             }
         }
         wanted

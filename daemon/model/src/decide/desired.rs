@@ -24,10 +24,16 @@ pub struct DesiredCluster {
     pub setting: Arc<Setting>,
     pub plan: Plan,
     pub pins: Pins,
+    /// The processes of `pools.clients` that are to run on a pool's CPUs.
+    pub clients: BTreeMap<Pid, PoolId>,
     /// The share of the budget at which its pages may move now.
     pub pace: f64,
     /// How closely it needs to be watched, unless it is idle.
     pub sampling: Pace,
+    /// The share of the full rate of samples that this takes.
+    pub sample_share: f64,
+    /// Whether no decision is near, so that only changes need to be looked for.
+    pub is_steady: bool,
     /// What is new since the last decision.
     pub changes: Vec<Change>,
     pub limitations: Vec<Limitation>,
@@ -60,6 +66,7 @@ pub enum Limitation {
     OwnCpuset(NodeSet),
     ShortOfMemory,
     GuardHoldsPages,
+    NoNodeForStandby,
 }
 
 impl PoolId {
@@ -69,7 +76,8 @@ impl PoolId {
 }
 
 impl Pins {
-    pub(super) fn of(plan: &Plan, Setting { layout, topology, .. }: &Setting) -> Self {
+    pub(super) fn of(plan: &Plan, setting: &Setting) -> Self {
+        let Setting { layout, topology, .. } = setting;
         let limit = layout.limits_cpus.then(|| layout.engine_cpus.clone());
         // With one pool, every backend is in it as it is.
         if layout.pools.len() == 1 || plan.pools.is_empty() {
@@ -80,7 +88,8 @@ impl Pins {
             let lent =
                 |node| plan.borrowed.get(&own.node).is_some_and(|nodes| nodes.contains(node));
             let reach = layout.pools.iter().filter(|it| it.node == own.node || lent(it.node));
-            let nearest = topology.nearest(own.node, with_memory.clone().map(|node| node.id));
+            let nearest = topology
+                .nearest(setting.node_of_pool(own.node), with_memory.clone().map(|node| node.id));
             let pool = Pool {
                 cpus: Arc::new(reach.flat_map(|it| it.cpus.iter()).collect()),
                 memory: nearest.unwrap_or(own.memory_node),
@@ -107,6 +116,9 @@ impl fmt::Display for Limitation {
             ),
             Self::ShortOfMemory => {
                 f.write_str("the host is short of memory, so no page moves for now")
+            }
+            Self::NoNodeForStandby => {
+                f.write_str("no node is left for this standby, so it saves no traffic")
             }
             Self::GuardHoldsPages => f.write_str(
                 "throughput fell while pages moved, so they rest until the guard knows why",

@@ -2,7 +2,10 @@
 //! each cluster's controller places its own tenants.
 
 mod allot;
+mod clients;
 mod desired;
+mod standbys;
+mod writers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,13 +15,17 @@ use serde::{Deserialize, Serialize};
 
 use self::allot::{Allotter, Claim};
 pub use self::desired::{Desired, DesiredCluster, Limitation, Pins, Pool};
+use self::writers::Writers;
 use crate::bounds::{self, Bounds};
 use crate::observation::{Cluster, Host, Observation};
 use crate::placement::{Allotment, Controller, Plan, SamplingPace, Setting, default_budget};
-use crate::policy::{PlacementPolicy, Policy, PolicyError, PoolsPolicy, Strategy};
-use crate::topology::Topology;
+use crate::policy::{
+    Options, PlacementPolicy, Policies, Policy, PolicyError, PoolsBy, PoolsPolicy, Selection,
+    Strategy,
+};
+use crate::topology::{Cache, Topology};
 use crate::tunables::TUNABLES;
-use crate::{ClusterName, Rate};
+use crate::{ClusterName, CpuSet, NodeId, NodeSet, Rate};
 
 /// The part of a policy that bears on decisions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,6 +40,8 @@ pub struct SteeringPolicy {
 pub struct ClusterPolicy {
     pub pools: PoolsPolicy,
     pub placement: PlacementPolicy,
+    #[serde(default)]
+    pub options: Options,
 }
 
 /// All that is carried from one decision to the next.
@@ -47,6 +56,7 @@ struct Memory {
     resolved: Option<(Inputs, Resolved)>,
     controller: Controller,
     sampling: SamplingPace,
+    writers: Writers,
     seen_at: Duration,
 }
 
@@ -54,6 +64,7 @@ struct Memory {
 struct Inputs {
     policy: ClusterPolicy,
     topology: Arc<Topology>,
+    caches: Arc<[Cache]>,
     bounds: Bounds,
 }
 
@@ -70,12 +81,23 @@ impl SteeringPolicy {
     ) -> Self {
         let part = |(name, policy): (&ClusterName, &Policy)| {
             let (pools, placement) = (policy.pools.clone(), policy.placement.clone());
-            (name.clone(), ClusterPolicy { pools, placement })
+            (name.clone(), ClusterPolicy { pools, placement, options: Options::default() })
         };
         Self {
             clusters: clusters.into_iter().map(part).collect(),
             move_budget: defaults.states_move_budget().then_some(defaults.placement.move_budget),
         }
+    }
+
+    pub fn with_options_of(mut self, policies: &Policies) -> Self {
+        for (name, cluster) in &mut self.clusters {
+            cluster.options = policies.options_of(name).clone();
+        }
+        self
+    }
+
+    fn primary_of(&self, cluster: &ClusterName) -> Option<&ClusterName> {
+        self.clusters.get(cluster)?.options.standby_of.as_ref()
     }
 
     fn of(&self, cluster: &ClusterName, move_budget: Rate) -> ClusterPolicy {
@@ -94,20 +116,20 @@ impl Decider {
         let segments = clusters.values().map(|cluster| cluster.segment_bytes).sum();
         let move_budget = policy.move_budget.unwrap_or_else(|| default_budget(segments));
         self.clusters.retain(|_, memory| *now < memory.seen_at + TUNABLES.host.forget_after);
-        let mut resolve = |(name, cluster): (&ClusterName, &Cluster)| {
-            let memory = self.clusters.entry(name.clone()).or_default();
-            memory.seen_at = *now;
-            memory.resolve(policy.of(name, move_budget), host, cluster)
-        };
-        let resolved: Vec<_> = clusters.iter().map(&mut resolve).collect();
+        let (resolved, standby_nodes) = self.resolve(policy, observation, move_budget);
 
-        let claims = clusters.iter().zip(&resolved).filter_map(|((name, cluster), resolved)| {
-            let setting = &*resolved.as_ref().ok()?.setting;
+        let claims = clusters.iter().filter_map(|(name, cluster)| {
+            let setting = &*resolved[name].as_ref().ok()?.setting;
             let mut standing = self.clusters.get(name)?.controller.standing(setting, *now);
             if cluster.is_paused {
                 (standing.nodes, standing.is_movable) = (setting.pool_nodes(), false);
             }
-            Some(Claim { name, cluster, setting, standing })
+            let left = standby_nodes.get(name).map(|theirs| {
+                let is_ours = |pool: &NodeId| !theirs.contains(setting.node_of_pool(*pool));
+                setting.pool_nodes().iter().filter(is_ours).collect::<NodeSet>()
+            });
+            let beside_standby = left.filter(|pools| !pools.is_empty());
+            Some(Claim { name, cluster, setting, standing, beside_standby })
         });
         let allotments = self.allotter.allot(claims.collect(), host, *now);
 
@@ -116,7 +138,50 @@ impl Decider {
             let decide = |it| memory.decide(it, allotments.get(name), host, cluster, *now);
             (name.clone(), resolved.map(decide))
         };
-        Desired { clusters: clusters.iter().zip(resolved).map(decide).collect(), move_budget }
+        let clusters = clusters.iter().zip(resolved.into_values()).map(decide).collect();
+        Desired { clusters, move_budget }
+    }
+
+    /// Each cluster's setting, and for each primary the nodes of its standbys that run.
+    fn resolve(
+        &mut self,
+        policy: &SteeringPolicy,
+        Observation { at: now, host, clusters, .. }: &Observation,
+        move_budget: Rate,
+    ) -> (BTreeMap<ClusterName, Result<Resolved, PolicyError>>, BTreeMap<ClusterName, NodeSet>)
+    {
+        let (mut all, mut standby_nodes) = (BTreeMap::new(), BTreeMap::<_, NodeSet>::new());
+        let (primaries, standbys): (Vec<_>, Vec<_>) =
+            clusters.iter().partition(|(name, _)| policy.primary_of(name).is_none());
+        for (name, cluster) in primaries.into_iter().chain(standbys) {
+            let (mut own, primary) = (policy.of(name, move_budget), policy.primary_of(name));
+            let mut lacks_node = false;
+            if let Some(primary) = primary.filter(|_| own.leaves_nodes_open()) {
+                let usable = Resolved::from(&Inputs::new(own.clone(), host, cluster));
+                let usable = usable.map(|it| it.nodes()).unwrap_or_default();
+                // A primary that is down is remembered, so that its standby stays where it is.
+                let known = self.clusters.get(primary).and_then(|it| it.resolved.as_ref());
+                let theirs = known.map_or(usable.clone(), |(_, resolved)| resolved.nodes());
+                let taken = standby_nodes.get(primary).cloned().unwrap_or_default();
+                match standbys::node_for(&usable, &theirs, &taken) {
+                    Some(node) => own.pools.nodes = Selection::Only(NodeSet::single(node)),
+                    None => lacks_node = true,
+                }
+            }
+            let memory = self.clusters.entry(name.clone()).or_default();
+            memory.seen_at = *now;
+            let mut resolved = memory.resolve(own, host, cluster);
+            match (&mut resolved, primary) {
+                (Ok(it), _) if lacks_node => it.limitations.push(Limitation::NoNodeForStandby),
+                (Ok(it), Some(primary)) => {
+                    let nodes = standby_nodes.entry(primary.clone()).or_default();
+                    *nodes = nodes.union(&it.nodes());
+                }
+                _ => {}
+            }
+            all.insert(name.clone(), resolved);
+        }
+        (all, standby_nodes)
     }
 }
 
@@ -127,8 +192,7 @@ impl Memory {
         host: &Host,
         cluster: &Cluster,
     ) -> Result<Resolved, PolicyError> {
-        let inputs =
-            Inputs { policy, topology: host.topology.clone(), bounds: cluster.bounds.clone() };
+        let inputs = Inputs::new(policy, host, cluster);
         let mut resolved = match &self.resolved {
             Some((known, resolved)) if *known == inputs => resolved.clone(),
             _ => {
@@ -160,16 +224,17 @@ impl Memory {
         now: Duration,
     ) -> DesiredCluster {
         let snapshot = cluster.snapshot(host, &setting);
-        let nodes_of = |cpus: &crate::CpuSet| {
-            cpus.iter().filter_map(|cpu| host.topology.node_of(cpu)).collect()
-        };
-        let by_hand = cluster.by_hand.iter().map(|(&pid, cpus)| (pid, nodes_of(cpus)));
+        let pools_of =
+            |cpus: &CpuSet| cpus.iter().filter_map(|it| setting.pool_of_cpu(it)).collect();
+        let by_hand = cluster.by_hand.iter().map(|(&pid, cpus)| (pid, pools_of(cpus)));
         self.controller.leave_alone(by_hand.collect());
-        let (plan, changes) = match cluster.is_paused {
+        let (mut plan, changes) = match cluster.is_paused {
             true => (Plan::default(), Vec::new()),
             false => self.controller.decide_beside(allotment, &setting, &snapshot, now),
         };
-        self.sampling.observe(&snapshot, !changes.is_empty(), now);
+        self.place_wal(&mut plan, &setting, cluster);
+        let is_deciding = !changes.is_empty() || self.controller.is_on_trial();
+        self.sampling.observe(&snapshot, is_deciding, now);
         let halt = match plan.pages.as_ref().filter(|_| setting.topology.nodes.len() > 1) {
             Some(_) if host.is_short_of_memory => Some(Limitation::ShortOfMemory),
             Some(_) if self.controller.pace() == 0.0 => Some(Limitation::GuardHoldsPages),
@@ -177,9 +242,13 @@ impl Memory {
         };
         let pace = if halt.is_some() { 0.0 } else { self.controller.pace() };
         limitations.extend(halt);
+        let pins = if cluster.is_paused { Pins::default() } else { Pins::of(&plan, &setting) };
         DesiredCluster {
-            pins: if cluster.is_paused { Pins::default() } else { Pins::of(&plan, &setting) },
+            clients: clients::pools(cluster, &pins),
+            pins,
             sampling: self.sampling.pace(),
+            sample_share: self.sampling.share(),
+            is_steady: self.sampling.is_steady(),
             setting,
             plan,
             pace,
@@ -187,13 +256,51 @@ impl Memory {
             limitations,
         }
     }
+
+    /// The WAL's buffers and helpers go to the writers, where data follows backends at all.
+    fn place_wal(&mut self, plan: &mut Plan, setting: &Setting, cluster: &Cluster) {
+        let pool = self.writers.pool(cluster, plan).and_then(|pool| setting.pool(pool));
+        let adapts = setting.placement.strategy == Strategy::Adaptive;
+        let Some((pool, pages)) = pool.filter(|_| adapts).zip(plan.pages.as_mut()) else { return };
+        if pages.has_homes() {
+            Arc::make_mut(pages).wal = Some(Arc::new(NodeSet::single(pool.memory_node)));
+        }
+        plan.pools.extend(cluster.wal_helpers.iter().map(|&helper| (helper, pool.node)));
+    }
+}
+
+impl ClusterPolicy {
+    fn leaves_nodes_open(&self) -> bool {
+        self.placement.strategy != Strategy::Off
+            && (&self.pools.nodes, &self.pools.cpus) == (&Selection::All, &Selection::All)
+    }
+}
+
+impl Inputs {
+    fn new(policy: ClusterPolicy, host: &Host, cluster: &Cluster) -> Self {
+        let (topology, caches) = (host.topology.clone(), host.caches.clone());
+        Self { policy, topology, caches, bounds: cluster.bounds.clone() }
+    }
 }
 
 impl Resolved {
-    fn from(Inputs { policy, topology, bounds }: &Inputs) -> Result<Self, PolicyError> {
-        let ClusterPolicy { pools, placement } = policy.clone();
-        let policy = Policy { pools, placement, ..Policy::default() };
-        let (setting, compromise) = bounds::resolve(&policy, topology, Some(bounds))?;
+    fn nodes(&self) -> NodeSet {
+        self.setting.nodes_of_pools(&self.setting.pool_nodes())
+    }
+
+    fn from(Inputs { policy, topology, caches, bounds }: &Inputs) -> Result<Self, PolicyError> {
+        let ClusterPolicy { pools, placement, options } = policy.clone();
+        let mut policy = Policy { pools, placement, ..Policy::default() };
+        let (mut setting, mut compromise) = bounds::resolve(&policy, topology, Some(bounds))?;
+        // A copy is worth having only if its memory is beside its CPUs.
+        if options.standby_of.is_some() && policy.placement.nodes == Selection::All {
+            let nearest = setting.layout.pools.iter().map(|pool| pool.memory_node);
+            policy.placement.nodes = Selection::Only(nearest.collect());
+            (setting, compromise) = bounds::resolve(&policy, topology, Some(bounds))?;
+        }
+        if options.pools_by == PoolsBy::Cache {
+            setting.divide_by(caches);
+        }
         let limitations = [
             bounds.describe(topology).map(Limitation::OperatorsLimits),
             compromise.map(Limitation::PolicyGivesWay),

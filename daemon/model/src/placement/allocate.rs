@@ -216,7 +216,7 @@ impl<'a> Allocator<'a> {
 
     /// 0 for local memory, and 1 for memory at twice that distance.
     fn farness(&self, from: NodeId, to: NodeId) -> f64 {
-        f64::from(self.situation.setting.topology.distance(from, to)) / 10.0 - 1.0
+        f64::from(self.situation.setting.distance(from, to)) / 10.0 - 1.0
     }
 
     fn has_room(&self, pool: NodeId, bytes: Bytes) -> bool {

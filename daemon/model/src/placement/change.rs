@@ -3,9 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::caches::first_cpu_of;
 use super::plan::{Event, EventKind};
 use crate::protocol::Backends;
-use crate::{NodeId, NodeSet};
+use crate::{CpuSet, NodeId, NodeSet};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Change {
@@ -61,7 +62,11 @@ pub enum Reason {
         remote: f64,
         tenants: usize,
     },
+    ShareCaches {
+        tenants: usize,
+    },
     Inseparable,
+    BesideStandby,
     Nearer {
         remote: f64,
         expected: f64,
@@ -103,8 +108,17 @@ impl From<&Change> for Event {
     }
 }
 
-fn named(nodes: &NodeSet) -> String {
-    format!("node{} {nodes}", if nodes.len() == 1 { "" } else { "s" })
+/// "nodes 0-1", or "the cache of CPU 8".
+fn named(pools: &NodeSet) -> String {
+    let nodes: NodeSet = pools.iter().filter(|&pool| first_cpu_of(pool).is_none()).collect();
+    let cpus: CpuSet = pools.iter().filter_map(first_cpu_of).collect();
+    let whole = format!("node{} {nodes}", if nodes.len() == 1 { "" } else { "s" });
+    let caches = match cpus.len() {
+        0 => return whole,
+        1 => format!("the cache of CPU {cpus}"),
+        _ => format!("the caches of CPUs {cpus}"),
+    };
+    if nodes.is_empty() { caches } else { format!("{whole} and {caches}") }
 }
 
 /// "shop to node 0, billing to node 1".
@@ -128,10 +142,10 @@ impl fmt::Display for Action {
             Self::Assign(homes) => write!(f, "assign {}", listed(homes)),
             Self::Move(homes) => write!(f, "move {}", listed(homes)),
             Self::Borrow { pool, from } => {
-                write!(f, "widen the pool of node {pool} to {}", named(from))
+                write!(f, "widen the pool of {} to {}", named(&NodeSet::single(*pool)), named(from))
             }
             Self::GiveBack { pool, to } => {
-                write!(f, "take the pool of node {pool} off {}", named(to))
+                write!(f, "take the pool of {} off {}", named(&NodeSet::single(*pool)), named(to))
             }
             Self::Undo(action) => write!(f, "undo: {action}"),
         }
@@ -164,6 +178,10 @@ impl fmt::Display for Reason {
                 "{} of accesses were remote, and {tenants} groups of backends use different data",
                 percent(remote)
             ),
+            Self::ShareCaches { tenants } => {
+                format!("{tenants} groups of backends use different data, and all use every cache")
+            }
+            Self::BesideStandby => "its standby has the other nodes".into(),
             Self::Inseparable => "all busy backends use the same data".into(),
             Self::Nearer { remote, expected } => {
                 let (now, then) = (percent(remote), percent(expected));

@@ -134,7 +134,7 @@ fn grow(situation: &Situation, mut nodes: NodeSet, enough: impl Fn(&NodeSet) -> 
 }
 
 fn distance_to(situation: &Situation, from: NodeId, nodes: &NodeSet) -> u32 {
-    nodes.iter().map(|to| situation.setting.topology.distance(from, to)).sum()
+    nodes.iter().map(|to| situation.setting.distance(from, to)).sum()
 }
 
 fn fits(situation: &Situation, nodes: &NodeSet, demand: f64) -> bool {

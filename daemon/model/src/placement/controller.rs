@@ -105,6 +105,10 @@ impl Controller {
         self.guard.pace()
     }
 
+    pub(crate) fn is_on_trial(&self) -> bool {
+        self.guard.is_judging()
+    }
+
     /// `now` is the time since any fixed moment, and never goes back.
     pub fn decide(&mut self, setting: &Setting, snapshot: &Snapshot, now: Duration) -> Plan {
         let (plan, changes) = self.decide_beside(None, setting, snapshot, now);
@@ -352,8 +356,9 @@ impl Controller {
         let divides = self.divides(situation.setting);
         for group in groups.iter_mut() {
             let anchor = group.anchor.filter(|&node| divides && active.contains(node));
-            let fixed = group.fixed_node().or(anchor);
-            group.nodes = fixed.map_or(active.clone(), |node| Arc::new(NodeSet::single(node)));
+            let pools_on = |node| situation.setting.pools_on(node).map(|pool| pool.node).collect();
+            let fixed = group.fixed_node().map(pools_on).or(anchor.map(NodeSet::single));
+            group.nodes = fixed.map_or(active.clone(), Arc::new);
             group.keeps_home = divides && group.is_movable();
         }
         if !divides {
@@ -394,20 +399,24 @@ impl Controller {
             {
                 Shape::Unmanaged
             }
-            Some(pages) if pages.spread.len() == 1 => Shape::Confined,
             Some(_) if self.arrangement.active.len() < setting.layout.pools.len() => {
                 Shape::Confined
             }
+            Some(pages) if pages.spread.len() == 1 && setting.has_cache_pools() => Shape::Unmanaged,
+            Some(pages) if pages.spread.len() == 1 => Shape::Confined,
             Some(_) => Shape::Interleaved,
         }
     }
 
     fn explain(&self, situation: &Situation, shape: Shape, groups: &[Group]) -> String {
         let setting = situation.setting;
+        let by_node = !setting.has_cache_pools();
         let reason = match (shape, setting.placement.strategy) {
             (_, Strategy::Off) => "the policy leaves pages where they are",
-            _ if setting.topology.nodes.len() == 1 => "this machine has one node",
-            _ if setting.layout.memory_nodes.len() == 1 => "the server may use one node's memory",
+            _ if by_node && setting.topology.nodes.len() == 1 => "this machine has one node",
+            _ if by_node && setting.layout.memory_nodes.len() == 1 => {
+                "the server may use one node's memory"
+            }
             (Shape::Partitioned, _) if setting.directed() => {
                 "data follows the backends that the policy places"
             }

@@ -83,7 +83,7 @@ fn anchor(setting: &Setting, evidence: &Evidence, group: &Group) -> Option<NodeI
 /// The group that the policy puts a backend in. A pooler comes before any rule: its backends
 /// serve whichever of its clients is next.
 fn directed(setting: &Setting, member: &Member) -> Option<Kind> {
-    let usable = |node: NodeId| setting.pool(node).is_some();
+    let usable = |node: NodeId| setting.pools_on(node).next().is_some();
     if let Some(node) = member.pooler.filter(|&node| usable(node)) {
         return Some(Kind::Pooled(node));
     }

@@ -54,6 +54,10 @@ impl<T> Guard<T> {
         self.trial.is_none() && self.back_off.allows(now)
     }
 
+    pub fn is_judging(&self) -> bool {
+        self.trial.is_some()
+    }
+
     pub fn backing_off(&self, now: Duration) -> bool {
         !self.back_off.allows(now)
     }

@@ -14,7 +14,7 @@ use super::situation::Situation;
 use super::snapshot::Subject;
 use crate::ids::Oid;
 use crate::tunables::{TUNABLES, seconds};
-use crate::{NodeId, NodeSet};
+use crate::{Bytes, NodeId, NodeSet};
 
 const MOST_SUBJECTS: usize = 8192;
 
@@ -24,7 +24,10 @@ type Users = Vec<(usize, f64)>;
 /// Who uses what.
 pub struct Usage {
     pools: Vec<Arc<NodeSet>>,
+    /// For each of those, the node of each pool.
+    nodes: Vec<Vec<NodeId>>,
     subjects: BTreeMap<Subject, Users>,
+    sizes: BTreeMap<Subject, Bytes>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -61,7 +64,15 @@ impl Usage {
             });
             group.each(evidence).for_each(|member| add(user, member.touched.entries()));
         }
-        Self { pools, subjects: subjects.into_iter().collect() }
+        let nodes_of = |pools: &Arc<NodeSet>| {
+            pools.iter().map(|pool| situation.setting.node_of_pool(pool)).collect()
+        };
+        Self {
+            nodes: pools.iter().map(nodes_of).collect(),
+            sizes: subjects.keys().map(|&subject| (subject, evidence.size_of(subject))).collect(),
+            subjects: subjects.into_iter().collect(),
+            pools,
+        }
     }
 
     pub fn reach(&self, plan: &PagePlan) -> Option<Reach> {
@@ -70,8 +81,8 @@ impl Usage {
         for (&subject, users) in &self.subjects {
             let home = plan.home_of(subject);
             let local = |&(user, count): &(usize, f64)| {
-                let pools = &self.pools[user];
-                let beside = pools.iter().filter(|&node| home.contains(node)).count();
+                let pools = &self.nodes[user];
+                let beside = pools.iter().filter(|&&node| home.contains(node)).count();
                 count * beside as f64 / (pools.len() * home.len()).max(1) as f64
             };
             *reach.0.entry(home.clone()).or_default() += users.iter().map(local).sum::<f64>() / all;
@@ -141,10 +152,14 @@ impl Homes {
                 let home = nodes_using(users, &memory, plan.home_of(subject));
                 plan.set_home(subject, home);
             }
-            if plan.subjects.contains_key(&subject) {
-                self.last_used.insert(subject, situation.now);
-            }
         }
+        let samples = usage.subjects.iter().map(|(&it, users)| (it, total(users))).collect();
+        plan.worth.note(&samples);
+        if !plan.has_outline_of(&self.plan) {
+            plan.worth.rank(&samples, |subject| usage.sizes[&subject]);
+        }
+        let used = samples.into_keys().filter(|subject| is_listed(&plan, subject));
+        self.last_used.extend(used.map(|subject| (subject, situation.now)));
         self.forget(&mut plan, situation.now);
         self.adopt(plan)
     }
@@ -152,9 +167,9 @@ impl Homes {
     fn forget(&mut self, plan: &mut PagePlan, now: Duration) {
         let crowded = self.last_used.len() > MOST_SUBJECTS;
         let kept_for = if crowded { seconds(60) } else { TUNABLES.homes.forget_after };
-        self.last_used
-            .retain(|subject, used| now - *used < kept_for && plan.subjects.contains_key(subject));
+        self.last_used.retain(|subject, used| now - *used < kept_for && is_listed(plan, subject));
         plan.subjects.retain(|subject, _| self.last_used.contains_key(subject));
+        plan.worth.read.retain(|subject| self.last_used.contains_key(subject));
     }
 
     /// An unchanged plan stays the same allocation, which makes comparing plans free.
@@ -166,7 +181,11 @@ impl Homes {
     }
 }
 
-/// A database with a home takes along the relations that no sample has hit.
+fn is_listed(plan: &PagePlan, subject: &Subject) -> bool {
+    plan.subjects.contains_key(subject) || plan.worth.read.contains(subject)
+}
+
+/// A database's home serves the relations that too few samples have hit to give them their own.
 fn place_databases(
     plan: &mut PagePlan,
     situation: &Situation,
@@ -197,9 +216,10 @@ fn place_databases(
         }
     }
     let known = &situation.snapshot.databases;
-    homes.extend(
-        known.iter().filter_map(|(&database, name)| Some((database, ruled_home(situation, name)?))),
-    );
+    let ruled: BTreeMap<Oid, _> = (known.iter())
+        .filter_map(|(&database, name)| Some((database, ruled_home(situation, name)?)))
+        .collect();
+    homes.extend(ruled.clone());
     homes.retain(|database, home| {
         let exists = known.is_empty() || known.contains_key(database);
         exists && !home.is_empty() && *home != plan.spread
@@ -208,6 +228,10 @@ fn place_databases(
         homes.contains_key(&database) && homes.get(&database) != plan.databases.get(&database)
     };
     plan.subjects.retain(|subject, _| !subject.database().is_some_and(moved));
+    let is_sifted = |database: &Oid| {
+        (moved(*database) || plan.worth.sifted.contains(database)) && !ruled.contains_key(database)
+    };
+    plan.worth.sifted = homes.keys().copied().filter(is_sifted).collect();
     plan.databases = homes;
 }
 
@@ -221,7 +245,8 @@ fn ruled_home(situation: &Situation, name: &str) -> Option<Arc<NodeSet>> {
     let whole = rule.role.is_none() && rule.application.is_none() && pools.pooler.is_none();
     situation
         .setting
-        .pool(rule.node)
+        .pools_on(rule.node)
+        .next()
         .filter(|_| whole)
         .map(|pool| Arc::new(NodeSet::single(pool.memory_node)))
 }

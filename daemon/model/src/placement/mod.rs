@@ -5,6 +5,8 @@
 
 mod accesses;
 mod allocate;
+mod benefit;
+mod caches;
 mod change;
 mod cluster;
 mod compat;
@@ -37,7 +39,7 @@ pub(crate) use confine::NewNodes;
 pub use controller::Controller;
 pub(crate) use controller::{Allotment, Standing};
 pub use pacing::{BATCH_CAP, Pacing, default_budget};
-pub use pages::{Mixing, PageMove, PagePlan, moves_in_slice, range_of};
+pub use pages::{Mixing, PageMove, PagePlan, claim, moves_in_slice, range_of};
 pub use passes::{Pass, Passes};
 pub use plan::{Event, EventKind, Plan, Reach, Tenant};
 pub use sampling::{Activity, SamplingPace, cpus_to_sample};

@@ -82,7 +82,8 @@ impl Pacing {
         took: Duration,
         batch_so_far: Duration,
     ) {
-        self.credit -= (pages * page_size.0) as f64;
+        // A refused page cost time, which is counted below, but no traffic.
+        self.credit -= (pages.saturating_sub(refused) * page_size.0) as f64;
         self.status.failed_pages += refused;
         self.seconds_a_byte = took.as_secs_f64() / (pages * page_size.0).max(1) as f64;
         if pages <= 8 {

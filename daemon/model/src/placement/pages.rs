@@ -1,10 +1,13 @@
 //! From a plan to page moves, one slice of the segment at a time. Nothing is kept for each page.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::snapshot::{Buffer, Subject};
+use super::benefit::Worth;
+use super::snapshot::{Buffer, Relation, Subject};
 use crate::ids::Oid;
+use crate::tunables::TUNABLES;
 use crate::{Bytes, NodeId, NodeSet};
 
 /// Where shared memory belongs. Pages with several nodes are spread evenly over them.
@@ -12,9 +15,14 @@ use crate::{Bytes, NodeId, NodeSet};
 pub struct PagePlan {
     /// For everything that has no home of its own.
     pub spread: Arc<NodeSet>,
+    /// For the WAL buffers, where the writers are on one node.
+    pub wal: Option<Arc<NodeSet>>,
     pub(super) databases: BTreeMap<Oid, Arc<NodeSet>>,
     pub(super) subjects: BTreeMap<Subject, Arc<NodeSet>>,
     pub(super) homeless: Homeless,
+    pub(super) worth: Worth,
+    /// Whether this is only the part of a plan that goes first.
+    pub(super) is_first_part: bool,
 }
 
 /// What becomes of pages that are in memory already and have no home of their own.
@@ -48,6 +56,29 @@ impl PagePlan {
         !self.databases.is_empty() || !self.subjects.is_empty()
     }
 
+    /// The part of it that gains most for each byte, if some part stands out.
+    pub fn first_part(&self) -> Option<Self> {
+        (self.has_homes() && !self.worth.hottest.is_empty())
+            .then(|| Self { is_first_part: true, ..self.clone() })
+    }
+
+    pub fn is_worth_moving(&self, subject: Subject) -> bool {
+        match self.is_first_part {
+            true => self.worth.hottest.contains(&subject),
+            false => self.worth.holds_for(subject),
+        }
+    }
+
+    /// The relations that are being read, each with the one node that it belongs on.
+    pub fn busy_relations(&self) -> impl Iterator<Item = (Relation, NodeId)> {
+        self.worth.read.iter().filter_map(|&subject| {
+            let (Subject::Relation(relation), home) = (subject, self.home_of(subject)) else {
+                return None;
+            };
+            Some((relation, home.first().filter(|_| home.len() == 1)?))
+        })
+    }
+
     /// Whether the two differ at most in the homes of single relations.
     pub fn has_outline_of(&self, other: &Self) -> bool {
         (&self.spread, &self.databases, self.has_homes(), self.homeless)
@@ -74,8 +105,8 @@ impl PagePlan {
         self.subjects.get(&subject).unwrap_or_else(|| self.inherited_home(subject))
     }
 
-    /// The home of a page that holds these buffers, each with its bytes in the page: that of the
-    /// majority. A page whose buffers are all about to be evicted is not worth moving.
+    /// The home of a page that holds these buffers, each with its [`claim`] on the page: that of the
+    /// majority. A page whose buffers are all unread, or about to be evicted, is not worth moving.
     pub fn home_of_page(
         &self,
         buffers: impl Iterator<Item = (Option<Buffer>, u64)>,
@@ -85,9 +116,10 @@ impl PagePlan {
         let mut holds_data = false;
         for (buffer, bytes) in buffers.filter_map(|(buffer, bytes)| Some((buffer?, bytes))) {
             holds_data = true;
-            let home = self.home_of(Subject::Relation(buffer.relation));
+            let subject = Subject::Relation(buffer.relation);
+            let home = self.home_of(subject);
             match claims.iter_mut().find(|(known, _)| *known == home) {
-                _ if !buffer.in_use => {}
+                _ if !buffer.in_use || !self.is_worth_moving(subject) => {}
                 Some((_, total)) => *total += bytes,
                 None => claims.push((home, bytes)),
             }
@@ -98,7 +130,7 @@ impl PagePlan {
             *seen += bytes;
             *won += if Some(home) == winner { bytes } else { 0 };
         }
-        if holds_data { winner } else { Some(&self.spread) }
+        if holds_data || self.is_first_part { winner } else { Some(&self.spread) }
     }
 
     pub(super) fn set_home(&mut self, subject: Subject, home: Arc<NodeSet>) {
@@ -122,6 +154,14 @@ impl Mixing {
         let counts = self.0.get(home).filter(|(seen, _)| *seen > 0);
         counts.map_or(1.0, |&(seen, won)| won as f64 / seen as f64)
     }
+}
+
+/// What a block has at stake in a page, both given by their offsets. The page with its header
+/// outweighs one that has only its end.
+pub fn claim(block: &Range<u64>, page: &Range<u64>) -> u64 {
+    let bytes = block.end.min(page.end).saturating_sub(block.start.max(page.start));
+    let header = TUNABLES.benefit.header * (block.end - block.start);
+    bytes + if page.contains(&block.start) { header } else { 0 }
 }
 
 /// The address range that an offset is in, and the length of one. There are few enough for each
@@ -182,7 +222,6 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::super::snapshot::Relation;
     use super::*;
 
     fn nodes(list: &str) -> Arc<NodeSet> {
@@ -212,6 +251,14 @@ mod tests {
             (mixing.share_at_home(&nodes("0")), mixing.share_at_home(&nodes("1"))),
             (1.0, 0.75)
         );
+    }
+
+    #[test]
+    fn a_page_goes_with_the_header_in_it_not_with_the_end_of_the_block_before() {
+        let (before, block, page) = (3072..11_264, 11_264..19_456, 8192..12_288);
+        assert!(claim(&block, &page) > claim(&before, &page));
+        let huge_page = 0..1 << 21;
+        assert_eq!(claim(&block, &huge_page), claim(&before, &huge_page));
     }
 
     #[test]

@@ -23,9 +23,12 @@ impl Partitioning {
         groups: &[Group],
     ) -> Option<Reason> {
         let remote = situation.snapshot.remote_share.unwrap_or(0.0);
+        // Samples cannot see lines pass between caches, but tenants that run anywhere fill them all.
+        let by_cache = situation.setting.has_cache_pools();
         let separable = smaller_tenants(evidence, groups)
             .is_some_and(|share| share >= TUNABLES.partitioning.smaller_tenants.0)
-            && (remote > TUNABLES.partitioning.remote
+            && (by_cache
+                || remote > TUNABLES.partitioning.remote
                 || imbalance(situation, evidence) > TUNABLES.partitioning.imbalance);
         self.inseparable = Streak::default();
         self.separable.lasts(separable, situation.now, TUNABLES.partitioning.start_after).then(
@@ -34,7 +37,10 @@ impl Partitioning {
                     .iter()
                     .filter(|group| group.kind != Kind::Rest && group.samples > 1.0)
                     .count();
-                Reason::Separable { remote, tenants }
+                match by_cache {
+                    true => Reason::ShareCaches { tenants },
+                    false => Reason::Separable { remote, tenants },
+                }
             },
         )
     }

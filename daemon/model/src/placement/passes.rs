@@ -77,6 +77,11 @@ impl Passes {
         self.duty >= TUNABLES.passes.following
     }
 
+    /// Whether nothing is expected to be out of place.
+    pub fn only_checks(&self) -> bool {
+        self.duty <= TUNABLES.passes.checking
+    }
+
     pub fn has_made_one(&self) -> bool {
         self.made > 0
     }

@@ -48,26 +48,47 @@ struct Baseline {
 pub struct SamplingPace {
     baseline: Option<Baseline>,
     traffic: f64,
-    resting: bool,
+    observed_at: Option<Duration>,
+    is_steady: bool,
+    /// While it rests, the share of the full rate that it takes.
+    rest: Option<f64>,
 }
 
 impl SamplingPace {
-    /// Takes one snapshot a second, and whether it led to a decision.
+    /// Takes each snapshot, and whether it led to a decision.
     pub fn observe(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) {
+        let tunables = &TUNABLES.sampling;
         let data = snapshot.touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
-        self.traffic += TUNABLES.sampling.smoothing * (data.count() as f64 - self.traffic);
-        let enough = self.traffic
-            >= if self.resting { TUNABLES.sampling.traffic.1 } else { TUNABLES.sampling.traffic.0 };
-        // With one node, no decision depends on the samples.
-        self.resting =
-            (snapshot.nodes.len() == 1 || self.is_steady(snapshot, decided, now)) && enough;
+        let elapsed = self.observed_at.replace(now).map_or(1.0, |at| (now - at).as_secs_f64());
+        let latest = data.count() as f64 / elapsed.max(1.0);
+        self.traffic += tunables.smoothing * (latest - self.traffic);
+        // With one node and one pool, no decision depends on the samples.
+        self.is_steady = snapshot.nodes.len() == 1 || self.has_been_steady(snapshot, decided, now);
+        let busy = snapshot.backends.iter().filter(|backend| backend.load.running > 0.0).count();
+        let wanted = tunables.wanted.0 + tunables.wanted.1 * busy as f64;
+        self.rest = match self.rest {
+            _ if !self.is_steady => None,
+            Some(share) => (self.traffic >= tunables.traffic.1).then_some(share),
+            None => (self.traffic >= tunables.traffic.0.max(2.0 * wanted))
+                .then(|| (wanted / self.traffic.max(latest)).max(tunables.least_share)),
+        };
     }
 
     pub fn pace(&self) -> Pace {
-        if self.resting { Pace::Resting } else { Pace::Full }
+        if self.rest.is_some() { Pace::Resting } else { Pace::Full }
     }
 
-    fn is_steady(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) -> bool {
+    /// The share of the full rate of samples that is needed.
+    pub fn share(&self) -> f64 {
+        self.rest.unwrap_or(1.0)
+    }
+
+    /// It can be so at the full pace too, under a load that gives few samples.
+    pub fn is_steady(&self) -> bool {
+        self.is_steady
+    }
+
+    fn has_been_steady(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) -> bool {
         let Some(remote_share) = snapshot.remote_share.filter(|_| snapshot.settled && !decided)
         else {
             self.baseline = None;
@@ -130,16 +151,22 @@ mod tests {
     }
 
     #[test]
-    fn it_rests_after_half_a_minute_or_at_once_on_one_node() {
-        assert_eq!(after(&steady(2, 200), 29).pace(), Pace::Full);
-        assert_eq!(after(&steady(2, 200), 30).pace(), Pace::Resting);
+    fn it_rests_after_a_quarter_of_a_minute_or_at_once_on_one_node() {
+        assert_eq!(after(&steady(2, 200), 14).pace(), Pace::Full);
+        assert_eq!(after(&steady(2, 200), 15).pace(), Pace::Resting);
         assert_eq!(after(&steady(1, 200), 0).pace(), Pace::Resting);
+    }
+
+    #[test]
+    fn a_rest_takes_ten_samples_a_second_but_no_less_than_its_least_share() {
+        let kept = [40, 200, 3200].map(|rate| after(&steady(2, rate), 30).share() * rate as f64);
+        assert_eq!(kept.map(f64::round), [10.0, 10.0, 100.0]);
     }
 
     #[test]
     fn a_load_that_gives_few_samples_keeps_the_full_pace() {
         for nodes in [1, 2] {
-            assert_eq!(after(&steady(nodes, 30), 100).pace(), Pace::Full);
+            assert_eq!(after(&steady(nodes, 20), 100).pace(), Pace::Full);
         }
     }
 

@@ -91,7 +91,7 @@ impl Borrower {
         if !self.starved.lasts(!lenders.is_empty(), situation.now, TUNABLES.loans.widen_after) {
             return None;
         }
-        lenders.sort_by_key(|&node| setting.topology.distance(pool, node));
+        lenders.sort_by_key(|&node| setting.distance(pool, node));
         let (mut taken, mut gained) = (NodeSet::new(), 0.0);
         for node in lenders {
             if gained < waiting {

@@ -12,7 +12,7 @@ use super::key::{Key, Section, Spelling};
 use super::spelling::{Said, is_word};
 use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::Node;
-use super::{EngineMode, Facts, MOVE_BUDGET, Policy, Result, server_settings};
+use super::{EngineMode, Facts, MOVE_BUDGET, Options, Policy, Result, server_settings, standbys};
 use crate::ClusterName;
 
 pub const MOST_CLUSTERS: usize = 256;
@@ -29,6 +29,9 @@ pub struct Policies {
     /// Under `clusters: all`, for each cluster that has no entry.
     pub others: Option<Policy>,
     pub has_clusters: bool,
+    /// The top level's.
+    options: Options,
+    own_options: BTreeMap<ClusterName, Options>,
 }
 
 /// The sections that one cluster can have of its own.
@@ -58,7 +61,7 @@ pub(super) struct ClusterLayers {
 impl From<Policy> for Policies {
     fn from(policy: Policy) -> Self {
         let named = vec![(ClusterName::default(), policy.clone())];
-        Self { defaults: policy, named, others: None, has_clusters: false }
+        Self { defaults: policy, named, ..Self::default() }
     }
 }
 
@@ -66,6 +69,10 @@ impl Policies {
     pub fn of(&self, cluster: &ClusterName) -> Option<&Policy> {
         let named = self.named.iter().find(|(name, _)| name == cluster);
         named.map(|(_, policy)| policy).or(self.others.as_ref())
+    }
+
+    pub fn options_of(&self, cluster: &ClusterName) -> &Options {
+        self.own_options.get(cluster).unwrap_or(&self.options)
     }
 
     /// Each that some cluster may run under.
@@ -84,12 +91,18 @@ impl Policies {
 
 impl ClusterKeys {
     /// `node` is where they were written.
-    pub fn lay(self, policy: &mut Policy, node: &Node, facts: &Facts) -> Result<()> {
+    pub fn lay(
+        self,
+        policy: &mut Policy,
+        options: &mut Options,
+        node: &Node,
+        facts: &Facts,
+    ) -> Result<()> {
         for section in ["engine", "pools", "placement"] {
             node.get(section).inspect(|node| policy.origins.note_all(section, node));
         }
-        self.engine.keys().unwrap_or_default().lay(&mut policy.engine);
-        self.pools.keys().unwrap_or_default().lay(&mut policy.pools);
+        self.engine.keys().unwrap_or_default().lay(&mut policy.engine, options);
+        self.pools.keys().unwrap_or_default().lay(&mut policy.pools, options);
         self.placement.keys().unwrap_or_default().lay(&mut policy.placement);
         let settings = node.get("engine").and_then(|engine| engine.get("settings"));
         settings.map_or(Ok(()), |settings| server_settings::lay(policy, settings, facts))
@@ -119,7 +132,7 @@ impl ClusterLayers {
             let keys = keys.keys().unwrap_or_default();
             // Its mistakes show now, in a section for other hosts too.
             let mut alone = Policy::default();
-            keys.clone().lay(&mut alone, &entry.node, facts)?;
+            keys.clone().lay(&mut alone, &mut Options::default(), &entry.node, facts)?;
             if alone.origins.has(MOVE_BUDGET) {
                 let why = "one move budget serves all clusters; give it at the top level";
                 return Err(alone.origins.error(MOVE_BUDGET, why));
@@ -137,23 +150,37 @@ impl ClusterLayers {
     }
 
     /// `top` is the top level as written, and `defaults` the same once it has been checked.
-    pub fn finish(self, top: &Policy, defaults: Policy, facts: &Facts) -> Result<Policies> {
+    pub fn finish(
+        self,
+        top: &Policy,
+        defaults: Policy,
+        options: Options,
+        facts: &Facts,
+    ) -> Result<Policies> {
+        standbys::check_top_level(top, &options)?;
         if self.all.is_none() && self.named.is_empty() {
-            return Ok(defaults.into());
+            return Ok(Policies { options, ..defaults.into() });
         }
         let others = self.all.map(|at| for_any_cluster(&defaults, &at)).transpose()?;
-        let mut named = Vec::new();
+        let (mut named, mut own_options) = (Vec::new(), BTreeMap::new());
         for (name, layers) in self.named {
-            let mut policy = top.clone();
-            layers.into_iter().try_for_each(|(keys, node)| keys.lay(&mut policy, &node, facts))?;
-            if !policy.origins.has("engine.mode") {
-                policy.engine.mode = EngineMode::Attach;
+            let (mut policy, mut own) = (top.clone(), options.clone());
+            for (keys, node) in layers {
+                keys.lay(&mut policy, &mut own, &node, facts)?;
             }
+            if !policy.origins.has("engine.mode") {
+                let is_standby = own.standby_of.is_some();
+                policy.engine.mode =
+                    if is_standby { EngineMode::Launch } else { EngineMode::Attach };
+            }
+            own_options.insert(name.clone(), own);
             server_settings::agree_on_huge_pages(&mut policy)?;
             named.push((name, policy));
         }
         check_apart(&named, facts)?;
-        Ok(Policies { defaults, named, others, has_clusters: true })
+        let policies =
+            Policies { defaults, named, others, has_clusters: true, options, own_options };
+        standbys::check(&policies).map(|()| policies)
     }
 }
 

@@ -15,7 +15,7 @@ use super::metrics::MetricsKeys;
 use super::spelling::{MISSING, number};
 use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::{self, Entry, Node, Value};
-use super::{Facts, Policies, Policy, Result, kernel_settings, server_settings};
+use super::{Facts, Options, Policies, Policy, Result, kernel_settings, server_settings};
 use crate::ClusterName;
 
 const MOST_CONDITIONS: usize = 64;
@@ -46,6 +46,7 @@ pub struct Document(Node);
 pub struct Draft<'a> {
     facts: &'a Facts,
     policy: Policy,
+    options: Options,
     clusters: ClusterLayers,
 }
 
@@ -79,7 +80,8 @@ impl Document {
 
 impl<'a> Draft<'a> {
     pub fn new(facts: &'a Facts) -> Self {
-        Self { facts, policy: Policy::default(), clusters: ClusterLayers::default() }
+        let (policy, options, clusters) = Default::default();
+        Self { facts, policy, options, clusters }
     }
 
     /// Lays a file's own sections, then those of its `when` that hold. What it `extends` is
@@ -121,20 +123,20 @@ impl<'a> Draft<'a> {
                 return Err(checked.origins.error(&target.to_string(), why));
             }
         }
-        self.clusters.finish(&self.policy, checked, self.facts)
+        self.clusters.finish(&self.policy, checked, self.options, self.facts)
     }
 
     fn sections(&mut self, node: &Node, name: &str, other_keys: &[&str]) -> Result<()> {
         let Sections { host, engine, pools, placement, clusters, metrics } =
             key::read(node, name, other_keys)?;
-        let Self { facts, policy, .. } = self;
+        let Self { facts, policy, options, .. } = self;
         if let Some((keys, node)) = host.keys().zip(node.get("host")) {
             policy.origins.note_all("host", node);
             let laid = keys.lay(&mut policy.host, facts);
             laid.map_err(|why| policy.origins.error("host.hugepages", why))?;
             kernel_settings::lay(policy, node, facts)?;
         }
-        ClusterKeys { engine, pools, placement }.lay(policy, node, facts)?;
+        ClusterKeys { engine, pools, placement }.lay(policy, options, node, facts)?;
         metrics.keys().unwrap_or_default().lay(&mut policy.metrics);
         node.get("clusters").map_or(Ok(()), |node| self.clusters.add(clusters, node, self.facts))
     }

@@ -56,7 +56,14 @@ impl Policies {
         };
         let others = (running.others.is_some() && self.others.is_none())
             .then(|| "drops the clusters that `clusters: all` finds: they go on, unsteered".into());
-        running.named.iter().flat_map(of_cluster).chain(others).collect()
+        let standbys = running.named.iter().filter_map(|(name, _)| {
+            let primary = running.options_of(name).standby_of.as_ref()?;
+            (self.options_of(name).standby_of.is_none())
+                .then(|| format!("stops {name}, the standby of {primary}, and its readers with it"))
+        });
+        let is_plain = |(name, _): &&(_, Policy)| running.options_of(name).standby_of.is_none();
+        let plain = running.named.iter().filter(is_plain).flat_map(of_cluster);
+        plain.chain(standbys).chain(others).collect()
     }
 }
 

@@ -6,7 +6,10 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::key::{AnyKeys, Key, Section};
+use super::Options;
+use super::key::{AnyKeys, Key, Section, Spelling};
+use super::spelling::Said;
+use crate::ClusterName;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EnginePolicy {
@@ -71,10 +74,13 @@ pub(super) struct EngineKeys {
     _settings: Key<Section<AnyKeys>>,
     /// Databases loaded into the buffers at launch, one after another.
     prewarm: Key<Vec<String>>,
+    /// Makes this cluster a streaming standby of the named one, on another node, for reads.
+    standby_of: Key<ClusterName>,
 }
 
 impl EngineKeys {
-    pub fn lay(self, engine: &mut EnginePolicy) {
+    pub fn lay(self, engine: &mut EnginePolicy, options: &mut Options) {
+        self.standby_of.lay(&mut options.standby_of);
         self.mode.lay(&mut engine.mode);
         self.data_dir.lay(&mut engine.data_dir);
         self.bin_dir.lay(&mut engine.bin_dir);
@@ -83,5 +89,11 @@ impl EngineKeys {
         self.port.lay(&mut engine.port);
         self.socket_dir.lay(&mut engine.socket_dir);
         self.prewarm.lay(&mut engine.prewarm);
+    }
+}
+
+impl Spelling for ClusterName {
+    fn scalar(text: &str) -> Said<Self> {
+        text.parse().map_err(|why| format!("{why}"))
     }
 }

@@ -7,7 +7,7 @@ use serde::de::{DeserializeOwned, Error, SeqAccess};
 
 use super::error::hint;
 use super::key::{SCALAR, Spelling};
-use super::{Assign, Drift, EngineMode, Facts, Selection, Strategy};
+use super::{Assign, Drift, EngineMode, Facts, PoolsBy, Selection, Strategy};
 use crate::idset::{Id, IdSet};
 use crate::{Bytes, NodeId};
 
@@ -114,7 +114,7 @@ macro_rules! keywords {
     )*};
 }
 
-keywords!(Assign, Drift, EngineMode, Strategy);
+keywords!(Assign, Drift, EngineMode, PoolsBy, Strategy);
 
 impl Spelling for bool {
     fn scalar(text: &str) -> Said<Self> {

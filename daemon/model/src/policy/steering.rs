@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::key::{Key, Section, Spelling, or_scalar};
 use super::spelling::{Count, Said};
+use super::{Options, PoolsBy};
 use crate::{Bytes, CpuSet, NodeId, NodeSet, Rate};
 
 const PGBOUNCER_PORT: u16 = 6432;
@@ -94,6 +95,8 @@ pub enum Strategy {
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct PoolsKeys {
+    /// One pool for each node, or for each last-level cache.
+    by: Key<PoolsBy>,
     /// The nodes that get a pool; `all` is every usable node that has CPUs.
     nodes: Key<Selection<NodeSet>>,
     /// `all`, or a CPU list; a pool is its node's share of it.
@@ -106,6 +109,8 @@ pub(super) struct PoolsKeys {
     rules: Key<Rules>,
     /// One PgBouncer for each node; `off` for none.
     pooler: Key<Pooler>,
+    /// Programs on this host, by process name, that are held on the CPUs of their backends.
+    clients: Key<Vec<String>>,
 }
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -144,7 +149,9 @@ struct PoolerKeys {
 }
 
 impl PoolsKeys {
-    pub fn lay(self, pools: &mut PoolsPolicy) {
+    pub fn lay(self, pools: &mut PoolsPolicy, options: &mut Options) {
+        self.by.lay(&mut options.pools_by);
+        self.clients.lay(&mut options.clients);
         self.nodes.lay(&mut pools.nodes);
         self.cpus.lay(&mut pools.cpus);
         self.reserve.lay(&mut pools.reserve);

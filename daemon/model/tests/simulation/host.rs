@@ -11,7 +11,6 @@ use numasteer_model::placement::{
     Setting, Snapshot, Subject, Target, Touch,
 };
 use numasteer_model::policy::Policy;
-use numasteer_model::status::Pace;
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, NodeId, NodeSet, Pid, Rate};
 
@@ -177,8 +176,7 @@ impl Host {
         }
         let schedule = Schedule::of(self, wants.iter().map(|&(_, _, pool, want)| (pool, want)));
         let capacity = self.setting.layout.engine_cpus.len() as f64;
-        let sample_rate =
-            self.sample_rate / if self.sampling.pace() == Pace::Resting { 5.0 } else { 1.0 };
+        let sample_rate = self.sample_rate * self.sampling.share();
         let mut snapshot =
             Snapshot { segment_bytes: self.size(), settled: self.settled, ..Snapshot::default() };
         for (tenant, pid, pool, want) in wants {

@@ -118,6 +118,11 @@ pub fn members(policies: &Policies, known: &Known, state_dir: &Path) -> Vec<Memb
         known.clusters.iter().filter(|(_, it)| !is_spoken_for(&it.data_dir)).collect();
     // Alone in a policy, a cluster is whichever one runs, as under `engine: {mode: attach}`.
     let is_alone = members.len() == 1 && policies.others.is_none();
+    // Its own standbys are no other clusters that could be meant.
+    let is_standby = |it: &&Member| policies.options_of(&it.name).standby_of.is_some();
+    let has_only_standbys = policies.others.is_none()
+        && !is_alone
+        && members.iter().filter(is_standby).count() + 1 == members.len();
     let is_named = |name: &ClusterName| policies.named.iter().any(|(named, _)| named == name);
     for Member { name, policy, presence, .. } in
         members.iter_mut().filter(|it| is_found_by_name(&it.policy))
@@ -125,7 +130,8 @@ pub fn members(policies: &Policies, known: &Known, state_dir: &Path) -> Vec<Memb
         let on_port: Vec<usize> = (0..free.len())
             .filter(|&at| {
                 let (other, entry) = free[at];
-                Some(entry.port) == policy.engine.port && entry.is_listed(now()) && !is_named(other)
+                let fits = policy.engine.port.map_or(has_only_standbys, |port| port == entry.port);
+                fits && entry.is_listed(now()) && !is_named(other)
             })
             .collect();
         let by_port = if let [only] = on_port[..] { Some(only) } else { None };

@@ -11,8 +11,8 @@ use numasteer_model::status::{EngineNeeds, SegmentStatus};
 use numasteer_model::{Bytes, ClusterName};
 
 use super::Demand;
-use crate::Result;
 use crate::lineup::{self, Known, Member, Presence};
+use crate::{Result, launch};
 
 /// One that hangs is left out after this long, and holds up no other.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -24,13 +24,15 @@ impl Demand {
         if !policy.host.depends_on_engine() {
             return Ok((policy, Self::default()));
         } else if !policies.has_clusters {
-            return Self::of(&policy, state_dir).map(|demand| (policy, demand));
+            return Self::of(&policy, state_dir)
+                .map(|demand| (policy, demand.with_present_segment()));
         }
         let known =
             if lineup::needs_search(policies) { Known::look(state_dir) } else { Known::default() };
         let mut members = lineup::members(policies, &known, state_dir);
         members.retain(|member| member.policy.engine.mode != EngineMode::None);
-        let demands = ask_each(&members);
+        let mut demands = ask_each(&members);
+        size_standbys(policies, &members, &mut demands);
         let root = Root::live();
         let page_size = (policy.host.huge_pool().and_then(|pool| pool.page_size))
             .or(demands.iter().find_map(|demand| demand.page_size));
@@ -52,6 +54,20 @@ impl Demand {
 
     fn unknown(why: impl ToString) -> Self {
         EngineNeeds { reason: Some(why.to_string()), ..EngineNeeds::default() }.into()
+    }
+}
+
+/// A standby has its primary's settings, and is sized before it has any files of its own.
+fn size_standbys(policies: &Policies, members: &[Member], demands: &mut [Demand]) {
+    for (at, member) in members.iter().enumerate() {
+        let primary = policies.options_of(&member.name).standby_of.as_ref();
+        let Some(primary) = members.iter().position(|it| Some(&it.name) == primary) else {
+            continue;
+        };
+        let Demand { needs, page_size, .. } = demands[primary].clone();
+        let data_dir = Some(launch::data_dir(&member.policy, &member.state_dir));
+        let needs = EngineNeeds { data_dir, ..needs };
+        demands[at] = Demand { needs, page_size, ..Demand::default() }.with_present_segment();
     }
 }
 

@@ -62,6 +62,8 @@ pub struct Launched {
     record: Record,
     life: Life,
     wanted: bool,
+    /// Whether it is stopped only until something is out of the way.
+    is_held_back: bool,
     back_off: BackOff,
     /// The start of the time that `back_off` counts in.
     created: Instant,
@@ -78,6 +80,7 @@ impl Launched {
             record,
             life: Life::Due,
             wanted: true,
+            is_held_back: false,
             back_off: BackOff::default(),
             created: Instant::now(),
             restarts: 0,
@@ -89,6 +92,18 @@ impl Launched {
         if matches!(self.life, Life::Down { .. }) {
             self.life = Life::Due;
         }
+    }
+
+    /// Unlike [`want`](Self::want), it may be said again and again.
+    pub fn hold_back(&mut self, held: bool) {
+        if std::mem::replace(&mut self.is_held_back, held) != held || held && self.wanted {
+            self.want(!held);
+        }
+    }
+
+    /// That of the last server which it started.
+    pub fn signature(&self) -> Option<Signature> {
+        self.record.signature
     }
 
     pub fn look(&mut self, policy: &Arc<Policy>) -> Sighting {

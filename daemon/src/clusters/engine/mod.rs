@@ -2,18 +2,22 @@
 
 mod attached;
 mod launched;
+mod standby;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use numasteer_model::policy::EngineMode;
+use numasteer_model::policy::{EngineMode, Policy};
 use numasteer_model::status::{EngineState, EngineStatus};
 use numasteer_postgres::discover::{self, Phase, Postmaster};
+use numasteer_postgres::launch;
 use numasteer_postgres::lineup::Presence;
+use numasteer_postgres::standby::{Copy, State, readers, retire};
 
 use self::attached::Attached;
 use self::launched::Launched;
+use self::standby::Standby;
 use super::cluster::{Cluster, EngineView};
 use crate::threads;
 
@@ -33,7 +37,10 @@ enum Order {
     Start(Reply),
     Stop(Reply),
     Look(Sender<()>),
+    /// The daemon stops.
     Quit,
+    /// The cluster has left the policy.
+    Dismiss,
 }
 
 /// One look at the engine.
@@ -52,6 +59,7 @@ struct Supervisor {
     wake: Wake,
     launched: Launched,
     attached: Attached,
+    standby: Option<Standby>,
     starting: Vec<Reply>,
     stopping: Vec<Reply>,
 }
@@ -61,8 +69,9 @@ impl Engine {
         let ((orders, inbox), its) = (mpsc::channel(), cluster.clone());
         threads::spawn("engine", move || {
             let (launched, attached) = (Launched::new(its.clone()), Attached::new(&its));
-            let (starting, stopping) = Default::default();
-            Supervisor { cluster: its, wake, launched, attached, starting, stopping }.run(&inbox);
+            let (standby, starting, stopping) = Default::default();
+            Supervisor { cluster: its, wake, launched, attached, standby, starting, stopping }
+                .run(&inbox);
         });
         Self { cluster, orders }
     }
@@ -85,6 +94,13 @@ impl Engine {
 
     pub fn stop_supervising(&self) {
         let _ = self.orders.send(Order::Quit);
+        // Nobody will be watching its lag.
+        readers::withdraw(&self.cluster.state_dir).unwrap_or_else(|why| log::warn!("{why}"));
+    }
+
+    /// A launched server goes on, unless it is a standby.
+    pub fn dismiss(&self) {
+        let _ = self.orders.send(Order::Dismiss);
     }
 
     fn order(&self, order: impl FnOnce(Reply) -> Order) -> Result<(), String> {
@@ -110,7 +126,10 @@ impl Supervisor {
                 Ok(Order::Start(reply)) => self.obey(true, reply),
                 Ok(Order::Stop(reply)) => self.obey(false, reply),
                 Ok(Order::Look(done)) => looked = Some(done),
-                Ok(Order::Quit) | Err(RecvTimeoutError::Disconnected) => return,
+                Ok(Order::Dismiss) => return self.end_standby(),
+                Ok(Order::Quit) | Err(RecvTimeoutError::Disconnected) => {
+                    return readers::withdraw(&self.cluster.state_dir).unwrap_or_default();
+                }
                 Err(RecvTimeoutError::Timeout) => {}
             }
         }
@@ -120,6 +139,10 @@ impl Supervisor {
         let refusal = match self.cluster.policy.get().engine.mode {
             EngineMode::Launch => {
                 self.launched.want(run);
+                if let Some(standby) = &mut self.standby {
+                    standby.wanted = run;
+                    standby.try_again();
+                }
                 let (ours, overruled) = if run {
                     (&mut self.starting, &mut self.stopping)
                 } else {
@@ -136,8 +159,21 @@ impl Supervisor {
 
     fn look(&mut self) -> EngineState {
         let policy = self.cluster.policy.get();
+        let primary = self.cluster.options.get().standby_of;
+        if primary.is_none() && self.standby.is_some() {
+            self.end_standby();
+        }
         let sighting = match policy.engine.mode {
-            EngineMode::Launch => self.launched.look(&policy),
+            EngineMode::Launch => match primary {
+                Some(primary) => {
+                    let standby =
+                        self.standby.get_or_insert_with(|| Standby::new(self.cluster.clone()));
+                    standby.look(primary, &policy, &mut self.launched)
+                }
+                None => {
+                    self.refusal_of_copy(&policy).unwrap_or_else(|| self.launched.look(&policy))
+                }
+            },
             EngineMode::Attach if self.cluster.presence.get() == Presence::Unmatched => {
                 let why = "waiting for a server whose container, unit or directory has this name; \
                            engine.data_dir or engine.port can say which is meant";
@@ -158,6 +194,26 @@ impl Supervisor {
             _ => {}
         }
         state
+    }
+
+    fn end_standby(&mut self) {
+        if self.standby.take().is_some() {
+            self.launched = Launched::new(self.cluster.clone());
+        }
+        self.cluster.standby.set(None);
+        retire(&self.cluster.state_dir).unwrap_or_else(|why| log::warn!("{why}"));
+    }
+
+    /// A copy has its primary's own configuration file, with its port and its archive.
+    fn refusal_of_copy(&mut self, policy: &Policy) -> Option<Sighting> {
+        let copy = Copy::last(&self.cluster.state_dir).ok()??;
+        let is_meant = copy.data_dir == launch::data_dir(policy, &self.cluster.state_dir);
+        (is_meant && !matches!(copy.state(), State::Empty | State::Foreign)).then(|| {
+            self.end_standby();
+            let dir = copy.data_dir.display();
+            let why = format!("{dir} holds a standby's copy; give engine.standby_of, or remove it");
+            Sighting::without_server(EngineState::Failed, why)
+        })
     }
 
     fn publish(&self, mode: EngineMode, sighting: Sighting) {

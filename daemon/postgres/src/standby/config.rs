@@ -1,0 +1,159 @@
+//! The standby's settings: its primary's, less all that would have it act as the primary does.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use numasteer_linux::{Context, durable};
+use numasteer_model::policy::Policy;
+
+use super::{APPLICATION, Primary, connection_string, quoted};
+use crate::settings::Settings;
+use crate::{Result, launch};
+
+const FILE: &str = "standby.conf";
+
+/// A hot standby stops replaying unless each of these is at least its primary's. Beside each is
+/// what `pg_controldata` calls it.
+pub(super) const LIMITS: [(&str, &str); 5] = [
+    ("max_connections", "max_connections"),
+    ("max_worker_processes", "max_worker_processes"),
+    ("max_wal_senders", "max_wal_senders"),
+    ("max_prepared_transactions", "max_prepared_xacts"),
+    ("max_locks_per_transaction", "max_locks_per_xact"),
+];
+
+/// Settings that name the primary's own files, sockets and partners, by how their names begin.
+const NOT_INHERITED: [&str; 21] = [
+    "archive_",
+    "cluster_name",
+    "config_file",
+    "data_directory",
+    "external_pid_file",
+    "huge_page",
+    "log_destination",
+    "log_directory",
+    "log_filename",
+    "logging_collector",
+    "max_standby_",
+    "numasteer.",
+    "port",
+    "primary_",
+    "promote_trigger_file",
+    "recovery_",
+    "restore_command",
+    "sync_replication_slots",
+    "synchronized_standby_slots",
+    "synchronous_standby_names",
+    "unix_socket_directories",
+];
+
+/// These outrank the policy's `engine.settings`, since the primary's safety rests on them.
+const FIXED: [(&str, &str); 8] = [
+    ("archive_mode", "off"),
+    ("hot_standby", "on"),
+    // Its queries must not hold up the primary's vacuum.
+    ("hot_standby_feedback", "off"),
+    ("primary_slot_name", ""),
+    ("wal_receiver_create_temp_slot", "on"),
+    ("wal_receiver_timeout", "10s"),
+    ("wal_retrieve_retry_interval", "1s"),
+    (launch::STANDBY_MARK, "on"),
+];
+
+pub type Limits = BTreeMap<&'static str, u32>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    settings: Settings,
+    pub limits: Limits,
+}
+
+impl Config {
+    /// `replayed` has the limits that the copy has met in the WAL so far.
+    pub fn new(primary: &Primary, replayed: &Limits) -> Self {
+        let is_inherited = |name: &str| !NOT_INHERITED.iter().any(|start| name.starts_with(start));
+        let mut settings = primary.settings.clone();
+        settings.retain(|name, _| is_inherited(name));
+        let needed = |name| settings.get(name)?.parse().ok().max(replayed.get(name).copied());
+        let limits: Limits = LIMITS.iter().filter_map(|&(it, _)| Some((it, needed(it)?))).collect();
+        settings.extend(limits.iter().map(|(name, value)| (name.to_string(), value.to_string())));
+        // Huge pages that were reserved for the primary alone must be there when it restarts.
+        settings.insert("huge_pages".into(), "off".into());
+        // A frozen standby loses its connection, and with it its slot.
+        let source = primary.source(&[("options", "-c wal_sender_timeout=30s")]);
+        settings.insert("primary_conninfo".into(), source);
+        Self { settings, limits }
+    }
+
+    /// For the server's user alone: settings can hold passwords.
+    pub fn store(&self, state_dir: &Path, primary: &Primary) -> Result<()> {
+        let (path, owner) = (state_dir.join(FILE), &primary.server.owner);
+        let draft = path.with_extension("next");
+        durable::write(&draft, b"")?;
+        fs::set_permissions(&draft, fs::Permissions::from_mode(0o600)).at(&draft)?;
+        fs::write(&draft, self.text()).at(&draft)?;
+        chown(&draft, Some(owner.uid.as_raw()), None).at(&draft)?;
+        Ok(fs::rename(&draft, &path).at(&path)?)
+    }
+
+    fn text(&self) -> String {
+        let line = |(name, value): (&String, &String)| {
+            format!("{name} = {}\n", quoted(value, "''").replace('\n', "\\n").replace('\r', "\\r"))
+        };
+        self.settings.iter().map(line).collect()
+    }
+
+    /// `policy` as the launch of an ordinary cluster.
+    pub fn launch(policy: &Policy, state_dir: &Path, primary: &Primary) -> Policy {
+        let (mut launch, server) = (policy.clone(), &primary.server);
+        let engine = &mut launch.engine;
+        engine.data_dir = Some(launch::data_dir(policy, state_dir));
+        (engine.user, engine.bin_dir) =
+            (Some(server.owner.name.clone()), Some(server.bin_dir.clone()));
+        let beside = Some(PathBuf::from(&primary.host)).filter(|dir| dir.is_absolute());
+        engine.socket_dir.get_or_insert(beside.unwrap_or_else(|| state_dir.join("socket")));
+        // Whatever it is given here would stay when the primary's is raised.
+        engine.settings.retain(|name, _| LIMITS.iter().all(|(limit, _)| limit != name));
+        engine.settings.extend(FIXED.map(|(name, value)| (name.into(), value.into())));
+        engine.settings.insert("config_file".into(), state_dir.join(FILE).display().to_string());
+        engine.prewarm.clear();
+        if launch.host.hugepages.take_if(|_| policy.host.huge_pool().is_some()).is_some() {
+            let mut settings = policy.server_settings();
+            settings.retain(|name, _| name == "huge_page_size");
+            engine
+                .settings
+                .extend(settings.into_iter().chain([("huge_pages".into(), "try".into())]));
+        }
+        launch
+    }
+}
+
+impl Primary {
+    /// The connection string of a copy or a stream.
+    pub(super) fn source(&self, more: &[(&str, &str)]) -> String {
+        let (port, user) = (self.server.port.to_string(), &self.server.owner.name);
+        let pairs = [
+            ("host", &*self.host),
+            ("port", &port),
+            ("user", user),
+            ("application_name", APPLICATION),
+        ];
+        connection_string(&[&pairs, more].concat())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_stays_one_value_in_the_file() {
+        let settings = [("a.b".into(), "it's\\\nport = 1".into())].into();
+        assert_eq!(
+            Config { settings, limits: Limits::new() }.text(),
+            "a.b = 'it''s\\\\\\nport = 1'\n"
+        );
+    }
+}

@@ -1,0 +1,102 @@
+//! Leaving out turns while nothing changes.
+//!
+//! A turn takes a CPU from the backends for a moment. The scheduler may answer by moving a local client
+//! to another node, which costs far more than the turn. So at rest most turns give way to a glance.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use numasteer_model::NodeId;
+
+const LONGEST: Duration = Duration::from_secs(10);
+/// The sampler holds this much at its full rate.
+const SAMPLES_HELD: Duration = Duration::from_millis(1400);
+/// Long enough after a change for whole turns to see it, and to name a new backend.
+const AWAKE: Duration = Duration::from_secs(6);
+/// A change in the share of a node's CPUs that idles.
+const IDLE_DRIFT: f64 = 0.15;
+
+/// What is cheap to read.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Glance {
+    pub idle: BTreeMap<NodeId, f64>,
+    /// Whether a server has a process that no turn has seen, or a CPU has come or gone.
+    pub has_news: bool,
+}
+
+#[derive(Default)]
+pub struct Rest {
+    until: Duration,
+    awake_until: Duration,
+    idle: BTreeMap<NodeId, f64>,
+}
+
+impl Rest {
+    /// `sample_share` is that of the full rate, if every cluster is at rest.
+    pub fn after_turn(
+        &mut self,
+        sample_share: Option<f64>,
+        idle: BTreeMap<NodeId, f64>,
+        now: Duration,
+    ) {
+        let held = |share: f64| SAMPLES_HELD.div_f64(share.max(0.01)).min(LONGEST);
+        let length = sample_share.filter(|_| now >= self.awake_until).map(held);
+        (self.until, self.idle) = (now + length.unwrap_or_default(), idle);
+    }
+
+    pub fn wake(&mut self, now: Duration) {
+        (self.until, self.awake_until) = (now, now + AWAKE);
+    }
+
+    /// Whether the turn that is due may be left out. It may not if the rest ends before `next`.
+    pub fn goes_on(
+        &mut self,
+        glance: impl FnOnce() -> Glance,
+        now: Duration,
+        next: Duration,
+    ) -> bool {
+        if next > self.until {
+            return false;
+        }
+        let Glance { idle, has_news } = glance();
+        let has_drifted = |(node, share): (&NodeId, &f64)| {
+            self.idle.get(node).is_none_or(|before| (share - before).abs() > IDLE_DRIFT)
+        };
+        if has_news || idle.iter().any(has_drifted) {
+            self.wake(now);
+        }
+        now < self.until
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds in which a turn is made, beside a node that idles as `idle` says.
+    fn turns(share: Option<f64>, idle: impl Fn(u64) -> f64, news_at: u64) -> Vec<u64> {
+        let mut rest = Rest::default();
+        let is_made = |&second: &u64| {
+            let [now, next] = [second, second + 1].map(Duration::from_secs);
+            let idle = BTreeMap::from([(NodeId(0), idle(second))]);
+            let glance = || Glance { idle: idle.clone(), has_news: second == news_at };
+            let is_made = !rest.goes_on(glance, now, next);
+            is_made.then(|| rest.after_turn(share, idle, now)).is_some()
+        };
+        (0..22).filter(is_made).collect()
+    }
+
+    #[test]
+    fn a_rest_lasts_as_long_as_the_sampler_holds_its_samples() {
+        assert_eq!(turns(Some(0.05), |_| 0.0, 99), [0, 10, 20]);
+        assert_eq!(turns(Some(0.25), |_| 0.0, 99), [0, 5, 10, 15, 20]);
+        assert_eq!([Some(1.0), None].map(|share| turns(share, |_| 0.0, 99).len()), [22, 22]);
+    }
+
+    #[test]
+    fn a_new_backend_or_another_load_brings_every_turn_back() {
+        let awake = [0, 3, 4, 5, 6, 7, 8, 9, 19];
+        assert_eq!(turns(Some(0.05), |_| 0.0, 3), awake);
+        assert_eq!(turns(Some(0.05), |second| if second < 3 { 0.0 } else { 0.5 }, 99), awake);
+    }
+}
