@@ -131,6 +131,7 @@ SERIES = {
                 "Two databases, writes, `pools.clients: [pgbench]`",
                 write=True,
                 names_clients=True,
+                once=True,
             ),
         ),
         {"balancing": 120, "numasteer": 80, **_STILL},

@@ -19,7 +19,7 @@ def _reaches_standby(cluster: Cluster) -> bool:
     return cluster.sql("SELECT pg_is_in_recovery()") == [["t"]]
 
 
-@scenario(own_boot=True, timeout=900)
+@scenario(package=True, own_boot=True, timeout=900)
 def a_standby_takes_the_other_node(guest: Guest) -> None:
     """Its first copy meets a full disk. It then serves its node, and leaves no slot behind."""
     primary = start_debian_cluster({"shared_buffers": "64MB"})
@@ -62,7 +62,7 @@ def a_standby_takes_the_other_node(guest: Guest) -> None:
         in_a_row=1,
         interval=0.1,
     )
-    guest.daemon.start()
+    wait_until("systemd to restart the daemon", guest.daemon.status)
     wait_for_readers(guest)
     expect_equal(STANDBY.postmaster_pid(), standby, "the standby's process")
     writes.expect_running()
@@ -71,7 +71,8 @@ def a_standby_takes_the_other_node(guest: Guest) -> None:
     history = "SELECT count(*), sum(delta) FROM pgbench_history"
 
     def has_every_commit() -> None:
-        expect_equal(*(it.sql(history, database="shop") for it in (STANDBY, primary)), "history")
+        copied, original = (it.sql(history, database="shop") for it in (STANDBY, primary))
+        expect_equal(copied, original, "the standby's history")
 
     eventually("every commit to arrive", has_every_commit)
     primary.program("pg_amcheck", "--install-missing", "--table=pgbench_*", "shop")

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use numasteer_linux::steering::{peers, process};
+use numasteer_linux::steering::peers;
+use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::Pid;
 use numasteer_model::placement::Backend;
 
@@ -13,7 +14,7 @@ const NAME_BYTES: usize = 15;
 #[derive(Default)]
 pub struct Clients {
     /// For each backend that has been looked at, its local client and the name of its program.
-    known: BTreeMap<Pid, Option<(Pid, String)>>,
+    known: BTreeMap<Pid, Option<(Process, String)>>,
     pub failure: Option<String>,
 }
 
@@ -33,17 +34,24 @@ impl Clients {
             if process::stat(backend).is_ok() {
                 self.failure = client.as_ref().err().map(ToString::to_string);
             }
-            let with_name = |pid| Some((pid, process::read(pid, "comm").ok()?.trim_end().into()));
+            let with_name = |pid| {
+                Some((Process::find(pid).ok()?, process::read(pid, "comm").ok()?.trim_end().into()))
+            };
             self.known.insert(backend, client.ok().flatten().and_then(with_name));
         }
         let is_named = |program: &str| {
             named.iter().any(|name| name.bytes().take(NAME_BYTES).eq(program.bytes()))
         };
         let clients = self.known.iter().filter_map(|(&backend, it)| Some((backend, it.as_ref()?)));
-        clients.filter(|(_, (_, name))| is_named(name)).map(|(it, (pid, _))| (it, *pid)).collect()
+        // One that has handed its socket on and ended may have left its pid to a stranger.
+        let mut alive = BTreeMap::new();
+        let mut counts = |(client, name): &(Process, String)| {
+            is_named(name) && *alive.entry(client.pid).or_insert_with(|| client.is_alive())
+        };
+        clients.filter(|(_, it)| counts(it)).map(|(backend, (it, _))| (backend, it.pid)).collect()
     }
 
     pub fn program_of(&self, client: Pid) -> Option<&str> {
-        self.known.values().flatten().find(|(pid, _)| *pid == client).map(|(_, name)| &**name)
+        self.known.values().flatten().find(|(it, _)| it.pid == client).map(|(_, name)| &**name)
     }
 }

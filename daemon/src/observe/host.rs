@@ -64,10 +64,11 @@ impl Machine {
         Ok(self.ticks.keys().copied().eq(self.online.iter()))
     }
 
-    /// The share of each node's CPUs.
-    pub fn idle_by_node(&self) -> BTreeMap<NodeId, f64> {
-        let nodes = self.topology.nodes.iter().filter(|node| !node.cpus.is_empty());
-        nodes.filter_map(|it| Some((it.id, self.idle(&it.cpus)? / it.cpus.len() as f64))).collect()
+    /// The share of each node's CPUs, and then of each cache's.
+    pub fn idle_shares(&self) -> Vec<f64> {
+        let nodes = self.topology.nodes.iter().map(|node| &node.cpus);
+        let sets = nodes.chain(self.caches.iter().map(|it| &it.cpus)).filter(|it| !it.is_empty());
+        sets.filter_map(|cpus| Some(self.idle(cpus)? / cpus.len() as f64)).collect()
     }
 
     pub fn observation(&self) -> Host {

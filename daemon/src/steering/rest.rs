@@ -3,10 +3,7 @@
 //! A turn takes a CPU from the backends for a moment. The scheduler may answer by moving a local client
 //! to another node, which costs far more than the turn. So at rest most turns give way to a glance.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
-
-use numasteer_model::NodeId;
 
 const LONGEST: Duration = Duration::from_secs(10);
 /// The sampler holds this much at its full rate.
@@ -15,11 +12,14 @@ const SAMPLES_HELD: Duration = Duration::from_millis(1400);
 const AWAKE: Duration = Duration::from_secs(6);
 /// A change in the share of a node's CPUs that idles.
 const IDLE_DRIFT: f64 = 0.15;
+/// Where one node idles less than this and another more, a pool may need a loan at any moment.
+const FULL: f64 = 0.2;
 
 /// What is cheap to read.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Glance {
-    pub idle: BTreeMap<NodeId, f64>,
+    /// The share of each node's CPUs, and of each cache's.
+    pub idle: Vec<f64>,
     /// Whether a server has a process that no turn has seen, or a CPU has come or gone.
     pub has_news: bool,
 }
@@ -28,19 +28,15 @@ pub struct Glance {
 pub struct Rest {
     until: Duration,
     awake_until: Duration,
-    idle: BTreeMap<NodeId, f64>,
+    idle: Vec<f64>,
 }
 
 impl Rest {
     /// `sample_share` is that of the full rate, if every cluster is at rest.
-    pub fn after_turn(
-        &mut self,
-        sample_share: Option<f64>,
-        idle: BTreeMap<NodeId, f64>,
-        now: Duration,
-    ) {
+    pub fn after_turn(&mut self, sample_share: Option<f64>, idle: Vec<f64>, now: Duration) {
         let held = |share: f64| SAMPLES_HELD.div_f64(share.max(0.01)).min(LONGEST);
-        let length = sample_share.filter(|_| now >= self.awake_until).map(held);
+        let is_uneven = idle.iter().any(|it| *it < FULL) && idle.iter().any(|it| *it >= FULL);
+        let length = sample_share.filter(|_| now >= self.awake_until && !is_uneven).map(held);
         (self.until, self.idle) = (now + length.unwrap_or_default(), idle);
     }
 
@@ -59,10 +55,8 @@ impl Rest {
             return false;
         }
         let Glance { idle, has_news } = glance();
-        let has_drifted = |(node, share): (&NodeId, &f64)| {
-            self.idle.get(node).is_none_or(|before| (share - before).abs() > IDLE_DRIFT)
-        };
-        if has_news || idle.iter().any(has_drifted) {
+        let has_drifted = |(now, before): (&f64, &f64)| (now - before).abs() > IDLE_DRIFT;
+        if has_news || idle.iter().zip(&self.idle).any(has_drifted) {
             self.wake(now);
         }
         now < self.until
@@ -78,7 +72,7 @@ mod tests {
         let mut rest = Rest::default();
         let is_made = |&second: &u64| {
             let [now, next] = [second, second + 1].map(Duration::from_secs);
-            let idle = BTreeMap::from([(NodeId(0), idle(second))]);
+            let idle = vec![idle(second), 0.0];
             let glance = || Glance { idle: idle.clone(), has_news: second == news_at };
             let is_made = !rest.goes_on(glance, now, next);
             is_made.then(|| rest.after_turn(share, idle, now)).is_some()
@@ -94,9 +88,14 @@ mod tests {
     }
 
     #[test]
+    fn there_is_no_rest_while_one_node_is_full_and_another_idles() {
+        assert_eq!(turns(Some(0.05), |_| 0.5, 99).len(), 22);
+    }
+
+    #[test]
     fn a_new_backend_or_another_load_brings_every_turn_back() {
         let awake = [0, 3, 4, 5, 6, 7, 8, 9, 19];
         assert_eq!(turns(Some(0.05), |_| 0.0, 3), awake);
-        assert_eq!(turns(Some(0.05), |second| if second < 3 { 0.0 } else { 0.5 }, 99), awake);
+        assert_eq!(turns(Some(0.05), |second| if second < 3 { 0.0 } else { 0.18 }, 99), awake);
     }
 }

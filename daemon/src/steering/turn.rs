@@ -97,7 +97,7 @@ impl Turns {
             let has_same_cpus = self.machine.glance().unwrap_or(false);
             let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
             let has_news = !has_same_cpus || servers.any(|it| it.observer.backends.has_newcomer());
-            Glance { idle: self.machine.idle_by_node(), has_news }
+            Glance { idle: self.machine.idle_shares(), has_news }
         };
         let now = self.clock.elapsed();
         self.rest.goes_on(glance, now, now + tick / 2)
@@ -120,7 +120,7 @@ impl Turns {
         self.report(&desired, &observation);
         let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
         let share = servers.all(Server::is_at_rest).then_some(self.sampling.share);
-        self.rest.after_turn(share, self.machine.idle_by_node(), observation.at);
+        self.rest.after_turn(share, self.machine.idle_shares(), observation.at);
         let frame = Frame { observation, policy, decisions: Decided::all_in(&desired) };
         self.published.recorder.with(|recorder| recorder.offer(frame, Instant::now()));
     }

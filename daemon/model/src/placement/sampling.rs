@@ -174,7 +174,7 @@ mod tests {
     fn any_change_ends_the_rest_but_its_own_fewer_samples_do_not() {
         let pace_after = |snapshot: Snapshot, decided| {
             let mut pace = after(&steady(2, 55), 30);
-            (31..50).for_each(|second| pace.observe(&snapshot, decided, seconds(second)));
+            (31..45).for_each(|second| pace.observe(&snapshot, decided, seconds(second)));
             pace.pace()
         };
         assert_eq!(pace_after(steady(2, 11), false), Pace::Resting);

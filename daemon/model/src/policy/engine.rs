@@ -94,6 +94,6 @@ impl EngineKeys {
 
 impl Spelling for ClusterName {
     fn scalar(text: &str) -> Said<Self> {
-        text.parse().map_err(|why| format!("{why}"))
+        text.parse()
     }
 }

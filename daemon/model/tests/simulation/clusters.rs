@@ -7,8 +7,8 @@ use numasteer_model::bounds::Bounds;
 use numasteer_model::decide::{Decider, DesiredCluster, SteeringPolicy};
 use numasteer_model::observation::{Cluster, Host, Observation};
 use numasteer_model::placement::{Backend, Load};
-use numasteer_model::policy::{Policy, Strategy};
-use numasteer_model::topology::Topology;
+use numasteer_model::policy::{Options, Policy, PoolsBy, Strategy};
+use numasteer_model::topology::{Cache, Topology};
 use numasteer_model::{Bytes, ClusterName, CpuSet, NodeId, NodeSet, Pid};
 
 use crate::host::Dice;
@@ -19,6 +19,7 @@ const NODE_MEMORY: Bytes = Bytes::gib(16);
 
 struct Server {
     policy: Policy,
+    options: Options,
     demand: f64,
     seen: Cluster,
     desired: Option<DesiredCluster>,
@@ -45,7 +46,8 @@ impl Simulation {
             let bounds = Bounds { cpus: topology.online_cpus(), memory: None };
             let mut seen = Cluster { bounds, can_move_pages: true, ..Cluster::default() };
             spread(&mut seen, Bytes::gib(1), &(0..nodes).map(NodeId).collect());
-            (name(at), Server { policy: Policy::default(), demand, seen, desired: None })
+            let (policy, options) = Default::default();
+            (name(at), Server { policy, options, demand, seen, desired: None })
         };
         let servers = demands.iter().enumerate().map(server).collect();
         let (decider, second, changes, wasted, wake_up_delay) = Default::default();
@@ -78,7 +80,10 @@ impl Simulation {
             self.second += 1;
             let observation = self.observe();
             let policies = self.servers.iter().map(|(name, server)| (name, &server.policy));
-            let policy = SteeringPolicy::new(&Policy::default(), policies);
+            let mut policy = SteeringPolicy::new(&Policy::default(), policies);
+            for (name, cluster) in &mut policy.clusters {
+                cluster.options = self.servers[name].options.clone();
+            }
             for (name, desired) in self.decider.decide(&policy, &observation).clusters {
                 let (server, desired) = (self.servers.get_mut(&name).unwrap(), desired.unwrap());
                 self.changes += desired.changes.len();
@@ -132,6 +137,7 @@ impl Simulation {
             unix_time: 0,
             host: Host {
                 topology: self.topology.clone().into(),
+                caches: self.topology.nodes.iter().flat_map(|node| halves_of(&node.cpus)).collect(),
                 idle,
                 room: room.collect(),
                 ..Host::default()
@@ -237,4 +243,42 @@ fn a_new_daemon_leaves_each_cluster_where_its_pages_are() {
     }
     simulation.run(40);
     assert_eq!(simulation.homes(), ["2", "0", "3", "1"]);
+}
+
+fn halves_of(cpus: &CpuSet) -> [Cache; 2] {
+    let first: CpuSet = cpus.iter().take(cpus.len() / 2).collect();
+    [cpus.difference(&first), first].map(|cpus| Cache { cpus, size_bytes: None })
+}
+
+/// The CPUs of all of a cluster's pinned backends.
+fn cpus_of(host: &mut Simulation, at: usize) -> String {
+    let pins = &host.server(at).desired.as_ref().unwrap().pins;
+    let each = pins.members.values().flat_map(|pool| pins.pools[pool].cpus.iter());
+    each.collect::<CpuSet>().to_string()
+}
+
+#[test]
+fn on_one_node_two_light_clusters_take_a_cache_each_if_asked_to() {
+    let mut host = Simulation::new(1, &[0.8, 0.8], 1);
+    host.run(60);
+    assert_eq!([0, 1].map(|at| cpus_of(&mut host, at)), ["", ""]);
+    host.servers.values_mut().for_each(|it| it.options.pools_by = PoolsBy::Cache);
+    host.run(60);
+    let mut held = [0, 1].map(|at| cpus_of(&mut host, at));
+    held.sort();
+    assert_eq!(held, ["0-1", "2-3"]);
+}
+
+#[test]
+fn a_primary_leaves_a_node_to_its_standby_but_borrows_what_idles_there() {
+    let mut host = Simulation::new(2, &[2.0, 0.1], 1);
+    host.server(1).options.standby_of = Some(name(0));
+    host.run(30);
+    assert_eq!((host.homes()[0].as_str(), cpus_of(&mut host, 0).as_str()), ("0", "0-3"));
+    let standby = host.server(1).desired.clone().unwrap();
+    assert_eq!(standby.pins.limit.unwrap().to_string(), "4-7");
+    assert_eq!(standby.plan.pages.unwrap().spread.to_string(), "1");
+    host.server(0).demand = 7.0;
+    host.run(30);
+    assert!(host.wasted < 0.1 && host.homes()[0] == "0", "{:.2} CPUs wasted", host.wasted);
 }

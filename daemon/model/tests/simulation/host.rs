@@ -176,7 +176,9 @@ impl Host {
         }
         let schedule = Schedule::of(self, wants.iter().map(|&(_, _, pool, want)| (pool, want)));
         let capacity = self.setting.layout.engine_cpus.len() as f64;
-        let sample_rate = self.sample_rate * self.sampling.share();
+        // The remote share is judged on all that the full rate would give, also while sampling rests.
+        let (sample_rate, share, mut touches) =
+            (self.sample_rate, self.sampling.share(), Vec::new());
         let mut snapshot =
             Snapshot { segment_bytes: self.size(), settled: self.settled, ..Snapshot::default() };
         for (tenant, pid, pool, want) in wants {
@@ -193,14 +195,15 @@ impl Host {
             });
             for _ in 0..(sample_rate * running / capacity + self.dice.unit()) as usize {
                 let cpu_node = schedule.draw_node(pool, &mut self.dice);
-                snapshot.touches.push(self.touch(tenant, pid, cpu_node));
+                touches.push(self.touch(tenant, pid, cpu_node));
             }
         }
         let load: Load = snapshot.backends.iter().map(|backend| backend.load).sum();
         self.wasted = load.waiting.min(capacity - load.running);
-        let remote =
-            snapshot.touches.iter().filter(|touch| touch.cpu_node != touch.memory_node).count();
-        self.remote = remote as f64 / snapshot.touches.len().max(1) as f64;
+        let remote = touches.iter().filter(|touch| touch.cpu_node != touch.memory_node).count();
+        self.remote = remote as f64 / touches.len().max(1) as f64;
+        touches.retain(|_| share == 1.0 || self.dice.unit() < share);
+        snapshot.touches = touches;
         (snapshot.remote_share, snapshot.tps) =
             (Some(self.remote), Some(1000.0 * load.running * (self.speed)(&self.plan)));
         self.describe_memory(&mut snapshot, &schedule);

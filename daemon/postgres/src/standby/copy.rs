@@ -100,12 +100,11 @@ impl Copy {
             return Ok(());
         }
         let whose = if is_shared { ", the primary's max_wal_size," } else { "" };
+        let copy = (more > Bytes::ZERO).then(|| format!(" a copy takes {},", more.human()));
+        let (dir, free, reserve) = (dir.display(), free.human(), reserve.human());
         Err(Error::Refused(format!(
-            "not enough space: {} has {} free, the standby needs {} more, and {}{whose} must stay free",
-            dir.display(),
-            free.human(),
-            more.human(),
-            reserve.human()
+            "not enough space: {dir} has {free} free,{} and {reserve}{whose} must stay so",
+            copy.unwrap_or_default()
         )))
     }
 

@@ -17,7 +17,6 @@ pub enum Remedy {
     RaiseLimits,
     FreeTheSlot,
     MissesWal,
-    OtherPrimary,
     MetTablespace,
 }
 
@@ -36,15 +35,11 @@ pub fn unfit(seen: &Seen, now: Instant) -> Option<String> {
 }
 
 pub fn remedy(
-    is_of_primary: bool,
     primary: &Primary,
     surveyed_at: Option<Instant>,
     needed: Option<&Limits>,
     seen: Option<Seen>,
 ) -> Option<Remedy> {
-    if !is_of_primary {
-        return Some(Remedy::OtherPrimary);
-    }
     let Seen { limits, reading, cut_off, .. } = seen?;
     let is_low = |(name, needed)| limits.get(name) < Some(needed);
     // The survey must be from well after it was cut off: a standby that starts is so for a moment.
@@ -70,7 +65,6 @@ impl fmt::Display for Remedy {
             Self::RaiseLimits => "the primary has raised a limit such as max_connections",
             Self::FreeTheSlot => "its slot holds more than the primary's max_wal_size",
             Self::MissesWal => "the primary no longer has the WAL that it needs",
-            Self::OtherPrimary => "the primary is another cluster now",
             Self::MetTablespace => "it cannot replay CREATE TABLESPACE",
         };
         let what = if self.takes_new_copy() { "is copied again" } else { "restarts" };

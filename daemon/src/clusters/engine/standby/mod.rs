@@ -80,8 +80,8 @@ impl Standby {
     ) -> Sighting {
         let source = self.cluster.primary.get().upgrade();
         let server = source.as_ref().and_then(|primary| primary.engine.get().server);
-        let is_streaming = self.watch.as_ref().is_some_and(Watch::is_streaming);
-        if self.survey.follow(server.filter(|it| it.phase == Phase::Ready), is_streaming) {
+        let is_well = !self.wanted || self.watch.as_ref().is_some_and(Watch::is_fit);
+        if self.survey.follow(server.filter(|it| it.phase == Phase::Ready), is_well) {
             self.config = None;
         }
         let primary = self.survey.primary().map_err(|why| format!("{of}: {why}"));
@@ -179,7 +179,9 @@ impl Standby {
         launched: &mut Launched,
     ) -> Result<Sighting> {
         self.copier = None;
-        if self.config.is_none()
+        let danger = self.danger(copy, primary);
+        let may_run = self.wanted && danger.is_none();
+        if self.config.is_none() && may_run
             || !self.launch.as_ref().is_some_and(|(from, _)| Arc::ptr_eq(from, policy))
         {
             if let Some(why) = self.standing_failure().filter(|_| self.launch.is_none()) {
@@ -189,11 +191,9 @@ impl Standby {
         }
         let seen = self.watch.as_ref().and_then(Watch::latest);
         let needed = self.config.as_ref().map(|config| &config.limits);
-        let found =
-            fitness::remedy(copy.is_of(primary), primary, self.survey.taken_at(), needed, seen);
-        self.prescribe(found);
-        let danger = self.danger(copy, primary);
-        let runs = self.wanted && danger.is_none() && self.remedy.is_none();
+        let found = fitness::remedy(primary, self.survey.taken_at(), needed, seen);
+        self.prescribe(found.filter(|_| copy.is_of(primary)));
+        let runs = may_run && self.remedy.is_none();
         let mut sighting = self.supervise(runs, launched);
         let is_stuck = sighting.detail.as_deref().is_some_and(Copy::has_met_tablespace);
         self.prescribe(is_stuck.then_some(Remedy::MetTablespace));
@@ -255,10 +255,17 @@ impl Standby {
         Ok(())
     }
 
-    /// Why going on would put the primary at risk.
+    /// Why it must not go on.
     fn danger(&self, copy: &Copy, primary: &Primary) -> Option<String> {
         let no_room = || copy.check_room(primary, Bytes::ZERO).err().map(|why| why.to_string());
-        primary.objection.clone().or_else(no_room)
+        // It may be all that is left of the cluster that was there before.
+        let is_stranger = (!copy.is_of(primary)).then(|| {
+            format!(
+                "{} is a copy of another cluster; remove it to get a new one",
+                copy.data_dir.display()
+            )
+        });
+        is_stranger.or(primary.objection.clone()).or_else(no_room)
     }
 
     fn fail(&mut self, why: &impl ToString) {

@@ -50,7 +50,7 @@ impl Watch {
         self.latest.get()?.ok()
     }
 
-    pub fn is_streaming(&self) -> bool {
+    pub fn is_fit(&self) -> bool {
         self.latest().is_some_and(|seen| fitness::unfit(&seen, Instant::now()).is_none())
     }
 
