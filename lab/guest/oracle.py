@@ -17,21 +17,21 @@ from guest.postgres import Cluster, Tenant
 from guest.segment import Segment
 
 _BUFFER_BYTES = 8192
-# A buffer's header and its middle: one probe would see only every other interleaved page.
-_PROBE_OFFSETS = (0, 4096)
+# A buffer lies in up to three pages: that of its header, its middle and its end.
+_PROBE_OFFSETS = (0, 2048, 4096, 6144)
 # A look at every small page keeps the oracle runnable for seconds, which can make the scheduler
 # move backends. So each look takes every fourth stripe, in rotation. A stripe is what one page
 # fault maps.
 _STRIPE_PAGES, _STRIPE_ROTATION = 16, 4
 
 Backends = dict[Tenant, list[int]]
-# For each tenant, how many halves of its buffers each page of the segment holds.
+# For each tenant, how many quarters of its buffers each page of the segment holds.
 BufferPages = dict[Tenant, Counter[int]]
 
 
 @dataclass(frozen=True)
 class Reading:
-    # For each tenant, by node: its buffers' halves, and its backends' clock ticks.
+    # For each tenant, by node: its buffers' quarters, and its backends' clock ticks.
     pages: dict[Tenant, Counter[int]]
     ticks: dict[Tenant, Counter[int]]
     node_busy: dict[int, float]
@@ -117,15 +117,15 @@ class Oracle:
         return ticks, use
 
     def buffer_nodes(self) -> dict[Tenant, Counter[int]]:
-        """For each tenant, how many halves of its sampled buffers each node holds."""
+        """For each tenant, how many quarters of its sampled buffers each node holds."""
         samples = self._settled_samples or self._find_samples()
         pages = samples[self._looks % len(samples)]
         self._looks += 1
         nodes = self.segment.page_nodes(set[int]().union(*pages.values()))
         found: dict[Tenant, Counter[int]] = {tenant: Counter() for tenant in pages}
-        for tenant, halves_by_page in pages.items():
-            for page in halves_by_page.keys() & nodes.keys():
-                found[tenant][nodes[page]] += halves_by_page[page]
+        for tenant, quarters_by_page in pages.items():
+            for page in quarters_by_page.keys() & nodes.keys():
+                found[tenant][nodes[page]] += quarters_by_page[page]
             expect(found[tenant], f"{tenant} has no buffers")
         return found
 

@@ -18,11 +18,11 @@ from guest.standby import readers, standby_policy, wait_for_readers
 
 CLIENTS_PER_NODE = 4
 BUFFERS_MB_PER_NODE = 64
-WARM_SECONDS, WINDOW_SECONDS = 3, 10
+WARM_SECONDS, WINDOW_SECONDS = 3, 8
 # Before a series' later loads, which find the pages placed.
-LATER_SETTLE_SECONDS = 25
+LATER_SETTLE_SECONDS = 20
 # For contenders that move nothing: a new server's WAL writer is busy at first.
-STILL_SETTLE_SECONDS = (12, 3)
+STILL_SETTLE_SECONDS = (8, 2)
 # A fresh guest's first vacuum would fall into some windows and not into others.
 _SETTINGS = {"autovacuum": "off"}
 _PLAIN: Json = {"version": 1, "engine": {"mode": "attach"}}
@@ -134,20 +134,20 @@ SERIES = {
                 once=True,
             ),
         ),
-        {"balancing": 120, "numasteer": 80, **_STILL},
+        {"balancing": 90, "numasteer": 72, **_STILL},
     ),
     "one": Series(
         2,
         (SHOP,),
         (Load("one-reads", "One database, reads", programs=1), _TWO_PROGRAMS),
-        {"balancing": 50, "numasteer": 50, "interleave": _STILL["interleave"]},
+        {"balancing": 35, "numasteer": 35, "interleave": _STILL["interleave"]},
     ),
-    "standby": Series(2, (SHOP,), (_TWO_PROGRAMS,), {"standby": 70}),
+    "standby": Series(2, (SHOP,), (_TWO_PROGRAMS,), {"standby": 55}),
     "four": Series(
         4,
         (SHOP, BILLING, CRM, WIKI),
         (Load("four-reads", "Four databases on 4 nodes, reads", programs=4, once=True),),
-        {"balancing": 90, "numasteer": 90, **_STILL},
+        {"balancing": 70, "numasteer": 70, **_STILL},
     ),
 }
 

@@ -74,7 +74,9 @@ fn clusters(session: &Session, policies: &Policies) -> String {
         };
         let how =
             format!("{:?}, {:?}", policy.engine.mode, policy.placement.strategy).to_lowercase();
-        format!("{name} ({how}){place}")
+        let primary = policies.options_of(&name).standby_of.as_ref();
+        let copy = primary.map(|primary| format!(", copied from {primary} as its standby"));
+        format!("{name} ({how}){place}{}", copy.unwrap_or_default())
     };
     let lines: Vec<String> =
         lineup::members(policies, &known, state_dir).into_iter().map(line).collect();
