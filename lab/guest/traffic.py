@@ -86,7 +86,7 @@ def _steered(guest: Guest, series: Series) -> Arrangement:
 
 def _with_standby(guest: Guest, series: Series) -> Arrangement:
     (primary,) = _untouched(guest, series).servers
-    guest.daemon.start(standby_policy(LAUNCH_DATA_DIR))
+    guest.daemon.start({**standby_policy(LAUNCH_DATA_DIR), "pools": {"clients": ["pgbench"]}})
     standby = wait_for_readers(guest)
     standby.load_by_reading(SHOP)
     return Arrangement([primary, standby], [(readers(node), SHOP) for node in kernel.node_cpus()])
@@ -142,7 +142,7 @@ SERIES = {
         (Load("one-reads", "One database, reads", programs=1), _TWO_PROGRAMS),
         {"balancing": 35, "numasteer": 35, "interleave": _STILL["interleave"]},
     ),
-    "standby": Series(2, (SHOP,), (_TWO_PROGRAMS,), {"standby": 55}),
+    "standby": Series(2, (SHOP,), (_TWO_PROGRAMS,), {"standby": 45}),
     "four": Series(
         4,
         (SHOP, BILLING, CRM, WIKI),

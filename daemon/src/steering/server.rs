@@ -140,9 +140,7 @@ impl Server {
             self.limitations.push(format!("backends are not pinned: {why}"));
             Vec::new()
         });
-        let cpus_of = |(&pid, pool)| Some((pid, &**self.pinner.held.pools.get(pool)?));
-        let clients = desired.clients.iter().filter_map(cpus_of).collect();
-        if let Err(why) = clients::hold(&clients, &mut self.undo) {
+        if let Err(why) = clients::hold(&desired.clients, &mut self.undo) {
             self.limitations.push(format!("clients are not pinned: {why}"));
         }
         self.observer.is_steady = desired.is_steady;

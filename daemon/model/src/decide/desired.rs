@@ -24,8 +24,8 @@ pub struct DesiredCluster {
     pub setting: Arc<Setting>,
     pub plan: Plan,
     pub pins: Pins,
-    /// The processes of `pools.clients` that are to run on a pool's CPUs.
-    pub clients: BTreeMap<Pid, PoolId>,
+    /// The processes of `pools.clients` that are to run on their backends' CPUs.
+    pub clients: BTreeMap<Pid, CpuSet>,
     /// The share of the budget at which its pages may move now.
     pub pace: f64,
     /// How closely it needs to be watched, unless it is idle.

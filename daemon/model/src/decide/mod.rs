@@ -244,7 +244,7 @@ impl Memory {
         limitations.extend(halt);
         let pins = if cluster.is_paused { Pins::default() } else { Pins::of(&plan, &setting) };
         DesiredCluster {
-            clients: clients::pools(cluster, &pins),
+            clients: clients::cpus(cluster, &pins),
             pins,
             sampling: self.sampling.pace(),
             sample_share: self.sampling.share(),
