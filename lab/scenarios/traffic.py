@@ -30,16 +30,6 @@ def _attach(guest: Guest, **sections: Json) -> None:
     guest.daemon.launch({"version": 1, "engine": {"mode": "attach"}, **sections})
 
 
-def _interleaved(shared_buffers_mb: int = 128) -> Cluster:
-    """Its buffers and the files that it reads are spread over the nodes."""
-    set_kernel_balancing(False)
-    Path("/proc/sys/vm/drop_caches").write_text("1")
-    cluster = start_bare_server(shared_buffers_mb=shared_buffers_mb, settings={"autovacuum": "off"})
-    for tenant in _TENANTS:
-        run("numactl", "--interleave=all", "cksum", _file_of(cluster, tenant, "pgbench_accounts"))
-    return cluster
-
-
 def _file_of(cluster: Cluster, tenant: Tenant, table: str) -> Path:
     (row,) = cluster.sql("SELECT pg_relation_filepath($1)", table, database=tenant.database)
     return LAUNCH_DATA_DIR / row[0]
@@ -139,7 +129,11 @@ def indexes_move_before_their_tables(guest: Guest) -> None:
 @scenario()
 def cached_files_follow_their_tenant(guest: Guest) -> None:
     """Where the buffers hold only part of the data, its pages in the page cache move too."""
-    cluster = _interleaved(shared_buffers_mb=32)
+    set_kernel_balancing(False)
+    Path("/proc/sys/vm/drop_caches").write_text("1")
+    cluster = start_bare_server(shared_buffers_mb=32, settings={"autovacuum": "off"})
+    for tenant in _TENANTS:
+        run("numactl", "--interleave=all", "cksum", _file_of(cluster, tenant, "pgbench_accounts"))
     guest.load_each(cluster, _TENANTS)
     _attach(guest)
 

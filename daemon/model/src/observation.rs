@@ -73,6 +73,9 @@ pub struct Cluster {
     /// For each backend that serves a program of `pools.clients`, that program's process.
     #[serde(default)]
     pub client_of: BTreeMap<Pid, Pid>,
+    /// Whether we have just launched it, and do not yet call it running.
+    #[serde(default)]
+    pub is_starting: bool,
 }
 
 impl Host {

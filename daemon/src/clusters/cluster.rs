@@ -35,6 +35,8 @@ pub struct Cluster {
     pub engine: Shared<EngineView>,
     /// The server whose segment has been looked at, and has had its first spreading.
     pub prepared: Shared<Option<Process>>,
+    /// The server that this daemon has started itself.
+    pub launched: Shared<Option<Process>>,
     pub steering: Shared<Report>,
     pub standby: Shared<Option<StandbyStatus>>,
     pub clients: Shared<Vec<ClientStatus>>,
@@ -72,6 +74,7 @@ impl Cluster {
             clients: Shared::default(),
             engine: Shared::new(engine),
             prepared: Shared::default(),
+            launched: Shared::default(),
             steering: Shared::new(report),
             history: Shared::default(),
         }
@@ -81,6 +84,12 @@ impl Cluster {
     pub fn says(&self, text: &str) -> String {
         let line = self.label.get().map_or(text.into(), |name| format!("{name}: {text}"));
         numasteer_model::text::printable(&line)
+    }
+
+    /// Whether the server that we started awaits its first spreading.
+    pub fn is_unprepared(&self) -> bool {
+        let server = self.engine.with(|engine| Some(engine.server.as_ref()?.process));
+        server.is_some() && server == self.launched.get() && server != self.prepared.get()
     }
 
     pub fn report(&self) -> Report {

@@ -124,8 +124,8 @@ impl Moves {
     }
 
     pub fn is_at_rest(&self) -> bool {
-        let is_done = self.heaps.is_empty() && !self.files.has_work() && self.sweep.is_settled();
-        is_done || self.pace == 0.0 && self.sweep.is_settled()
+        let has_more = !self.heaps.is_empty() || self.files.has_work();
+        self.sweep.is_settled() && (!has_more || self.pace == 0.0)
     }
 
     /// One that is `under_way` is finished first.

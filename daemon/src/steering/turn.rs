@@ -219,6 +219,7 @@ impl Turns {
             let around = server::Surroundings { machine, policy, options, pooled, pace, at };
             if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &around)) {
                 seen.is_paused = steered.is_paused;
+                seen.is_starting = steered.cluster.is_unprepared();
                 clusters.insert(steered.cluster.name.clone(), seen);
             }
         }

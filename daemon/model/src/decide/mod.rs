@@ -18,7 +18,9 @@ pub use self::desired::{Desired, DesiredCluster, Limitation, Pins, Pool};
 use self::writers::Writers;
 use crate::bounds::{self, Bounds};
 use crate::observation::{Cluster, Host, Observation};
-use crate::placement::{Allotment, Controller, Plan, SamplingPace, Setting, default_budget};
+use crate::placement::{
+    Allotment, Controller, PagePlan, Plan, SamplingPace, Setting, default_budget,
+};
 use crate::policy::{
     Options, PlacementPolicy, Policies, Policy, PolicyError, PoolsBy, PoolsPolicy, Selection,
     Strategy,
@@ -233,6 +235,13 @@ impl Memory {
             false => self.controller.decide_beside(allotment, &setting, &snapshot, now),
         };
         self.place_wal(&mut plan, &setting, cluster);
+        // Its descriptors and locks were made on one node, before the segment had a policy. Every
+        // backend will use them, and they are never cheaper to move than now.
+        if let Some(pages) =
+            plan.pages.as_mut().filter(|it| cluster.is_starting && it.moves_nothing())
+        {
+            *pages = Arc::new(PagePlan::spread_over(NodeSet::clone(&pages.spread)));
+        }
         let is_deciding = !changes.is_empty() || self.controller.is_on_trial();
         self.sampling.observe(&snapshot, is_deciding, now);
         let halt = match plan.pages.as_ref().filter(|_| setting.topology.nodes.len() > 1) {

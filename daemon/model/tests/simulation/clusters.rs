@@ -282,3 +282,15 @@ fn a_primary_leaves_a_node_to_its_standby_but_borrows_what_idles_there() {
     host.run(30);
     assert!(host.wasted < 0.1 && host.homes()[0] == "0", "{:.2} CPUs wasted", host.wasted);
 }
+
+#[test]
+fn only_a_server_that_is_being_launched_has_its_first_pages_evened_out() {
+    let homes = |is_starting| {
+        let mut host = Simulation::new(2, &[0.0], 1);
+        spread(&mut host.server(0).seen, Bytes::mib(12), &NodeSet::single(NodeId(0)));
+        host.server(0).seen.is_starting = is_starting;
+        host.run(1);
+        host.homes()
+    };
+    assert_eq!([homes(true), homes(false)], [["0-1"], ["0"]]);
+}

@@ -179,6 +179,7 @@ impl Launched {
         match server.filter(launch::is_ours) {
             Some(server) => {
                 self.sign(server.data_dir.clone(), server.process);
+                self.cluster.launched.set(Some(server.process));
                 Life::Up(Up::new(server, Some(started)))
             }
             None if started.is_alive() => Life::Launching(started),
