@@ -1,6 +1,7 @@
-# Watches the running cluster. It changes no setting, pins no backend and moves no page.
+# Watches the running cluster. It changes no setting or weight, pins no backend and moves no page.
 version: 1
 engine:
   mode: attach
 placement:
   strategy: off
+weights: off

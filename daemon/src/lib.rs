@@ -4,6 +4,7 @@
 //! - `daemon`, `metrics`: the answer to each request
 //! - `config`: the running policy and the host's settings
 //! - `steering`: the loop of observe, decide, reconcile and execute
+//! - `weights`: classes and neighbours
 //! - `execute`, `reconcile`, `observe`: its steps; `decide` is in the model
 //! - `clusters`: which servers there are, and who keeps them running
 
@@ -21,6 +22,7 @@ mod service;
 mod state_dir;
 mod steering;
 mod threads;
+mod weights;
 
 pub use cli::Cli;
 pub use service::main;

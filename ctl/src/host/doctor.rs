@@ -4,12 +4,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::tuning::evidence;
 use numasteer_model::Bytes;
+use numasteer_model::classes::{Weight, crowding};
 use numasteer_model::host::doctor::{Checkpoints, Review, ServerEvidence, Severity, Unavailable};
-use numasteer_model::protocol::{Request, Status};
+use numasteer_model::protocol::{Overview, Request};
 use numasteer_model::text::printable;
+use numasteer_postgres::activity;
 use numasteer_postgres::discover::{self, Postmaster};
 use numasteer_postgres::sql::policy_role;
 
@@ -45,14 +48,20 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
         None => Vec::new(),
     };
     let ask = || client::call_if_running(&session.options.socket, &Request::Status).ok().flatten();
-    let daemon: Option<Status> = if servers.is_empty() { None } else { ask() };
+    let daemon: Option<Overview> = if servers.is_empty() { None } else { ask() };
     let (mut examined, mut unavailable, mut gaps) = (Vec::new(), Vec::new(), Vec::new());
     let mut missing =
         |subject, reason| unavailable.push(Unavailable { check: "postgresql", subject, reason });
+    let mut studies = Vec::new();
     for server in &servers {
-        let role = policy_role(server, daemon.as_ref(), &session.options.state_dir);
+        let role =
+            policy_role(server, daemon.as_ref().map(|it| &it.status), &session.options.state_dir);
         match examine(server, role.as_deref(), &mut gaps) {
-            Ok(evidence) => examined.push(evidence),
+            Ok(evidence) => {
+                let endpoint = server.endpoint().with_role(role.as_deref());
+                studies.push((server, std::thread::spawn(|| activity::study(endpoint))));
+                examined.push(evidence);
+            }
             Err(error) => missing(server.data_dir.display().to_string(), format!("{error:#}")),
         }
     }
@@ -63,9 +72,38 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
         missing("host".into(), reason.into());
     }
     let mut review = Review::of(&host, &examined);
+    for (server, study) in studies {
+        let looks = study.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let subject = server.data_dir.display().to_string();
+        match looks.and_then(|looks| Ok((looks, affinity::get(server.pid)?.len()))) {
+            Ok((looks, cpus)) => {
+                let found = crowding::find(&looks, cpus)
+                    .filter(|_| !has_low_class_at_work(daemon.as_ref(), server));
+                review.add_crowding(&subject, found.as_ref(), cpus);
+            }
+            Err(why) => {
+                gaps.push(Unavailable { check: "crowding", subject, reason: why.to_string() })
+            }
+        }
+    }
     gaps.into_iter().for_each(|gap| review.withdraw(gap));
     review.unavailable.extend(unavailable);
     Ok(output::show(session.options, &review, text)?)
+}
+
+/// Whether the daemon holds most of a server's CPU time down already.
+fn has_low_class_at_work(daemon: Option<&Overview>, server: &Postmaster) -> bool {
+    let mut clusters = daemon.iter().flat_map(|it| &it.clusters);
+    clusters.any(|it| {
+        let running = |is_low: bool| -> f64 {
+            let classes =
+                it.classes.iter().filter(|class| (class.weight < Weight::PLAIN) == is_low);
+            classes.filter_map(|class| Some(class.running? + class.waiting.unwrap_or(0.0))).sum()
+        };
+        it.report.engine.pid == Some(server.pid)
+            && it.weights.by.is_some()
+            && running(true) > running(false)
+    })
 }
 
 /// Adds to `gaps` the checks for which this server or this role has too little to show.

@@ -1,8 +1,12 @@
 //! `rollback`
 
+use std::path::Path;
+
 use anyhow::Result;
+use numasteer_linux::steering::weights;
 use numasteer_model::host::RollbackReport;
 use numasteer_model::protocol::Request;
+use numasteer_postgres::{lineup, neighbours};
 
 use super::Session;
 use super::render::{self, NotedTable};
@@ -17,9 +21,18 @@ pub fn run(session: &Session) -> Result<bool> {
         true => client::call_if_running(&session.options.socket, &Request::Rollback)?,
         false => None,
     };
+    if by_daemon.is_none() && session.root.is_live() {
+        release_weights(&session.options.state_dir)?;
+    }
     let report = by_daemon.map_or_else(|| session.host.rollback().map_err(failure), Ok)?;
     output::show(session.options, &report, text)?;
     Ok(report.is_complete())
+}
+
+/// For a daemon that was killed along with its watchdog.
+fn release_weights(state_dir: &Path) -> Result<()> {
+    lineup::state_dirs(state_dir).iter().try_for_each(|dir| weights::release(dir))?;
+    Ok(neighbours::release(state_dir)?)
 }
 
 fn text(report: &RollbackReport) -> String {

@@ -48,8 +48,9 @@ impl<'a> Session<'a> {
     pub fn load_from(&self, source: &str, writers: Writers) -> Result<Whole> {
         let whole = policy_files::load_whole(source, &self.root, &[], writers, &mut Vec::new())
             .map_err(failure)?;
-        if whole.policies.has_clusters {
+        if whole.policies.has_clusters || !whole.policies.neighbours.is_empty() {
             let topology = topology::read(&self.root)?.without_our_limits();
+            whole.policies.neighbours_on(&topology).map_err(|error| failure(error.into()))?;
             for policy in whole.policies.each() {
                 Layout::resolve(policy, &topology).map_err(|error| failure(error.into()))?;
             }

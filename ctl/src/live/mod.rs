@@ -1,6 +1,7 @@
 //! Commands that talk to the running daemon.
 
 mod change;
+mod classes;
 pub(crate) mod client;
 mod clusters;
 #[cfg(test)]
@@ -26,7 +27,9 @@ pub enum Command {
     History(history::Args),
     /// Override one policy key, now and across restarts
     #[command(after_help = "Examples:\n  numasteerctl set placement.strategy interleave\n  \
-        numasteerctl set host.sysctl.vm.swappiness 3\n  numasteerctl set pools.nodes '[0, 2]'")]
+        numasteerctl set host.sysctl.vm.swappiness 3\n  numasteerctl set pools.nodes '[0, 2]'\n  \
+        numasteerctl set classes '[{name: reports, role: analyst, weight: 1}]'\n  \
+        numasteerctl set classes.reports.weight 20")]
     Set {
         /// A dotted policy key, such as placement.move_budget
         key: String,
@@ -44,7 +47,7 @@ pub enum Command {
     Pin(change::PinArgs),
     /// Drop a pin
     Unpin(change::UnpinArgs),
-    /// Stop moving pages and free every backend's CPUs; host settings stay
+    /// Stop moving pages and give every backend its CPUs and weight back; host settings stay
     Pause,
     /// Go on steering after a pause
     Resume,

@@ -7,7 +7,7 @@ use numasteer_model::status::Report;
 use numasteer_model::{Bytes, NodeId};
 
 use super::wording::{self, UNKNOWN, cpus, known, labelled, percent, unavailable};
-use super::{client, clusters};
+use super::{classes, client, clusters};
 use crate::CommonOptions;
 use crate::output::{self, Table};
 
@@ -16,7 +16,11 @@ const LISTED: usize = 8;
 
 pub fn run(options: &CommonOptions) -> anyhow::Result<()> {
     let overview: Overview = client::ask(options, Request::Status)?;
-    Ok(output::show(options, &overview, |overview| match &overview.clusters[..] {
+    Ok(output::show(options, &overview, |overview| clusters_of(overview) + &weights(overview))?)
+}
+
+fn clusters_of(overview: &Overview) -> String {
+    match &overview.clusters[..] {
         [only] => {
             let name = overview.has_clusters.then(|| labelled("Cluster", only.name.as_str()));
             name.unwrap_or_default()
@@ -26,7 +30,31 @@ pub fn run(options: &CommonOptions) -> anyhow::Result<()> {
         }
         _ if !overview.has_clusters => render(&overview.status),
         _ => render_all(overview),
-    })?)
+    }
+}
+
+fn weights(Overview { clusters, neighbours, .. }: &Overview) -> String {
+    let (rows, states): (_, String) = match &clusters[..] {
+        [only] => (
+            table(classes::HEADINGS, only.classes.iter().map(classes::row)),
+            classes::state(only).iter().map(|state| labelled("Weights", state)).collect(),
+        ),
+        all => {
+            let state = |it: &ClusterStatus| {
+                Some(labelled("Weights", &format!("{}: {}", it.name, classes::state(it)?)))
+            };
+            (
+                table(classes::HEADINGS, classes::rows_of_all(all)),
+                all.iter().filter_map(state).collect(),
+            )
+        }
+    };
+    let units = table(classes::NEIGHBOUR_HEADINGS, neighbours.iter().map(classes::neighbour_row));
+    let remarks =
+        neighbours.iter().filter_map(|it| Some(format!("{}: {}", it.unit, it.reason.as_ref()?)));
+    let remarks: String = remarks.map(|remark| labelled("Warning", &remark)).collect();
+    let parts = [rows.map(|rows| rows + &states), units.map(|units| units + &remarks)];
+    parts.into_iter().flatten().map(|part| format!("\n{part}")).collect()
 }
 
 fn render_all(Overview { status, clusters, .. }: &Overview) -> String {

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -76,6 +77,17 @@ pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>>
         return Err(Error::invalid(path.display(), why));
     }
     serde_json::from_value(stored.content).map(Some).at(path)
+}
+
+/// [`load`] for what [`store_for_this_boot`] wrote. A file that a crash of the host tore is none.
+pub fn load_from_this_boot<T: DeserializeOwned>(path: &Path, version: u32) -> Result<Option<T>> {
+    let booted = UNIX_EPOCH + Duration::from_secs(sysinfo::System::boot_time());
+    match load(path, version) {
+        Err(_) if fs::metadata(path).and_then(|it| it.modified()).is_ok_and(|at| at < booted) => {
+            Ok(None)
+        }
+        loaded => loaded,
+    }
 }
 
 /// Whether [`load`] failed on the file's content, rather than on its version or on reading it.

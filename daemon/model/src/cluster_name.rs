@@ -51,9 +51,13 @@ impl ClusterName {
     pub fn split_key(key: &str) -> Option<(&str, Option<&str>)> {
         let rest = key.strip_prefix("clusters.")?;
         let dots = || rest.match_indices('.').map(|(at, _)| at);
-        let before_section = dots().find(|at| {
-            rest[at + 1..].split('.').next().is_some_and(|part| SECTIONS.contains(&part))
-        });
+        let before = |sections: &[&str]| {
+            dots().find(|at| {
+                rest[at + 1..].split('.').next().is_some_and(|part| sections.contains(&part))
+            })
+        };
+        // A name may have `classes` in it, so that one is looked for last.
+        let before_section = before(&SECTIONS).or_else(|| before(&["classes"]));
         // A misspelt section is then reported as one.
         Some(match before_section.or(dots().next()) {
             Some(at) => (&rest[..at], Some(&rest[at + 1..])),

@@ -4,6 +4,7 @@
 pub mod analysis;
 pub mod back_off;
 pub mod bounds;
+pub mod classes;
 mod cluster_name;
 pub mod decide;
 pub mod host;

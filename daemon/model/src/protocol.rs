@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::analysis::effect::Effects;
+use crate::classes::{ClassStatus, NeighbourStatus, WeightsStatus};
 use crate::policy::Rule;
 use crate::recording::Frame;
 use crate::status::{Decision, Report};
@@ -178,6 +179,7 @@ pub struct Overview {
     /// Whether the policy has `clusters`.
     pub has_clusters: bool,
     pub clusters: Vec<ClusterStatus>,
+    pub neighbours: Vec<NeighbourStatus>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -190,6 +192,9 @@ pub struct ClusterStatus {
     pub standby: Option<StandbyStatus>,
     /// The processes of `pools.clients` that the kernel confirms are held beside their backends.
     pub clients: Vec<ClientStatus>,
+    /// The policy's, and last the clients that are in none. Empty under a policy without classes.
+    pub classes: Vec<ClassStatus>,
+    pub weights: WeightsStatus,
     #[serde(flatten)]
     pub report: Report,
 }

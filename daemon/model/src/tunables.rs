@@ -257,6 +257,20 @@ tunables! {
         /// moved meanwhile. A pass over a terabyte is long enough for eviction alone to exceed the first.
         little: (f64, f64) = (0.002, 0.01),
     }
+    /// More weight for a process that heavier ones wait for.
+    lifting: Lifting {
+        /// For how long at first, and at most.
+        lasts: (Duration, Duration) = (seconds(30), seconds(960)),
+        /// How many of those that wait for a lightweight lock are followed to the next look.
+        waiters: usize = 16,
+    }
+    /// When long queries crowd out short ones.
+    crowding: Crowding {
+        /// A session is a long one if long queries run in it for this share of the time.
+        long: f64 = 0.25,
+        /// The share of the CPUs that such sessions must want.
+        cpus: f64 = 0.75,
+    }
     /// The size of calls that move pages.
     pacing: Pacing {
         /// No call starts later in a batch.

@@ -1,6 +1,7 @@
 //! Stock PostgreSQL from the outside: finding, launching and reading it.
 
 pub mod account;
+pub mod activity;
 pub mod attachment;
 pub mod buffers;
 pub mod catalog;
@@ -12,6 +13,7 @@ pub mod launch;
 pub mod lineup;
 mod lock_file;
 pub mod needs;
+pub mod neighbours;
 pub mod pooler;
 pub mod prewarm;
 mod scratch;

@@ -19,6 +19,7 @@ use self::listeners::Address;
 pub(crate) use self::login::Session;
 pub use self::policy_role::policy_role;
 use self::settings::Purpose;
+pub(crate) use self::verbatim::Decoder;
 pub use self::verbatim::Verbatim;
 use crate::Result;
 use crate::account::Account;

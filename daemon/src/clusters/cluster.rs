@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use numasteer_linux::steering::process::Process;
 use numasteer_model::ClusterName;
+use numasteer_model::classes::{ClassStatus, WeightsStatus};
 use numasteer_model::policy::{EngineMode, Options, Policy};
 use numasteer_model::protocol::{ClientStatus, StandbyStatus};
 use numasteer_model::status::{EngineState, EngineStatus, PlacementStatus, Report};
@@ -40,6 +41,7 @@ pub struct Cluster {
     pub steering: Shared<Report>,
     pub standby: Shared<Option<StandbyStatus>>,
     pub clients: Shared<Vec<ClientStatus>>,
+    pub classes: Shared<(Vec<ClassStatus>, WeightsStatus)>,
     pub history: Shared<History>,
 }
 
@@ -76,6 +78,7 @@ impl Cluster {
             prepared: Shared::default(),
             launched: Shared::default(),
             steering: Shared::new(report),
+            classes: Shared::default(),
             history: Shared::default(),
         }
     }

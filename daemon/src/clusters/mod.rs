@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use numasteer_model::ClusterName;
+use numasteer_model::classes::NeighbourStatus;
 use numasteer_model::policy::Policies;
 use numasteer_postgres::lineup::{self, Known, Member, Presence};
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Clusters {
     pub state_dir: PathBuf,
     pub pause: Shared<Pause>,
+    pub restraint: Shared<Restraint>,
+    pub neighbours: Arc<Shared<Vec<NeighbourStatus>>>,
     policies: Shared<Arc<Policies>>,
     known: Shared<Known>,
     engines: Shared<Vec<Engine>>,
@@ -47,6 +50,15 @@ pub struct Pause {
     /// The clusters of which the opposite holds.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub except: BTreeSet<ClusterName>,
+}
+
+/// What the operator has put out of bounds, beside the policy.
+#[derive(Clone, Copy, Default)]
+pub struct Restraint {
+    /// `--no-host`, which covers other units.
+    pub has_no_host: bool,
+    /// From `rollback` until `reload` or `apply`. It covers every weight.
+    pub is_rolled_back: bool,
 }
 
 impl Pause {
@@ -65,11 +77,19 @@ impl Pause {
 }
 
 impl Clusters {
-    pub fn start(state_dir: &Path, policies: Policies, pause: Pause, wake: Wake) -> Arc<Self> {
+    pub fn start(
+        state_dir: &Path,
+        policies: Policies,
+        pause: Pause,
+        restraint: Restraint,
+        wake: Wake,
+    ) -> Arc<Self> {
         let (searches, asked) = mpsc::channel();
         let clusters = Arc::new(Self {
             state_dir: state_dir.into(),
             pause: Shared::new(pause),
+            restraint: Shared::new(restraint),
+            neighbours: Arc::default(),
             policies: Shared::default(),
             known: Shared::default(),
             engines: Shared::default(),

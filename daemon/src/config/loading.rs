@@ -59,6 +59,7 @@ pub fn load_noting(
     let fingerprint = sources.fingerprint();
     let topology =
         topology::read(&root).map_err(|error| refusal(error.into()))?.without_our_limits();
+    policies.neighbours_on(&topology).map_err(|error| refusal(error.into()))?;
     // A cluster that `clusters: all` finds gets an entry, to hold its pins.
     for name in adjustments.cluster_pins.keys() {
         if policies.named.iter().all(|(named, _)| named != name) {

@@ -6,7 +6,6 @@ mod loading;
 pub mod saved;
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::PathBuf;
 
 use numasteer_model::Pid;
@@ -260,5 +259,5 @@ fn tunes_differently(old: &Policies, new: &Policies) -> bool {
 }
 
 fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+    numasteer_linux::steering::process::boot_id().unwrap_or_default()
 }

@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use numasteer_model::protocol::{Refusal, RefusalKind, Status};
+use numasteer_model::protocol::{HostState, Refusal, RefusalKind, Status};
 use numasteer_model::status::EngineState;
 
-use crate::clusters::Pause;
+use crate::clusters::{Pause, Restraint};
 use crate::config::files::FileWatch;
 use crate::config::saved::{Adjustments, LastApply, Saved};
 use crate::config::{Config, Tuning};
@@ -41,7 +41,9 @@ impl Daemon {
         let mut complaints = Vec::new();
         let pause = Pause::load(&cli.state_dir, &mut complaints);
         complaints.iter().for_each(|why| log::warn!(event = "saved_state"; "{why}"));
-        let steering = Steering::start(&cli.state_dir, config.policies().clone(), pause);
+        let is_rolled_back = config.status().host.state == HostState::RolledBack;
+        let restraint = Restraint { has_no_host: cli.no_host, is_rolled_back };
+        let steering = Steering::start(&cli.state_dir, config.policies().clone(), pause, restraint);
         let daemon = Arc::new_cyclic(|daemon: &Weak<Self>| {
             let daemon = daemon.clone();
             let source = Arc::new(move || Some(daemon.upgrade()?.overview(None)));
@@ -89,7 +91,9 @@ impl Daemon {
         if asked || changed {
             let tuning = if asked { Tuning::Ordered } else { Tuning::IfChanged };
             // A refusal is logged, and kept for status.
-            let _ = self.change(|config| config.reload(tuning));
+            if self.change(|config| config.reload(tuning)).is_ok() && asked {
+                self.note_rollback(false);
+            }
             watch.follow(&lock(&self.config).sources().clone());
         }
     }
@@ -118,6 +122,17 @@ impl Daemon {
             self.steering.await_turn();
         }
         outcome
+    }
+
+    /// Returns once the weights are taken back, or given again.
+    fn note_rollback(&self, is_rolled_back: bool) {
+        let restraint = &self.steering.clusters.restraint;
+        if restraint.with(|it| std::mem::replace(&mut it.is_rolled_back, is_rolled_back))
+            != is_rolled_back
+        {
+            let _turn = lock(&self.pausing);
+            self.steering.await_turn();
+        }
     }
 
     fn publish(&self, config: &Config) {

@@ -88,6 +88,7 @@ impl Daemon {
             }
             Request::Reload => {
                 let notes = self.change(|config| config.reload(Tuning::Ordered))?;
+                self.note_rollback(false);
                 self.done_steering(
                     &format!("reloaded {}", self.published.get().0.policy_source),
                     notes,
@@ -95,10 +96,14 @@ impl Daemon {
             }
             Request::Apply { source } => {
                 let mut applied = self.change(|config| config.apply(&source))?;
+                self.note_rollback(false);
                 applied.pending_restart = self.pending_restart();
                 json(applied)
             }
-            Request::Rollback => json(self.change(Config::roll_back)?),
+            Request::Rollback => {
+                self.note_rollback(true);
+                json(self.change(Config::roll_back)?)
+            }
         }
     }
 

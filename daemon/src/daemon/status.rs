@@ -25,7 +25,8 @@ impl Daemon {
             report.limitations.extend_from_slice(&ours);
             let pins = adjustments.pins_of(&name).cloned().collect();
             let (standby, clients) = (cluster.standby.get(), cluster.clients.get());
-            ClusterStatus { paused: pause.holds_for(&name), name, pins, standby, clients, report }
+            let (paused, (classes, weights)) = (pause.holds_for(&name), cluster.classes.get());
+            ClusterStatus { paused, name, pins, standby, clients, classes, weights, report }
         };
         let mut clusters: Vec<_> = self.clusters(only).into_iter().map(describe).collect();
         match clusters.first().cloned() {
@@ -41,7 +42,8 @@ impl Daemon {
         clusters.retain(|it| policies.has_clusters || it.report.engine.mode != EngineMode::None);
         status.version = env!("CARGO_PKG_VERSION").into();
         status.daemon_pid = Some(Pid(std::process::id()));
-        Overview { status, has_clusters: policies.has_clusters, clusters }
+        let neighbours = self.steering.clusters.neighbours.get();
+        Overview { status, has_clusters: policies.has_clusters, clusters, neighbours }
     }
 
     pub(super) fn history(&self, only: Option<&ClusterName>) -> JudgedHistory {

@@ -1,13 +1,12 @@
 //! The record of what is changed on a running server, and how to take it back.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::cpuset::Delegated;
 use numasteer_linux::steering::maps::Segment;
-use numasteer_linux::steering::process::{self, Process};
-use numasteer_linux::{Context, Error, Result, durable};
+use numasteer_linux::steering::process::{self, Process, boot_id};
+use numasteer_linux::{Error, Result, durable};
 use numasteer_model::{CpuSet, NodeSet, Pid};
 use numasteer_postgres::launch;
 use numasteer_postgres::title::{self, Kind};
@@ -146,11 +145,7 @@ impl Undo {
     /// `None` once the server that it describes is gone, and it holds no client either.
     fn stored(state_dir: &Path) -> Result<Option<Self>> {
         let (path, boot_id) = (path(state_dir), boot_id()?);
-        let record: Option<Record> = match durable::load(&path, VERSION) {
-            // It is not synced, so a crash of the host can tear it. That ended the server too.
-            Err(_) if is_older_than_this_boot(&path) => None,
-            loaded => loaded?,
-        };
+        let record: Option<Record> = durable::load_from_this_boot(&path, VERSION)?;
         let matters = |it: &Record| it.postmaster.is_alive() || !it.changed.clients.is_empty();
         let current = record.filter(|record| record.boot_id == boot_id && matters(record));
         current
@@ -194,19 +189,10 @@ fn path(state_dir: &Path) -> PathBuf {
     state_dir.join("imprint.json")
 }
 
-fn is_older_than_this_boot(path: &Path) -> bool {
-    let written = fs::metadata(path).and_then(|about| about.modified());
-    let booted = Process { pid: Pid(1), start_ticks: 0 }.unix_start_time();
-    written.is_ok_and(|at| at < std::time::UNIX_EPOCH + std::time::Duration::from_secs(booted))
-}
-
-fn boot_id() -> Result<String> {
-    const PATH: &str = "/proc/sys/kernel/random/boot_id";
-    Ok(fs::read_to_string(PATH).at(PATH)?.trim().into())
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     const FORMAT_1: &str = include_str!("../../tests/fixtures/imprint-v1.json");

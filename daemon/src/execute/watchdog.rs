@@ -10,9 +10,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use numasteer_linux::steering::identity;
-use numasteer_postgres::lineup;
+use numasteer_linux::steering::{identity, weights};
 use numasteer_postgres::standby::{self, readers};
+use numasteer_postgres::{lineup, neighbours};
 
 use super::undo;
 use crate::clusters::poolers;
@@ -75,6 +75,7 @@ pub fn keep_watch(state_dir: &Path) -> anyhow::Result<()> {
                 log::error!("the daemon has stopped turning, so the backends are freed");
                 for dir in lineup::state_dirs(state_dir) {
                     undo::unpin_stored(&dir).unwrap_or_else(|why| log::error!("{why}"));
+                    weights::restore_stored(&dir).unwrap_or_else(|why| log::error!("{why}"));
                     readers::withdraw(&dir).unwrap_or_else(|why| log::error!("{why}"));
                 }
                 patience = None;
@@ -89,15 +90,16 @@ pub fn keep_watch(state_dir: &Path) -> anyhow::Result<()> {
     }
 }
 
-/// Undoes what a daemon that is gone left on its servers: the pinning and the segments' memory
-/// policies. One that is gone `for_good` takes its poolers and standbys along.
+/// Undoes what a daemon that is gone left on its servers: the pinning, the weights and the
+/// segments' memory policies. One that is gone `for_good` takes its poolers and standbys along.
 pub fn release(state_dir: &Path, for_good: bool) -> anyhow::Result<()> {
     let one = |dir: PathBuf| {
         let (server, poolers) = (undo::release(&dir), poolers::release(&dir, for_good));
         let standby = if for_good { standby::retire(&dir) } else { readers::withdraw(&dir) };
-        server?;
+        weights::release(&dir).and(server)?;
         standby?;
         Ok(poolers?)
     };
-    lineup::state_dirs(state_dir).into_iter().map(one).fold(Ok(()), Result::and)
+    let clusters = lineup::state_dirs(state_dir).into_iter().map(one).fold(Ok(()), Result::and);
+    clusters.and(neighbours::release(state_dir).map_err(Into::into))
 }

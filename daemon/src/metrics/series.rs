@@ -1,8 +1,9 @@
-//! The metrics. Labels hold node ids, fixed words and the names of clusters, never one from inside a
-//! database, so the number of series is bounded. What is unknown is left out, never 0.
+//! The metrics. Labels hold node ids, fixed words and the names of clusters and classes, never one
+//! from inside a database, so the number of series is bounded. What is unknown is left out, never 0.
 
 use std::fmt;
 
+use numasteer_model::classes::ClassStatus;
 use numasteer_model::protocol::{ClusterStatus, HostState, Overview};
 use numasteer_model::status::{EngineState, Pinning, PoolStatus, Report, Shape};
 use numasteer_model::{Bytes, NodeId};
@@ -54,11 +55,11 @@ pub fn render(overview: Overview, format: Format) -> Result<String, fmt::Error> 
 }
 
 fn all(overview: &Overview) -> impl Iterator<Item = Metric> {
-    let Overview { status, has_clusters, clusters } = overview;
+    let Overview { status, has_clusters, clusters, .. } = overview;
     let only = ClusterStatus {
         paused: status.paused,
         report: status.report.clone(),
-        ..Default::default()
+        ..clusters.first().cloned().unwrap_or_default()
     };
     let mut metrics = of_cluster(&only);
     if *has_clusters {
@@ -77,7 +78,8 @@ fn all(overview: &Overview) -> impl Iterator<Item = Metric> {
     daemon(overview).into_iter().chain(metrics)
 }
 
-fn of_cluster(ClusterStatus { paused, standby, report, .. }: &ClusterStatus) -> Vec<Metric> {
+fn of_cluster(cluster: &ClusterStatus) -> Vec<Metric> {
+    let ClusterStatus { paused, standby, report, .. } = cluster;
     let standby = standby.as_ref();
     let own = vec![
         gauge("paused", "Whether steering is paused.").flag(*paused),
@@ -93,7 +95,30 @@ fn of_cluster(ClusterStatus { paused, standby, report, .. }: &ClusterStatus) -> 
         gauge("standby_lag_bytes", "WAL that the standby has yet to replay.")
             .value(standby.and_then(|it| it.lag_bytes).map(bytes)),
     ];
-    [own, engine(report), locality(report), pools(report)].into_iter().flatten().collect()
+    [own, engine(report), locality(report), pools(report), classes(cluster)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+fn classes(ClusterStatus { classes, weights, .. }: &ClusterStatus) -> Vec<Metric> {
+    let each = |value: fn(&ClassStatus) -> Option<f64>| {
+        classes.iter().map(move |class| (vec![("class", class.name.clone())], value(class)))
+    };
+    vec![
+        gauge("classes_in_force", "Whether the classes' backends have their weights.")
+            .value(classes.first().map(|_| f64::from(weights.by.is_some()))),
+        gauge("class_weight", "The class's CPU weight.")
+            .samples(each(|it| Some(it.weight.0.into()))),
+        gauge("class_backends", "Processes in the class.")
+            .samples(each(|it| it.backends.map(|count| count as f64))),
+        gauge("class_lifted_backends", "Those that have more weight, because others need them.")
+            .samples(each(|it| it.backends.map(|_| it.lifted as f64))),
+        counter("class_cpu_seconds", "CPU time that the class has used.")
+            .samples(each(|it| it.cpu_seconds)),
+        counter("class_cpu_wait_seconds", "Time that the class has waited for a CPU.")
+            .samples(each(|it| it.cpu_wait_seconds)),
+    ]
 }
 
 fn daemon(Overview { status, clusters, .. }: &Overview) -> Vec<Metric> {

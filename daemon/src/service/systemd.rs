@@ -42,7 +42,7 @@ fn send(state: NotifyState) {
 }
 
 /// Holds no text of a user's, which could add a line to the notification.
-fn status_line(Overview { status, has_clusters, clusters }: &Overview) -> String {
+fn status_line(Overview { status, has_clusters, clusters, .. }: &Overview) -> String {
     let report = &status.report;
     let running = clusters.iter().filter(|it| it.report.engine.state == EngineState::Running);
     let engine = match report.engine.state {

@@ -6,6 +6,7 @@ mod report;
 mod rest;
 mod server;
 mod turn;
+mod weighing;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use numasteer_model::status::Report;
 
 use self::recorder::Recorder;
 use self::turn::Turns;
-use crate::clusters::{Clusters, Pause};
+use crate::clusters::{Clusters, Pause, Restraint};
 use crate::threads::{self, Shared};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -52,11 +53,11 @@ enum Order {
 }
 
 impl Steering {
-    pub fn start(state_dir: &Path, policies: Policies, pause: Pause) -> Self {
+    pub fn start(state_dir: &Path, policies: Policies, pause: Pause, restraint: Restraint) -> Self {
         let (orders, inbox) = mpsc::channel();
         let wake = orders.clone();
         let wake = Arc::new(move || drop(wake.send(Order::Look)));
-        let clusters = Clusters::start(state_dir, policies, pause, wake);
+        let clusters = Clusters::start(state_dir, policies, pause, restraint, wake);
         let (host, recorder) = Default::default();
         let [heartbeat, turned_at] = [Instant::now(); 2].map(Shared::new);
         let published = Arc::new(Published { heartbeat, turned_at, host, recorder });

@@ -4,18 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use numasteer_linux::steering::weights;
 use numasteer_model::decide::{Decider, Desired, SteeringPolicy};
 use numasteer_model::observation::Observation;
 use numasteer_model::policy::Policy;
 use numasteer_model::recording::{Decided, Frame};
 use numasteer_model::status::{EngineState, Report};
 use numasteer_model::{Bytes, ClusterName, Rate};
-use numasteer_postgres::{lineup, standby};
+use numasteer_postgres::{lineup, neighbours, standby};
 
 use super::Published;
 use super::report::{self, Surroundings};
 use super::rest::{Glance, Rest};
 use super::server::{Means, Server};
+use super::weighing;
 use crate::clusters::Clusters;
 use crate::clusters::cluster::Cluster;
 use crate::clusters::poolers::{self, Poolers};
@@ -25,6 +27,7 @@ use crate::observe::host::Machine;
 use crate::observe::sampling::Sampling;
 use crate::observe::server;
 use crate::reconcile::allowance::Allowance;
+use crate::weights::{Classes, Neighbours};
 
 pub struct Turns {
     clusters: Arc<Clusters>,
@@ -38,6 +41,7 @@ pub struct Turns {
     move_budget: Rate,
     watchdog: Watchdog,
     rest: Rest,
+    neighbours: Neighbours,
     steered: BTreeMap<ClusterName, Steered>,
 }
 
@@ -47,6 +51,7 @@ struct Steered {
     policy: Arc<Policy>,
     is_paused: bool,
     poolers: Poolers,
+    classes: Classes,
     server: Option<Server>,
     /// Why it is not steered in this turn.
     trouble: Option<String>,
@@ -57,7 +62,9 @@ impl Turns {
     /// What an earlier daemon left is taken back, also from clusters that this one does not have.
     pub fn new(clusters: Arc<Clusters>, published: Arc<Published>) -> Self {
         let ours = clusters.all();
+        neighbours::release(&clusters.state_dir).unwrap_or_else(|why| log::warn!("{why}"));
         for dir in lineup::state_dirs(&clusters.state_dir) {
+            weights::release(&dir).unwrap_or_else(|why| log::warn!("{why}"));
             undo::release(&dir).unwrap_or_else(|why| log::warn!("{why}"));
             if ours.iter().all(|engine| engine.cluster.state_dir != dir) {
                 poolers::release(&dir, true).unwrap_or_else(|why| log::warn!("{why}"));
@@ -77,6 +84,7 @@ impl Turns {
             move_budget,
             watchdog,
             rest,
+            neighbours: Neighbours::default(),
             steered,
         }
     }
@@ -111,6 +119,7 @@ impl Turns {
             Ok(true) => self.servers().for_each(Server::start_afresh),
             Err(why) => self.steered.values_mut().for_each(|it| it.give_up(&why)),
         }
+        self.weigh();
         let observation = self.observe();
         let own = self.steered.iter().map(|(name, steered)| (name, &*steered.policy));
         let policies = self.clusters.policies();
@@ -145,6 +154,8 @@ impl Turns {
 
     pub fn let_go(&mut self) {
         self.servers().for_each(Server::let_go);
+        self.steered.values_mut().for_each(|steered| steered.classes.let_go());
+        self.neighbours.let_go();
         Poolers::let_go(self.steered.values().map(|steered| &steered.poolers));
         self.watchdog.dismiss();
     }
@@ -199,6 +210,19 @@ impl Turns {
                 },
             };
         }
+    }
+
+    fn weigh(&mut self) {
+        let Self { clusters, watchdog, machine, .. } = self;
+        let policies = clusters.policies();
+        for Steered { cluster, classes, poolers, server, .. } in self.steered.values_mut() {
+            let mut task = weighing::task(cluster, clusters, &policies, watchdog);
+            // Another cluster may have it.
+            task.server.take_if(|_| server.is_none());
+            classes.follow(cluster, task, poolers.backends().into_keys().collect());
+        }
+        let wishes = weighing::wishes(clusters, &policies, &machine.topology, watchdog);
+        self.neighbours.follow(wishes, &clusters.state_dir, &clusters.neighbours);
     }
 
     fn observe(&mut self) -> Observation {
@@ -283,8 +307,17 @@ impl Turns {
 impl Steered {
     fn new(cluster: &Arc<Cluster>) -> Self {
         let (cluster, poolers) = (cluster.clone(), Poolers::spawn(&cluster.state_dir));
-        let (is_paused, server, trouble, moved) = Default::default();
-        Self { policy: cluster.policy.get(), cluster, is_paused, poolers, server, trouble, moved }
+        let (is_paused, classes, server, trouble, moved) = Default::default();
+        Self {
+            policy: cluster.policy.get(),
+            cluster,
+            is_paused,
+            poolers,
+            classes,
+            server,
+            trouble,
+            moved,
+        }
     }
 
     /// Nothing happens to a cluster that has trouble in this turn already.
@@ -301,6 +334,7 @@ impl Steered {
 
     fn end(mut self, has_left: bool) {
         self.server.iter_mut().for_each(Server::let_go);
+        self.classes.let_go();
         if has_left {
             self.poolers.end();
             let dir = &self.cluster.state_dir;

@@ -165,13 +165,18 @@ impl Cluster {
 
     #[track_caller]
     pub fn sql(&self, statement: &str) -> String {
+        run(self.psql().args(["-c", statement]))
+    }
+
+    pub fn psql(&self) -> Command {
         let mut psql = self.program("psql");
         if self.place == Place::Container {
             psql = Command::new("nsenter");
             psql.args(["-m", "-S", CONTAINER_USER, "-G", CONTAINER_USER, "-t"]);
             psql.arg(self.pid().to_string()).arg(self.bin_dir.join("psql")).env_clear();
         }
-        run(psql.arg("-h").arg(self.socket_dir()).args(["-XAt", "-d", "postgres", "-c", statement]))
+        psql.arg("-h").arg(self.socket_dir()).args(["-XAt", "-d", "postgres"]);
+        psql
     }
 
     /// Sets each for the next start, and waits until the server has noticed.

@@ -2,6 +2,7 @@
 //! A test whose needs this machine does not meet is shown as ignored.
 
 mod attaching;
+mod classes;
 mod cluster;
 mod clusters;
 mod harmless;
@@ -42,7 +43,15 @@ fn main() {
     let [has_14, has_18] = [14, 18].map(|major| programs_of(major).is_some());
     let io_uring = std::fs::read_to_string("/proc/sys/kernel/io_uring_disabled")
         .is_ok_and(|disabled| disabled.trim() == "0");
+    let root = classes::can_weigh();
     let trials = trials![
+        classes::a_backend_and_its_workers_have_the_weight_of_its_names[Host] => root,
+        classes::a_backend_and_its_workers_have_the_weight_of_its_names[Container] => root && unshare,
+        classes::every_way_of_ending_restores_and_the_operator_wins => root,
+        classes::whoever_holds_others_up_is_lifted => root,
+        classes::what_all_depend_on_is_never_lowered => root,
+        classes::nothing_changes_where_it_may_not_and_status_says_why => root,
+        classes::doctor_suggests_a_class_that_the_daemon_takes => root,
         harmless::looking_leaves_a_live_server_as_it_was[Host] => true,
         harmless::looking_leaves_a_live_server_as_it_was[Namespace] => unshare,
         harmless::looking_leaves_a_live_server_as_it_was[Container] => unshare,

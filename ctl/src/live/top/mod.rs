@@ -47,6 +47,8 @@ struct Screen {
     status: Status,
     /// Set where they are shown side by side instead.
     clusters: Option<Vec<ClusterStatus>>,
+    /// The first cluster, for its classes.
+    first: ClusterStatus,
     /// The remote share at each refresh, the oldest first.
     trend: VecDeque<Option<f64>>,
     interval: Duration,
@@ -57,8 +59,8 @@ struct Screen {
 
 impl Screen {
     fn new(overview: Overview, interval: Duration, colour: bool) -> Self {
-        let (status, clusters, trend, lost) = Default::default();
-        let mut screen = Self { status, clusters, trend, interval, lost, colour };
+        let (status, clusters, first, trend, lost) = Default::default();
+        let mut screen = Self { status, clusters, first, trend, interval, lost, colour };
         screen.update(Ok(overview));
         screen
     }
@@ -68,7 +70,8 @@ impl Screen {
             self.trend.pop_front();
         }
         self.trend.push_back(reply.as_ref().ok().and_then(|it| it.status.report.remote_share));
-        let show = |Overview { status, has_clusters, clusters }| {
+        let show = |Overview { status, has_clusters, clusters, .. }| {
+            self.first = clusters.first().cloned().unwrap_or_default();
             (self.status, self.clusters) =
                 (status, Some(clusters).filter(|it: &Vec<_>| has_clusters && it.len() != 1));
         };

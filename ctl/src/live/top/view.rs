@@ -12,8 +12,8 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
 
 use super::{Screen, heat_map};
-use crate::live::clusters;
 use crate::live::wording::{self, UNKNOWN, cpus, known, percent};
+use crate::live::{classes, clusters};
 
 const LEAST_TREND_WIDTH: u16 = 30;
 const TREND_HEIGHT: u16 = 8;
@@ -42,6 +42,7 @@ fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
     let columns = std::array::from_fn(|at| (clusters::NODE_HEADINGS[at], widths[at]));
     frame.render_widget(table("Nodes", columns, clusters::node_rows(host, all)), nodes);
 
+    let weighed = classes::rows_of_all(all).collect();
     let running =
         |it: &ClusterStatus| it.report.pools.iter().filter_map(|pool| pool.running).sum::<f64>();
     let mut all: Vec<&ClusterStatus> = all.iter().collect();
@@ -55,6 +56,7 @@ fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
         (heading, if at == 0 { Fill(1) } else { Length(widest.min(20) as u16) })
     });
     let title = format!("{} clusters", cells.len());
+    let listed = draw_classes(frame, listed, "Classes", weighed);
     frame.render_widget(table(&title, columns, cells.into_iter()), listed);
     frame.render_widget(
         Line::styled("q quits · `top --cluster NAME` shows one in full", Modifier::DIM),
@@ -84,9 +86,25 @@ fn draw_one(frame: &mut Frame, screen: &Screen) {
     draw_trend(frame, trend, screen);
     frame.render_widget(Paragraph::new(heat).block(section("Buffer accesses")), heat_area);
     frame.render_widget(node_table(report), nodes);
+    let title = format!("Classes: weights {}", classes::state(&screen.first).unwrap_or_default());
+    let rows = screen.first.classes.iter().map(classes::row).collect();
+    let relations = draw_classes(frame, relations, &printable(&title), rows);
     frame.render_widget(relation_table(report), relations);
     let hint = format!("q quits · the remote share {}", wording::REMOTE_CAVEAT);
     frame.render_widget(Line::styled(hint, Modifier::DIM), footer);
+}
+
+/// At the foot of `area`, and returns what is left of it.
+fn draw_classes(frame: &mut Frame, area: Rect, title: &str, rows: Vec<[String; 6]>) -> Rect {
+    let wanted =
+        if rows.is_empty() { 0 } else { u16::try_from(rows.len() + 2).unwrap_or(u16::MAX) };
+    let [rest, own] =
+        Layout::vertical([Fill(1), Length(wanted.min(area.height * 2 / 3))]).areas(area);
+    let columns = std::array::from_fn(|at| {
+        (classes::HEADINGS[at], if at == 0 { Fill(1) } else { Length(8) })
+    });
+    frame.render_widget(table(title, columns, rows.into_iter()), own);
+    rest
 }
 
 fn section(title: &str) -> Block<'static> {
@@ -290,6 +308,18 @@ mod tests {
         let text = drawn(&Screen::new(overview, Duration::from_secs(1), false), 80, 24).to_string();
         for wanted in ["2 clusters", "shop, postgresql@15-main", "\"postgresql@15-main ", "4%"] {
             assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
+        }
+    }
+
+    #[test]
+    fn classes_are_shown_with_the_reason_why_they_are_not_in_force() {
+        let mut screen = screen(2);
+        let class = serde_json::json!({"name": "reports\x1b", "weight": 1, "waiting": 6.5});
+        screen.first.classes = vec![serde_json::from_value(class).unwrap()];
+        screen.first.weights.reason = Some("paused".into());
+        let text = drawn(&screen, 80, 24).to_string();
+        for wanted in ["weights not in force: paused", "reports", "6.5", "public.orders"] {
+            assert!(text.contains(wanted) && !text.contains('\x1b'), "no {wanted:?} in\n{text}");
         }
     }
 

@@ -12,12 +12,14 @@ mod mask;
 mod mempolicy;
 pub mod origin;
 pub mod peers;
+pub mod priority;
 pub mod private_pages;
 pub mod process;
 mod ring;
 pub mod sampler;
 pub mod shared_pages;
 mod transparent;
+pub mod weights;
 mod window;
 
 pub use mempolicy::{Moved, nodes_of};

@@ -64,6 +64,11 @@ impl Process {
     }
 }
 
+/// Start times count from this boot, so a stored [`Process`] means nothing under another.
+pub fn boot_id() -> Result<String> {
+    Root::live().value("proc/sys/kernel/random/boot_id")
+}
+
 pub(crate) fn raw(pid: Pid) -> nix::unistd::Pid {
     nix::unistd::Pid::from_raw(pid.0 as i32)
 }
@@ -78,7 +83,7 @@ pub fn read(pid: Pid, file: &str) -> Result<String> {
 }
 
 /// Reads a short file in one call; these are polled for many processes.
-fn read_short(pid: Pid, file: &str) -> Result<String> {
+pub(super) fn read_short(pid: Pid, file: &str) -> Result<String> {
     let path = path(pid, file);
     let mut buffer = [0; 1024];
     let length = File::open(&path).and_then(|mut file| file.read(&mut buffer)).at(&path)?;

@@ -12,8 +12,11 @@ use super::key::{Key, Section, Spelling};
 use super::spelling::{Said, is_word};
 use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::Node;
-use super::{EngineMode, Facts, MOVE_BUDGET, Options, Policy, Result, server_settings, standbys};
+use super::{
+    EngineMode, Facts, MOVE_BUDGET, Options, Policy, Result, classes, server_settings, standbys,
+};
 use crate::ClusterName;
+use crate::classes::{Class, Neighbour};
 
 pub const MOST_CLUSTERS: usize = 256;
 const FORMS: &str = "`clusters` is `all`, or has a `NAME:` entry for each cluster";
@@ -29,6 +32,9 @@ pub struct Policies {
     /// Under `clusters: all`, for each cluster that has no entry.
     pub others: Option<Policy>,
     pub has_clusters: bool,
+    pub neighbours: Vec<Neighbour>,
+    /// `weights: off`: classes are only counted, and neighbours left alone.
+    pub withholds_weights: bool,
     /// The top level's.
     options: Options,
     own_options: BTreeMap<ClusterName, Options>,
@@ -44,6 +50,8 @@ pub(super) struct ClusterKeys {
     pub pools: Key<Section<PoolsKeys>>,
     /// Where the shared segment lives.
     pub placement: Key<Section<PlacementKeys>>,
+    /// CPU weights for kinds of backend. The first match wins.
+    pub classes: Key<Vec<Class>>,
 }
 
 pub(super) enum ClustersKey {
@@ -75,6 +83,19 @@ impl Policies {
         self.own_options.get(cluster).unwrap_or(&self.options)
     }
 
+    /// One cluster's, or without a name the top level's and every cluster's.
+    pub(super) fn options_mut(
+        &mut self,
+        only: Option<&ClusterName>,
+    ) -> impl Iterator<Item = &mut Options> {
+        if let Some(name) = only.filter(|name| self.of(name).is_some()) {
+            self.own_options.entry(name.clone()).or_insert_with(|| self.options.clone());
+        }
+        let own =
+            self.own_options.iter_mut().filter(move |(name, _)| only.is_none_or(|it| it == *name));
+        own.map(|(_, options)| options).chain(only.is_none().then_some(&mut self.options))
+    }
+
     /// Each that some cluster may run under.
     pub fn each(&self) -> impl Iterator<Item = &Policy> {
         self.named.iter().map(|(_, policy)| policy).chain(&self.others)
@@ -98,12 +119,14 @@ impl ClusterKeys {
         node: &Node,
         facts: &Facts,
     ) -> Result<()> {
-        for section in ["engine", "pools", "placement"] {
+        for section in ["engine", "pools", "placement", "classes"] {
             node.get(section).inspect(|node| policy.origins.note_all(section, node));
         }
         self.engine.keys().unwrap_or_default().lay(&mut policy.engine, options);
         self.pools.keys().unwrap_or_default().lay(&mut policy.pools, options);
         self.placement.keys().unwrap_or_default().lay(&mut policy.placement);
+        self.classes.lay(&mut options.classes);
+        node.get("classes").map_or(Ok(()), |node| classes::check(&options.classes, node))?;
         let settings = node.get("engine").and_then(|engine| engine.get("settings"));
         settings.map_or(Ok(()), |settings| server_settings::lay(policy, settings, facts))
     }
@@ -178,8 +201,15 @@ impl ClusterLayers {
             named.push((name, policy));
         }
         check_apart(&named, facts)?;
-        let policies =
-            Policies { defaults, named, others, has_clusters: true, options, own_options };
+        let policies = Policies {
+            defaults,
+            named,
+            others,
+            has_clusters: true,
+            options,
+            own_options,
+            ..Policies::default()
+        };
         standbys::check(&policies).map(|()| policies)
     }
 }

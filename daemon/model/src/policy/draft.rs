@@ -5,6 +5,7 @@ use std::rc::Rc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::classes::Reweighing;
 use super::clusters::{ClusterKeys, ClusterLayers, ClustersKey};
 use super::conditions::Condition;
 use super::engine::EngineKeys;
@@ -15,8 +16,11 @@ use super::metrics::MetricsKeys;
 use super::spelling::{MISSING, number};
 use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::{self, Entry, Node, Value};
-use super::{Facts, Options, Policies, Policy, Result, kernel_settings, server_settings};
+use super::{
+    Facts, Options, Policies, Policy, Result, kernel_settings, neighbours, server_settings,
+};
 use crate::ClusterName;
+use crate::classes::{Class, Neighbour};
 
 const MOST_CONDITIONS: usize = 64;
 /// Sections whose own keys may hold dots.
@@ -33,6 +37,12 @@ pub(super) struct Sections {
     pools: Key<Section<PoolsKeys>>,
     /// Where the shared segment lives.
     placement: Key<Section<PlacementKeys>>,
+    /// CPU weights for kinds of backend. The first match wins.
+    classes: Key<Vec<Class>>,
+    /// CPU weights and nodes for other systemd units.
+    neighbours: Key<Vec<Neighbour>>,
+    /// `off` only counts the classes' backends, and leaves the neighbours alone.
+    weights: Key<bool>,
     /// `all` to attach to every cluster that runs, or each cluster's own sections by its name.
     clusters: Key<ClustersKey>,
     /// Prometheus metrics.
@@ -48,6 +58,9 @@ pub struct Draft<'a> {
     policy: Policy,
     options: Options,
     clusters: ClusterLayers,
+    neighbours: Vec<Neighbour>,
+    weighs: bool,
+    reweighings: Vec<Reweighing>,
 }
 
 impl Document {
@@ -80,8 +93,8 @@ impl Document {
 
 impl<'a> Draft<'a> {
     pub fn new(facts: &'a Facts) -> Self {
-        let (policy, options, clusters) = Default::default();
-        Self { facts, policy, options, clusters }
+        let (policy, options, clusters, neighbours, reweighings) = Default::default();
+        Self { facts, policy, options, clusters, neighbours, weighs: true, reweighings }
     }
 
     /// Lays a file's own sections, then those of its `when` that hold. What it `extends` is
@@ -100,6 +113,10 @@ impl<'a> Draft<'a> {
         let mut node = yaml::parse(&format!("override {key}"), value, false)?;
         if matches!(node.value, Value::Empty) {
             return Err(node.at.error(MISSING));
+        }
+        if let Some(reweighing) = Reweighing::of(key, &node)? {
+            self.reweighings.push(reweighing);
+            return Ok(());
         }
         for key in parts_of(key).into_iter().rev() {
             let at = node.at.clone();
@@ -123,12 +140,24 @@ impl<'a> Draft<'a> {
                 return Err(checked.origins.error(&target.to_string(), why));
             }
         }
-        self.clusters.finish(&self.policy, checked, self.options, self.facts)
+        let mut policies = self.clusters.finish(&self.policy, checked, self.options, self.facts)?;
+        (policies.neighbours, policies.withholds_weights) = (self.neighbours, !self.weighs);
+        self.reweighings.into_iter().try_for_each(|it| it.lay(&mut policies))?;
+        Ok(policies)
     }
 
     fn sections(&mut self, node: &Node, name: &str, other_keys: &[&str]) -> Result<()> {
-        let Sections { host, engine, pools, placement, clusters, metrics } =
-            key::read(node, name, other_keys)?;
+        let Sections {
+            host,
+            engine,
+            pools,
+            placement,
+            classes,
+            neighbours,
+            weights,
+            clusters,
+            metrics,
+        } = key::read(node, name, other_keys)?;
         let Self { facts, policy, options, .. } = self;
         if let Some((keys, node)) = host.keys().zip(node.get("host")) {
             policy.origins.note_all("host", node);
@@ -136,7 +165,12 @@ impl<'a> Draft<'a> {
             laid.map_err(|why| policy.origins.error("host.hugepages", why))?;
             kernel_settings::lay(policy, node, facts)?;
         }
-        ClusterKeys { engine, pools, placement }.lay(policy, options, node, facts)?;
+        ClusterKeys { engine, pools, placement, classes }.lay(policy, options, node, facts)?;
+        neighbours.lay(&mut self.neighbours);
+        if let Some(node) = node.get("neighbours") {
+            neighbours::check(&self.neighbours, node, &mut policy.origins)?;
+        }
+        weights.lay_or(&mut self.weighs, true);
         metrics.keys().unwrap_or_default().lay(&mut policy.metrics);
         node.get("clusters").map_or(Ok(()), |node| self.clusters.add(clusters, node, self.facts))
     }

@@ -43,6 +43,27 @@ impl Policy {
 impl Policies {
     /// As [`Policy::drops_from`], for every cluster.
     pub fn drops_from(&self, running: &Self) -> Vec<String> {
+        let has_classes = |it: &Self| {
+            let names = it.named.iter().map(|(name, _)| name.clone()).chain([Default::default()]);
+            !it.withholds_weights
+                && names.clone().any(|name| !it.options_of(&name).classes.is_empty())
+        };
+        let has_neighbours = |it: &Self| !it.withholds_weights && !it.neighbours.is_empty();
+        let weights = [
+            (has_classes(running) && !has_classes(self), "drops the backends' weights (`classes`)"),
+            (
+                has_neighbours(running) && !has_neighbours(self),
+                "drops the limits on other units (`neighbours`)",
+            ),
+        ];
+        let weights = weights.into_iter().filter(|(is_dropped, _)| *is_dropped);
+        self.engine_drops_from(running)
+            .into_iter()
+            .chain(weights.map(|(_, it)| it.into()))
+            .collect()
+    }
+
+    fn engine_drops_from(&self, running: &Self) -> Vec<String> {
         if !self.has_clusters && !running.has_clusters {
             return self.defaults.drops_from(&running.defaults);
         }

@@ -1,5 +1,6 @@
 //! What the operator asks for, and how it is read from YAML.
 
+mod classes;
 mod clusters;
 mod conditions;
 mod draft;
@@ -10,6 +11,7 @@ mod host;
 mod kernel_settings;
 mod key;
 mod metrics;
+mod neighbours;
 mod options;
 mod schema;
 mod server_settings;

@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::ClusterName;
+use crate::classes::Class;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -15,6 +16,9 @@ pub struct Options {
     pub clients: Vec<String>,
     /// `engine.standby_of`
     pub standby_of: Option<ClusterName>,
+    /// No placement depends on them, so a recording leaves them out.
+    #[serde(skip)]
+    pub classes: Vec<Class>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,11 +6,12 @@ macro_rules! shipped {
     };
 }
 
-const POLICIES: [(&str, &str); 6] = shipped![
+const POLICIES: [(&str, &str); 7] = shipped![
     "postgres-oltp",
     "postgres-analytics",
     "postgres-multi-tenant",
     "postgres-single-socket",
+    "postgres-mixed-load",
     "observe-only",
     "demo"
 ];

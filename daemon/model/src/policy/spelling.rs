@@ -8,6 +8,7 @@ use serde::de::{DeserializeOwned, Error, SeqAccess};
 use super::error::hint;
 use super::key::{SCALAR, Spelling};
 use super::{Assign, Drift, EngineMode, Facts, PoolsBy, Selection, Strategy};
+use crate::classes::BackendKind;
 use crate::idset::{Id, IdSet};
 use crate::{Bytes, NodeId};
 
@@ -114,7 +115,7 @@ macro_rules! keywords {
     )*};
 }
 
-keywords!(Assign, Drift, EngineMode, PoolsBy, Strategy);
+keywords!(Assign, BackendKind, Drift, EngineMode, PoolsBy, Strategy);
 
 impl Spelling for bool {
     fn scalar(text: &str) -> Said<Self> {

@@ -3,17 +3,25 @@
 //! Roles and databases are shared by all databases, each name in the encoding of the one that it
 //! was made from. A server that converts or checks them fails the whole query over one name.
 
+use std::borrow::Cow;
+
 use encoding_rs::{Encoding, UTF_8};
 use postgres::types::{FromSql, ToSql, Type};
 use postgres::{Client, IsolationLevel, Row, Transaction};
 
 use crate::Result;
 
+const UNCONVERTED: &str =
+    "SELECT getdatabaseencoding(), set_config('client_encoding', 'SQL_ASCII', $1)";
+
 /// One view of the catalogs, in which text arrives unconverted.
 pub struct Verbatim<'a> {
     transaction: Transaction<'a>,
-    encoding: &'static Encoding,
+    decoder: Decoder,
 }
+
+/// Reads text in the encoding of a session's database, as psql would.
+pub struct Decoder(&'static Encoding);
 
 struct Bytes<'a>(&'a [u8]);
 
@@ -21,10 +29,8 @@ impl<'a> Verbatim<'a> {
     pub fn begin(client: &'a mut Client) -> Result<Self> {
         let one_view = client.build_transaction().isolation_level(IsolationLevel::RepeatableRead);
         let mut transaction = one_view.start()?;
-        let query =
-            "SELECT getdatabaseencoding(), set_config('client_encoding', 'SQL_ASCII', true)";
-        let encoding = encoding_named(transaction.query_typed_one(query, &[])?.try_get(0)?);
-        Ok(Self { transaction, encoding })
+        let row = transaction.query_typed_one(UNCONVERTED, &[(&true, Type::BOOL)])?;
+        Ok(Self { transaction, decoder: Decoder(encoding_named(row.try_get(0)?)) })
     }
 
     pub fn query(
@@ -44,9 +50,21 @@ impl<'a> Verbatim<'a> {
         Ok(row.try_get::<_, Option<Bytes>>(column)?.map_or(&[], |bytes| bytes.0))
     }
 
-    /// A text column for showing, read in the encoding of the session's database as psql would.
+    /// A text column for showing.
     pub fn shown(&self, row: &Row, column: usize) -> Result<String> {
-        Ok(self.encoding.decode_without_bom_handling(Self::bytes(row, column)?).0.into_owned())
+        Ok(self.decoder.text(row, column)?.into_owned())
+    }
+}
+
+impl Decoder {
+    /// From now on, all of the session's text arrives unconverted.
+    pub fn for_session(client: &mut Client) -> Result<Self> {
+        let row = client.query_typed_one(UNCONVERTED, &[(&false, Type::BOOL)])?;
+        Ok(Self(encoding_named(row.try_get(0)?)))
+    }
+
+    pub fn text<'a>(&self, row: &'a Row, column: usize) -> Result<Cow<'a, str>> {
+        Ok(self.0.decode_without_bom_handling(Verbatim::bytes(row, column)?).0)
     }
 }
 

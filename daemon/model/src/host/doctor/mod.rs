@@ -7,6 +7,8 @@ pub use host::HostEvidence;
 use serde::Serialize;
 pub use server::{Checkpoints, ServerEvidence};
 
+use crate::classes::crowding::Crowding;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Review {
     /// Warnings first.
@@ -75,6 +77,15 @@ impl Review {
         let Unavailable { check, subject, .. } = &missing;
         self.passed.retain(|passed| *passed != format!("{check} ({subject})"));
         self.unavailable.push(missing);
+    }
+
+    /// `None` where long queries crowd nobody out.
+    pub fn add_crowding(&mut self, subject: &str, crowding: Option<&Crowding>, cpus: usize) {
+        self.add(
+            "crowding",
+            subject,
+            crowding.map_or(Outcome::Passed, |it| server::crowding(it, cpus)),
+        );
     }
 
     fn add(&mut self, check: &'static str, subject: &str, outcome: Outcome) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::Severity::{Advice, Warning};
 use super::{HostEvidence, Outcome};
 use crate::Bytes;
+use crate::classes::crowding::Crowding;
 use crate::host::hugepages::total;
 use crate::status::SegmentStatus;
 
@@ -129,5 +130,17 @@ fn track_counts(server: &ServerEvidence, _: &HostEvidence) -> Outcome {
         "Without track_counts autovacuum stops, so tables bloat and statistics go stale.",
         "track_counts is off".into(),
         "Set track_counts=on and reload.",
+    )
+}
+
+pub(super) fn crowding(found: &Crowding, cpus: usize) -> Outcome {
+    let Crowding { long_queries, short_sessions, class } = found;
+    Advice.found(
+        "Long queries fill the CPUs, so short ones queue behind them.",
+        format!("in one second, {long_queries:.1} long queries wanted {cpus} CPUs; sessions with short ones: {short_sessions}"),
+        match class {
+            Some(class) => format!("Add to the policy: {class}"),
+            None => "Give the long ones a role or an application_name of their own, and that a low weight in `classes`.".into(),
+        },
     )
 }

@@ -1,0 +1,285 @@
+//! Between looks at one server: who is in which class, and which weight each has.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use numasteer_linux::Result;
+use numasteer_linux::steering::priority;
+use numasteer_linux::steering::process::Process;
+use numasteer_linux::steering::weights::Weights;
+use numasteer_model::Pid;
+use numasteer_model::classes::crowding::Look;
+use numasteer_model::classes::{
+    self, BackendKind, Class, ClassStatus, Contest, NO_CLASS, State, Weigher, Weighing, Weight,
+    WeightsStatus,
+};
+
+use super::family::Family;
+use super::usage::Usage;
+use crate::clusters::cluster::Cluster;
+
+/// Between looks while a process that has a weight works, and the most: a new connection has its
+/// class within a second. A look costs the server more with each process, so each adds the third.
+const LOOKS: (Duration, Duration, Duration) =
+    (Duration::from_millis(250), Duration::from_millis(800), Duration::from_micros(250));
+/// A parallel worker may live for less than that. While there are some, the list of processes is read
+/// this often, and later by the second for each process.
+const FOR_WORKERS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_micros(100));
+const WORKERS_EXPECTED: Duration = Duration::from_secs(30);
+/// After a longer silence the watchdog may have taken the weights back.
+const SILENCE: Duration = Duration::from_secs(6);
+const REPORT_EVERY: Duration = Duration::from_millis(950);
+
+pub struct Keeper {
+    cluster: Arc<Cluster>,
+    postmaster: Process,
+    /// The backends that serve our poolers.
+    pub pooled: BTreeSet<Pid>,
+    classes: Vec<Class>,
+    withheld: Option<String>,
+    has_ended: bool,
+    family: Family,
+    weigher: Weigher,
+    weights: Option<Weights>,
+    usage: Usage,
+    /// Those that the last look showed.
+    stirring: Vec<Pid>,
+    /// Why the server cannot be asked.
+    blindness: Option<String>,
+    weighing: std::result::Result<Weighing, String>,
+    /// Why the last change failed.
+    failure: Option<String>,
+    clock: Instant,
+    tended_at: Instant,
+    reported_at: Instant,
+    worker_seen_at: Option<Instant>,
+}
+
+impl Keeper {
+    pub fn new(cluster: Arc<Cluster>, postmaster: Process) -> Self {
+        let now = Instant::now();
+        Self {
+            cluster,
+            postmaster,
+            pooled: BTreeSet::new(),
+            classes: Vec::new(),
+            withheld: None,
+            has_ended: false,
+            family: Family::new(postmaster.pid),
+            weigher: Weigher::default(),
+            weights: None,
+            usage: Usage::new(now),
+            stirring: Vec::new(),
+            blindness: Some("it has yet to answer".into()),
+            weighing: priority::weighing_for(postmaster.pid),
+            failure: None,
+            clock: now,
+            tended_at: now,
+            reported_at: now,
+            worker_seen_at: None,
+        }
+    }
+
+    pub fn without_server(classes: &[Class]) -> (Vec<ClassStatus>, WeightsStatus) {
+        let reason = (!classes.is_empty()).then(|| "no engine is running".into());
+        (rows(classes), WeightsStatus { reason, ..WeightsStatus::default() })
+    }
+
+    pub fn take_on(&mut self, classes: &[Class], withheld: Option<String>) {
+        if self.classes != classes {
+            (self.classes, self.weigher) = (classes.into(), Weigher::new(classes));
+            self.classify(&self.family.members.keys().copied().collect::<Vec<_>>());
+        }
+        self.withheld = withheld;
+        self.give_all();
+        self.report();
+    }
+
+    pub fn end(&mut self) {
+        self.release();
+        self.has_ended = true;
+    }
+
+    /// Nobody would notice a lock that a light backend holds.
+    pub fn lose_sight(&mut self, why: String) {
+        self.blindness = Some(why);
+        self.release();
+        self.report();
+    }
+
+    /// Returns whether it matters who holds which lock.
+    pub fn learn(&mut self, look: Look) -> Result<bool> {
+        self.refresh()?;
+        let seen: Vec<Pid> = look.keys().copied().collect();
+        let mut changed = std::mem::replace(&mut self.stirring, seen);
+        for pid in &changed {
+            if let Some(member) = self.family.members.get_mut(pid) {
+                (member.activity.state, member.activity.wait) = (State::Idle, None);
+            }
+        }
+        for (pid, mut activity) in look {
+            let Some(member) = self.family.members.get_mut(&pid) else { continue };
+            // A worker's title names its leader before its row does.
+            activity.leader = activity.leader.or(member.activity.leader);
+            member.activity = activity;
+        }
+        changed.retain(|pid| self.stirring.binary_search(pid).is_err());
+        changed.extend(&self.stirring);
+        self.classify(&changed);
+        self.usage.expect(&changed);
+        if self.blindness.take().is_some() {
+            self.reported_at -= REPORT_EVERY;
+        }
+        Ok(self.obstacle().is_none()
+            && self.weigher.needs_locks(&self.family.members, self.clock.elapsed()))
+    }
+
+    /// Returns whether a second look is needed.
+    pub fn weigh(&mut self, contests: &[Contest]) -> bool {
+        let now = self.clock.elapsed();
+        self.weigher.lift_holders(&self.family.members, contests, now);
+        self.give_all();
+        self.usage.measure(&self.family, &self.classes);
+        if self.reported_at.elapsed() >= REPORT_EVERY {
+            self.weighing = priority::weighing_for(self.postmaster.pid);
+            self.change(Weights::check_some);
+            self.report();
+        }
+        self.obstacle().is_none() && self.weigher.note_light_waits(&self.family.members, now)
+    }
+
+    pub fn weigh_again(&mut self, look: Look) -> Result<()> {
+        self.learn(look)?;
+        self.weigher.lift_suspects(&self.family.members, self.clock.elapsed());
+        self.give_all();
+        Ok(())
+    }
+
+    pub fn meet_workers(&mut self) {
+        let workers = self.refresh().unwrap_or_default();
+        if !workers.is_empty() {
+            self.give(workers);
+        }
+        self.usage.measure(&self.family, &self.classes);
+    }
+
+    /// Until the next look, and between readings of the list of processes meanwhile.
+    pub fn intervals(&self) -> (Duration, Option<Duration>) {
+        let ((shortest, longest, each), count) = (LOOKS, self.family.members.len() as u32);
+        let is_weighed = |pid: &Pid| Weigher::class_of(&self.family.members, *pid).is_some();
+        let is_urgent = self.obstacle().is_none() && self.stirring.iter().any(is_weighed);
+        let interval = if is_urgent { (each * count).clamp(shortest, longest) } else { longest };
+        let expects_workers =
+            is_urgent && self.worker_seen_at.is_some_and(|at| at.elapsed() < WORKERS_EXPECTED);
+        (interval, expects_workers.then(|| FOR_WORKERS.0 + FOR_WORKERS.1 * count))
+    }
+
+    fn refresh(&mut self) -> Result<Vec<Pid>> {
+        let workers = self.family.refresh()?;
+        if workers.iter().any(|&pid| Weigher::class_of(&self.family.members, pid).is_some()) {
+            self.worker_seen_at = Some(Instant::now());
+        }
+        self.usage.expect(&workers);
+        Ok(workers)
+    }
+
+    fn classify(&mut self, pids: &[Pid]) {
+        for pid in pids {
+            if let Some(member) = self.family.members.get_mut(pid) {
+                member.class =
+                    classes::class_of(&self.classes, &member.activity, self.pooled.contains(pid));
+            }
+        }
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        let blindness =
+            self.blindness.as_ref().map(|why| format!("the server cannot be asked: {why}"));
+        self.withheld.clone().or_else(|| self.weighing.clone().err()).or(blindness)
+    }
+
+    fn give_all(&mut self) {
+        self.give(self.family.members.keys().copied().collect());
+    }
+
+    fn give(&mut self, pids: Vec<Pid>) {
+        if self.obstacle().is_some() {
+            return self.release();
+        }
+        let (Family { members, processes, .. }, now) = (&self.family, self.clock.elapsed());
+        let wanted =
+            pids.iter().map(|pid| (processes[pid], self.weigher.weight_of(members, *pid, now)));
+        let wanted: Vec<(Process, Weight)> = wanted.collect();
+        self.failure = None;
+        self.change(|weights| weights.give(wanted.into_iter()));
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut Weights) -> Result<()>) {
+        if self.tended_at.elapsed() > SILENCE {
+            self.release();
+        }
+        if self.has_ended || self.obstacle().is_some() {
+            return;
+        }
+        let open = || Weights::open(&self.cluster.state_dir, self.postmaster.pid);
+        let outcome = self.weights.take().map_or_else(open, Ok).and_then(|weights| {
+            let weights = self.weights.insert(weights);
+            weights.keep(|pid| self.family.has(pid));
+            change(weights)
+        });
+        self.failure = outcome.err().map(|why| why.to_string()).or(self.failure.take());
+        self.tended_at = Instant::now();
+    }
+
+    fn release(&mut self) {
+        let is_sure = self.tended_at.elapsed() <= SILENCE;
+        if let Some(Err(why)) = self.weights.take().map(|mut weights| weights.release(is_sure)) {
+            log::error!("could not take a weight back: {why}");
+        }
+    }
+
+    fn report(&mut self) {
+        let mut rows = rows(&self.classes);
+        if self.blindness.is_none() {
+            self.count(&mut rows);
+        }
+        self.usage.describe(&mut rows, self.blindness.is_none());
+        let reason = self.obstacle().or(self.failure.clone());
+        let by = self.weighing.clone().ok().filter(|_| reason.is_none());
+        let by_hand = self.weights.as_ref().map_or(0, Weights::by_hand);
+        if !self.has_ended {
+            self.cluster.classes.set((rows, WeightsStatus { by, reason, by_hand }));
+        }
+        self.reported_at = Instant::now();
+    }
+
+    fn count(&self, rows: &mut [ClassStatus]) {
+        rows.iter_mut().for_each(|row| row.backends = Some(0));
+        for (&pid, process) in &self.family.processes {
+            let Some(at) = row_of(&self.family, pid, self.classes.len()) else { continue };
+            let has = self.weights.as_ref().map(|weights| weights.of(process.pid));
+            let is_meant = || {
+                self.weigher.weight_of(&self.family.members, pid, self.clock.elapsed())
+                    > rows[at].weight
+            };
+            rows[at].lifted += usize::from(has > Some(rows[at].weight) && is_meant());
+            rows[at].backends = rows[at].backends.map(|count| count + 1);
+        }
+    }
+}
+
+/// Each class, and then the clients that are in none.
+fn rows(classes: &[Class]) -> Vec<ClassStatus> {
+    let rest = classes.first().map(|_| (NO_CLASS, Weight::PLAIN));
+    let all = classes.iter().map(|class| (&*class.name, class.weight)).chain(rest);
+    all.map(|(name, weight)| ClassStatus { name: name.into(), weight, ..ClassStatus::default() })
+        .collect()
+}
+
+/// Its place in [`rows`].
+pub(super) fn row_of(family: &Family, pid: Pid, classes: usize) -> Option<usize> {
+    let activity = &family.members.get(&pid)?.activity;
+    let is_client = activity.backend == Some(BackendKind::Client) || activity.leader.is_some();
+    Weigher::class_of(&family.members, pid).or(is_client.then_some(classes))
+}
