@@ -72,9 +72,10 @@ class Scratch:
         return int(self.run("psql", "-XAtc", query))
 
     @contextmanager
-    def running(self, connections: int, scale: int = 5) -> Iterator[None]:
+    def running(self, connections: int, scale: int = 5, buffers: str = "128MB") -> Iterator[None]:
         self.run("initdb", "--no-sync", "--auth=peer")
         options = f"-k {self.home} -c listen_addresses= -c max_connections={connections + 20}"
+        options += f" -c shared_buffers={buffers}"
         self.run("pg_ctl", "start", "--log=log", f"--options={options}")
         try:
             self.run("pgbench", "--initialize", f"--scale={scale}")
@@ -116,17 +117,23 @@ def machine_to_ourselves() -> Iterator[Path]:
 class Attached:
     """A daemon for the cluster, or without one for all. It changes no kernel setting."""
 
-    def __init__(self, bin_dir: Path, directory: Path, cluster: Scratch | None) -> None:
+    def __init__(
+        self, bin_dir: Path, directory: Path, cluster: Scratch | None, **sections: object
+    ) -> None:
         self._bin_dir, self._policy = bin_dir, directory / "policy.yaml"
         self._places = [f"--state-dir={directory}/state", f"--socket={directory}/socket"]
         policy: dict[str, Any] = {"clusters": "all"}
         if cluster:
             policy = {"engine": {"mode": "attach", "data_dir": str(cluster.data_dir)}}
-        self._policy.write_text(json.dumps({"version": 1, **policy}))
+        self._policy.write_text(json.dumps({"version": 1, **policy, **sections}))
 
     def spawn(self) -> subprocess.Popen[str]:
         options = ["--no-host", "--log-level=warn", f"--policy={self._policy}", *self._places]
         return subprocess.Popen([f"{self._bin_dir}/numasteerd", *options], text=True)
+
+    def ctl(self, *arguments: str) -> None:
+        command = [f"{self._bin_dir}/numasteerctl", *self._places, *arguments]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
     def status(self) -> dict[str, Any]:
         """Empty until the daemon answers."""

@@ -1,0 +1,178 @@
+"""Classes and neighbours, judged by the CPU time that each side gets."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from guest.check import eventually, expect, expect_equal, wait_until
+from guest.daemon import STATE_DIR, launch_policy
+from guest.machine import Guest
+from guest.postgres import SHOP, Cluster, start_debian_cluster
+from guest.protocol import Json
+from guest.scenario import scenario
+from guest.servers import container
+from guest.shell import run, unit_property
+
+_AUTOGROUPS = Path("/proc/sys/kernel/sched_autogroup_enabled")
+_CLASSES = [{"name": "reports", "application": "reports", "weight": 20}]
+_ENDLESS = "SELECT count(*) FROM (SELECT generate_series(1, 1e12::int8)) AS endless;\n"
+_ATTACH: Json = {"version": 1, "engine": {"mode": "attach"}, "placement": {"strategy": "off"}}
+_WINDOW_SECONDS = 2
+
+
+@contextmanager
+def _spinning(guest: Guest, cluster: Cluster, application: str) -> Iterator[int]:
+    """A backend that wants all of CPU 0."""
+    script = Path("/tmp/endless.sql")
+    script.write_text(f"SET application_name = {application};\n{_ENDLESS}")
+    guest.load(cluster, SHOP, clients=1, options=[f"--file={script}@1000000"])
+    backend = "SELECT pid FROM pg_stat_activity WHERE application_name = $1 AND state = 'active'"
+    ((own,),) = wait_until(application, lambda: cluster.sql(backend, application))
+    (pid,) = cluster.pids_here([int(own)])
+    os.sched_setaffinity(pid, {0})
+    try:
+        yield pid
+    finally:
+        guest.loads.pop().kill()
+        cluster.sql("SELECT pg_terminate_backend($1)", own)
+
+
+def _expect_split(pids: Sequence[int], wanted: float, what: str) -> None:
+    """Waits until the first of two gets this share of the CPU time of both."""
+
+    def times() -> list[int]:
+        return [int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids]
+
+    def split() -> float:
+        before = times()
+        time.sleep(_WINDOW_SECONDS)
+        used = [now - then for now, then in zip(times(), before, strict=True)]
+        share = used[0] / sum(used)
+        expect(abs(share - wanted) <= 0.04, f"its share is {share:.2f}")
+        return share
+
+    print(f"{what}: {wait_until(f'a share of {wanted:.2f} {what}', split, timeout=30):.2f}")
+
+
+def _priorities(pid: int) -> tuple[int, int]:
+    group = Path(f"/proc/{pid}/autogroup").read_text().split()[-1]
+    return os.getpriority(os.PRIO_PROCESS, pid), int(group)
+
+
+def _weighed(guest: Guest, cluster: Cluster, autogroups: bool, way: str) -> None:
+    """The running daemon splits the CPU, and a stop and a kill each restore everything."""
+    # Only sessions that start afterwards follow it.
+    _AUTOGROUPS.write_text(str(int(autogroups)))
+    with ExitStack() as stack:
+        pids = [stack.enter_context(_spinning(guest, cluster, it)) for it in ("reports", "web")]
+        _expect_split(pids, 20 / 120, f"with autogroups {'on' if autogroups else 'off'}")
+        weights = guest.daemon.status()["clusters"][0]["weights"]
+        expect_equal((weights["by"], weights["reason"]), (way, None), "status")
+        guest.daemon.stop()
+        expect_equal(_priorities(pids[0]), (0, 0), "its priorities after a stop")
+        _expect_split(pids, 0.5, "after a stop")
+        guest.daemon.start()
+        wait_until("its weight", lambda: _priorities(pids[0]) == (7, 7))
+        guest.daemon.kill()
+        wait_until("its priorities after a kill", lambda: _priorities(pids[0]) == (0, 0), interval=0.05)
+    guest.daemon.stop()
+    guest.daemon.start()
+
+
+@scenario()
+def classes_split_an_attached_servers_cpu(guest: Guest) -> None:
+    """Weights of 20 and 100 get a sixth and five sixths of a CPU, with autogroups and without."""
+    cluster = start_debian_cluster()
+    guest.daemon.launch({**_ATTACH, "classes": _CLASSES})
+    _weighed(guest, cluster, True, _way_with_autogroups())
+    _weighed(guest, cluster, False, "nice")
+
+
+def _way_with_autogroups() -> str:
+    handed_down = Path("/sys/fs/cgroup/cgroup.subtree_control").read_text().split()
+    return "nice" if "cpu" in handed_down else "autogroup"
+
+
+@scenario()
+def classes_split_a_launched_servers_cpu(guest: Guest) -> None:
+    """The same in the cgroups of a launched server's pools."""
+    policy = launch_policy(pools={"rules": [{"database": "shop", "node": 0}]})
+    del policy["extends"]
+    cluster = guest.daemon.launch({**policy, "classes": _CLASSES})
+    _weighed(guest, cluster, True, _way_with_autogroups())
+    _weighed(guest, cluster, False, "nice")
+
+
+@scenario()
+def classes_split_a_containers_cpu(guest: Guest) -> None:
+    """The same in podman, whose cgroup has the CPU controller."""
+    with container("vault") as server:
+        guest.daemon.launch({**_ATTACH, "classes": _CLASSES})
+        _weighed(guest, server, True, _way_with_autogroups())
+        _weighed(guest, server, False, "nice")
+
+
+@contextmanager
+def _installed(name: str, settings: str = "") -> Iterator[str]:
+    """A unit that would keep a CPU busy."""
+    file = Path(f"/etc/systemd/system/{name}.service")
+    file.write_text(f"[Service]\nExecStart=/bin/sh -c 'while :; do :; done'\n{settings}\n")
+    run("systemctl", "daemon-reload")
+    try:
+        yield file.name
+    finally:
+        run("systemctl", "stop", file.name)
+        file.unlink()
+
+
+@scenario(groups=["ci"])
+def a_neighbour_gives_way(guest: Guest) -> None:
+    """A unit that starts later has its weight and nodes; the operator's win; all is undone."""
+    cluster = start_debian_cluster()
+    neighbours = [
+        {"unit": "backup", "weight": 10, "nodes": 0},
+        {"unit": "shipper", "weight": 10},
+        {"unit": "bakcup", "weight": 10},
+        {"unit": "postgresql@15-main", "weight": 10},
+    ]
+    with _installed("backup") as backup, _installed("shipper", "CPUWeight=70") as shipper:
+        guest.daemon.launch({**_ATTACH, "neighbours": neighbours})
+
+        def remarks() -> None:
+            reasons = [it["reason"] or "" for it in guest.daemon.status()["neighbours"]]
+            wanted = ["", "keeps the CPUWeight", "did you mean `backup.service`", "holds PostgreSQL"]
+            has = len(reasons) == 4 and all(map(str.__contains__, reasons, wanted))
+            expect(has and not reasons[0], f"they are {reasons}")
+
+        eventually("the warnings", remarks, in_a_row=1)
+        expect_equal(unit_property(shipper, "CPUWeight"), "70", "the operator's weight")
+        run("systemctl", "start", backup)
+        pid = int(unit_property(backup, "MainPID"))
+
+        def is_as_installed() -> bool:
+            is_unset = unit_property(backup, "CPUWeight") == "[not set]"
+            files = [*Path("/run/systemd").glob("system*/*.d/*numasteer*"), *STATE_DIR.glob("neigh*")]
+            return is_unset and not files and os.sched_getaffinity(pid) == {0, 1}
+
+        expect_equal(os.sched_getaffinity(pid), {0}, "the neighbour's CPUs")
+        with _spinning(guest, cluster, "web") as backend:
+            _expect_split([pid, backend], 10 / 110, "for the neighbour")
+        print(guest.daemon.ctl("status").stdout)
+        for end, again in (("pause", "resume"), ("rollback", "reload")):
+            guest.daemon.ctl(end)
+            wait_until(f"{end} to undo it", is_as_installed, timeout=10)
+            guest.daemon.ctl(again)
+            wait_until("its CPUs", lambda: os.sched_getaffinity(pid) == {0})
+        guest.daemon.stop()
+        wait_until("a stop to undo it", is_as_installed, timeout=10)
+        guest.daemon.start()
+        wait_until("its CPUs", lambda: os.sched_getaffinity(pid) == {0})
+        # Whichever daemon comes next has no neighbours.
+        guest.daemon.kill()
+        guest.daemon.start(_ATTACH)
+        wait_until("a kill to be made good", is_as_installed)
+        os.sched_setaffinity(pid, {0})
+        with _spinning(guest, cluster, "web") as backend:
+            _expect_split([pid, backend], 0.5, "afterwards")
