@@ -27,6 +27,7 @@ fn clusters_of(overview: &Overview) -> String {
                 + &clusters::standby(only)
                 + &render(&overview.status)
                 + &clients(only)
+                + &admission(only)
         }
         _ if !overview.has_clusters => render(&overview.status),
         _ => render_all(overview),
@@ -224,6 +225,13 @@ fn clients(cluster: &ClusterStatus) -> String {
     let rows =
         table(["PINNED CLIENT", ">PID", "CPUS"], cluster.clients.iter().take(LISTED).map(row));
     rows.map(|rows| format!("\n{rows}")).unwrap_or_default()
+}
+
+fn admission(ClusterStatus { pool_sizes, .. }: &ClusterStatus) -> String {
+    let sizes: Vec<_> =
+        pool_sizes.iter().map(|it| format!("{} on node {}", it.backends, it.node)).collect();
+    let line = format!("backends for each database: {}", sizes.join(", "));
+    if sizes.is_empty() { String::new() } else { format!("\n{}", labelled("Admission", &line)) }
 }
 
 fn poolers(report: &Report) -> Option<String> {

@@ -24,6 +24,8 @@ use super::target::Target;
 const LOGGED_TRANSACTIONS: f64 = 50_000.0;
 /// How long past its time a run may go before it counts as stuck.
 const OVERRUN: Duration = Duration::from_secs(300);
+/// pgbench polls all of a thread's sockets each time that one is ready, on the server's own CPUs.
+const CLIENTS_A_THREAD: u32 = 16;
 const POOLER_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct BenchDatabase<'a> {
@@ -125,7 +127,10 @@ impl<'a> BenchDatabase<'a> {
         command.envs(spec.session_options.iter().map(|options| ("PGOPTIONS", options)));
         command.args([
             format!("--client={clients}"),
-            format!("--jobs={}", (cpus / processes).clamp(1, clients)),
+            format!(
+                "--jobs={}",
+                (cpus / processes).max(clients / CLIENTS_A_THREAD).clamp(1, clients)
+            ),
             format!("--time={}", spec.duration.as_secs()),
             format!("--protocol={}", self.load.workload.protocol),
             format!("--scale={}", self.load.workload.scale),

@@ -10,6 +10,7 @@ pub mod decide;
 pub mod host;
 pub mod ids;
 pub mod idset;
+pub mod knee;
 pub mod layout;
 pub mod observation;
 pub mod placement;

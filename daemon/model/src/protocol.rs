@@ -195,6 +195,8 @@ pub struct ClusterStatus {
     /// The policy's, and last the clients that are in none. Empty under a policy without classes.
     pub classes: Vec<ClassStatus>,
     pub weights: WeightsStatus,
+    /// Of the poolers that follow their load.
+    pub pool_sizes: Vec<PoolSize>,
     #[serde(flatten)]
     pub report: Report,
 }
@@ -220,6 +222,13 @@ pub struct ClientStatus {
     pub pid: crate::Pid,
     pub program: String,
     pub cpus: CpuSet,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolSize {
+    pub node: crate::NodeId,
+    /// The server connections that its pooler may have to one database.
+    pub backends: u32,
 }
 
 /// The observations from the one asked for, as far as the daemon still has them.

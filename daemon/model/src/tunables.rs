@@ -271,6 +271,19 @@ tunables! {
         /// The share of the CPUs that such sessions must want.
         cpus: f64 = 0.75,
     }
+    /// The number of transactions that a pooler lets run at once.
+    admission: Admission {
+        /// What twice as many must add to throughput.
+        gain: f64 = 0.2,
+        /// What half as many may take from it.
+        loss: f64 = 0.07,
+        /// With less of the CPUs idle, more cannot help.
+        idle: f64 = 0.2,
+        /// The factor in throughput that shows another load.
+        change: f64 = 1.5,
+        /// The pause after a vain trial: at first, and at most.
+        rest: (Duration, Duration) = (seconds(20), seconds(1200)),
+    }
     /// The size of calls that move pages.
     pacing: Pacing {
         /// No call starts later in a batch.

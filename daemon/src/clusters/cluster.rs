@@ -1,14 +1,15 @@
 //! What the threads know of one cluster.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use numasteer_linux::steering::process::Process;
-use numasteer_model::ClusterName;
 use numasteer_model::classes::{ClassStatus, WeightsStatus};
 use numasteer_model::policy::{EngineMode, Options, Policy};
 use numasteer_model::protocol::{ClientStatus, StandbyStatus};
 use numasteer_model::status::{EngineState, EngineStatus, PlacementStatus, Report};
+use numasteer_model::{ClusterName, NodeId};
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::lineup::Presence;
 
@@ -41,6 +42,7 @@ pub struct Cluster {
     pub steering: Shared<Report>,
     pub standby: Shared<Option<StandbyStatus>>,
     pub clients: Shared<Vec<ClientStatus>>,
+    pub pool_sizes: Shared<BTreeMap<NodeId, u32>>,
     pub classes: Shared<(Vec<ClassStatus>, WeightsStatus)>,
     pub history: Shared<History>,
 }
@@ -78,6 +80,7 @@ impl Cluster {
             prepared: Shared::default(),
             launched: Shared::default(),
             steering: Shared::new(report),
+            pool_sizes: Shared::default(),
             classes: Shared::default(),
             history: Shared::default(),
         }

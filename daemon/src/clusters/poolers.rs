@@ -24,6 +24,7 @@ pub struct Poolers {
     seen: Arc<Shared<Seen>>,
     /// The last update, so that only changes are sent.
     told: Option<Option<PoolerContext>>,
+    is_paused: Arc<Shared<bool>>,
 }
 
 #[derive(Default)]
@@ -31,6 +32,7 @@ struct Seen {
     statuses: Vec<PoolerStatus>,
     backends: BTreeMap<Pid, NodeId>,
     unenforced: Vec<String>,
+    sizes: BTreeMap<NodeId, u32>,
 }
 
 enum Order {
@@ -43,9 +45,10 @@ impl Poolers {
     pub fn spawn(state_dir: &Path) -> Self {
         let (orders, inbox) = mpsc::channel();
         let seen = Arc::<Shared<Seen>>::default();
-        let (state_dir, its) = (state_dir.to_owned(), seen.clone());
-        threads::spawn("poolers", move || keep(PoolerSet::adopt(&state_dir), &inbox, &its));
-        Self { orders, seen, told: None }
+        let is_paused = Arc::<Shared<bool>>::default();
+        let (state_dir, its, pause) = (state_dir.to_owned(), seen.clone(), is_paused.clone());
+        threads::spawn("poolers", move || keep(PoolerSet::adopt(&state_dir), &inbox, &its, &pause));
+        Self { orders, seen, told: None, is_paused }
     }
 
     /// Never blocks. Only a policy without poolers ends them: an engine that is down, or a
@@ -57,6 +60,7 @@ impl Poolers {
         server: Option<&Postmaster>,
         paused: bool,
     ) {
+        self.is_paused.set(paused);
         let wanted = policy.pools.pooler.clone().filter(|_| policy.engine.mode != EngineMode::None);
         let Some(pooler) = wanted else { return self.update(None) };
         let Ok((setting, _)) = bounds::resolve(policy, topology, None) else { return };
@@ -81,6 +85,10 @@ impl Poolers {
 
     pub fn statuses(&self) -> Vec<PoolerStatus> {
         self.seen.with(|seen| seen.statuses.clone())
+    }
+
+    pub fn sizes(&self) -> BTreeMap<NodeId, u32> {
+        self.seen.with(|seen| seen.sizes.clone())
     }
 
     pub fn limitations(&self) -> Vec<String> {
@@ -108,7 +116,12 @@ impl Poolers {
     }
 }
 
-fn keep(mut poolers: PoolerSet, inbox: &Receiver<Order>, seen: &Shared<Seen>) {
+fn keep(
+    mut poolers: PoolerSet,
+    inbox: &Receiver<Order>,
+    seen: &Shared<Seen>,
+    is_paused: &Shared<bool>,
+) {
     let mut context = None;
     loop {
         let order = match context {
@@ -132,6 +145,7 @@ fn keep(mut poolers: PoolerSet, inbox: &Receiver<Order>, seen: &Shared<Seen>) {
             statuses: poolers.statuses(),
             backends: poolers.backends(),
             unenforced: poolers.unenforced().into(),
+            sizes: poolers.follow_knee(is_paused.get()),
         });
     }
 }

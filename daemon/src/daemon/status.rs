@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use numasteer_model::policy::{EngineMode, nearest};
-use numasteer_model::protocol::{ClusterStatus, JudgedHistory, Overview, Refusal, RefusalKind};
+use numasteer_model::protocol::{
+    ClusterStatus, JudgedHistory, Overview, PoolSize, Refusal, RefusalKind,
+};
 use numasteer_model::{ClusterName, Pid};
 
 use super::Daemon;
@@ -26,7 +28,23 @@ impl Daemon {
             let pins = adjustments.pins_of(&name).cloned().collect();
             let (standby, clients) = (cluster.standby.get(), cluster.clients.get());
             let (paused, (classes, weights)) = (pause.holds_for(&name), cluster.classes.get());
-            ClusterStatus { paused, name, pins, standby, clients, classes, weights, report }
+            let pool_sizes = cluster
+                .pool_sizes
+                .get()
+                .into_iter()
+                .map(|(node, backends)| PoolSize { node, backends })
+                .collect();
+            ClusterStatus {
+                paused,
+                name,
+                pins,
+                standby,
+                clients,
+                classes,
+                weights,
+                pool_sizes,
+                report,
+            }
         };
         let mut clusters: Vec<_> = self.clusters(only).into_iter().map(describe).collect();
         match clusters.first().cloned() {

@@ -294,6 +294,7 @@ impl Turns {
             };
             (report.poolers, report.moved_bytes) = (poolers.statuses(), *moved);
             report.limitations.extend(poolers.limitations());
+            cluster.pool_sizes.set(poolers.sizes());
             cluster.clients.set(server.as_ref().map(Server::clients).unwrap_or_default());
             publish(cluster, report);
         }

@@ -7,6 +7,7 @@ use numasteer_model::policy::PoolerPolicy;
 use super::admission::{Admission, Path};
 use super::facts::Facts;
 use super::files::{HBA, USERS};
+use super::sizing::Room;
 use crate::sql::Endpoint;
 use crate::{Error, Result};
 
@@ -49,6 +50,8 @@ pub struct Config {
     /// What PgBouncer reads only as it starts.
     pub fixed: String,
     pub reloadable: String,
+    /// `None` where the policy gives the size.
+    pub room: Option<Room>,
 }
 
 type Settings = Vec<(&'static str, String)>;
@@ -79,7 +82,10 @@ impl Common<'_> {
         let settings = [self.pooling(seat), self.authentication(), self.client_tls()?].concat();
         let entries = self.admission.paths.iter().map(|(key, path)| (key, self.target(*path)));
         let reloadable = format!("\n{}\n[databases]\n{}", lines(settings)?, lines(entries)?);
-        Ok(Config { fixed, reloadable })
+        let processes = seat.processes as u32;
+        let room =
+            Room { least: self.backends(seat.cores, processes), most: self.share(processes) };
+        Ok(Config { fixed, reloadable, room: self.policy.pool_size.is_none().then_some(room) })
     }
 
     fn listening(&self, Seat { port, index, .. }: Seat) -> Settings {
@@ -116,15 +122,18 @@ impl Common<'_> {
     }
 
     /// For each process. One alone can keep every core busy, since all clients may be on one host.
-    /// One database's pools never take more than half of the server's connections.
     fn backends(&self, cores: usize, processes: u32) -> u32 {
-        let slots: u32 = self.facts.setting("max_connections").parse().unwrap_or(u32::MAX);
-        let share = slots / 2 / self.poolers.max(1) as u32 / processes;
         (BACKENDS_PER_CORE * cores as u32 / processes)
             .max(cores as u32)
             .max(FEWEST_BACKENDS)
-            .min(share)
+            .min(self.share(processes))
             .max(1)
+    }
+
+    /// One database's pools never take more than half of the server's connections.
+    fn share(&self, processes: u32) -> u32 {
+        let slots: u32 = self.facts.setting("max_connections").parse().unwrap_or(u32::MAX);
+        slots / 2 / self.poolers.max(1) as u32 / processes
     }
 
     fn authentication(&self) -> Settings {

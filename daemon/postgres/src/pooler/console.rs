@@ -37,17 +37,40 @@ impl Console {
 
     /// The backends behind its server connections.
     pub fn backends(&mut self) -> io::Result<Vec<Pid>> {
-        let reply = self.exchange(b"Q", b"SHOW SERVERS\0")?;
+        let pids =
+            self.show("SERVERS", ["remote_pid"])?.into_iter().map(|(_, [pid])| Pid(pid as u32));
+        Ok(pids.filter(|pid| pid.0 != 0).collect())
+    }
+
+    /// Each row's database, and its numbers in these columns. The console's own is left out.
+    pub fn show<const N: usize>(
+        &mut self,
+        table: &str,
+        columns: [&str; N],
+    ) -> io::Result<Vec<(Vec<u8>, [u64; N])>> {
+        let reply = self.exchange(b"Q", format!("SHOW {table}\0").as_bytes())?;
         let of_kind = |wanted| reply.iter().filter(move |(kind, _)| *kind == wanted);
-        let column = of_kind(b'T')
-            .find_map(|(_, description)| column_named(description, b"remote_pid"))
-            .ok_or_else(|| io::Error::other("SHOW SERVERS has no remote_pid"))?;
-        let pid_in = |row| str::from_utf8(cell(row, column)?).ok()?.parse().ok();
-        Ok(of_kind(b'D')
-            .filter_map(|(_, row)| pid_in(row))
-            .filter(|&pid| pid != 0)
-            .map(Pid)
-            .collect())
+        let place = |name: &str| {
+            let place = of_kind(b'T')
+                .find_map(|(_, description)| column_named(description, name.as_bytes()));
+            place.ok_or_else(|| io::Error::other(format!("SHOW {table} has no {name}")))
+        };
+        let (database, places) =
+            (place("database")?, columns.into_iter().map(place).collect::<io::Result<Vec<_>>>()?);
+        let read = |(_, row): &(u8, Vec<u8>)| {
+            let number = |at: usize| str::from_utf8(cell(row, places[at])?).ok()?.parse().ok();
+            let numbers: Vec<u64> = (0..N).map(number).collect::<Option<_>>()?;
+            Some((
+                cell(row, database).filter(|name| *name != b"pgbouncer")?.into(),
+                numbers.try_into().ok()?,
+            ))
+        };
+        Ok(of_kind(b'D').filter_map(read).collect())
+    }
+
+    /// Each server connection is closed once its transaction is over.
+    pub fn reconnect(&mut self) -> io::Result<()> {
+        self.exchange(b"Q", b"RECONNECT\0").map(drop)
     }
 
     /// Holds until it next reads its settings file.

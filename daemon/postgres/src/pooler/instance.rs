@@ -16,6 +16,7 @@ use super::config::{Config, MOST_PROCESSES, ONE_OF};
 use super::console::Console;
 use super::files::{self, Readers};
 use super::program::PgBouncer;
+use super::sizing::{self, Sizer};
 use crate::account::Account;
 use crate::service::Service;
 use crate::{Error, Result};
@@ -44,6 +45,7 @@ pub struct Instance {
     process: Option<Process>,
     console: Option<Console>,
     backends: Vec<Pid>,
+    sizer: Option<Sizer>,
     back_off: BackOff,
     /// The start of the time that `back_off` counts in.
     created: Instant,
@@ -62,6 +64,7 @@ impl Instance {
             process: None,
             console: None,
             backends: Vec::new(),
+            sizer: None,
             back_off: BackOff::default(),
             created: Instant::now(),
             died: false,
@@ -126,6 +129,9 @@ impl Instance {
         let can_take = self.can_take(config);
         let text = format!("{}{}", config.fixed, config.reloadable);
         files::write(&self.config_file, text.as_bytes(), Readers::Everyone)?;
+        let kept =
+            self.sizer.take().filter(|it| can_take && config.room.is_some_and(|room| it.has(room)));
+        self.sizer = kept.or(config.room.map(Sizer::new));
         if !can_take {
             self.stop();
             self.back_off = BackOff::default();
@@ -141,6 +147,28 @@ impl Instance {
         let outcome = self.console()?.set(name, value);
         self.console.take_if(|_| outcome.is_err());
         Ok(outcome.doing(format_args!("setting the pooler's {name}"))?)
+    }
+
+    /// Follows the knee of the load on `cpus`, or without them goes back to its file's size.
+    /// Returns the server connections that each database may have, unless the policy gives that.
+    pub fn size_for(&mut self, cpus: Option<&CpuSet>) -> Option<u32> {
+        self.console().ok()?;
+        let (sizer, console) = self.sizer.as_mut().zip(self.console.as_mut())?;
+        let outcome = match cpus {
+            Some(cpus) => sizer.tend(console, cpus),
+            None => sizer.reset(console),
+        };
+        self.console.take_if(|_| outcome.is_err());
+        outcome.ok().map(|()| sizer.size)
+    }
+
+    /// For a process that some daemon may have given more than its file does.
+    pub fn restore_size(&mut self) -> Result<()> {
+        let size = self.written("max_db_connections = ").and_then(|it| it.parse().ok());
+        let Some(size) = size.filter(|size| *size > 0 && self.process.is_some()) else {
+            return Ok(());
+        };
+        Ok(sizing::set_size(self.console()?, size).doing("setting the pooler's size")?)
     }
 
     pub fn reload(&self) -> Result<()> {

@@ -17,6 +17,7 @@ mod node;
 mod program;
 mod set;
 mod sharing;
+mod sizing;
 
 pub use program::PgBouncer;
 pub use set::{PoolerContext, PoolerSet};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use numasteer_linux::Context;
-use numasteer_model::layout::Layout;
+use numasteer_model::layout::{Layout, Pool};
 use numasteer_model::policy::PoolerPolicy;
 use numasteer_model::status::PoolerStatus;
 use numasteer_model::text::printable;
@@ -124,6 +124,19 @@ impl PoolerSet {
         }
     }
 
+    /// Sizes each pooler by its load; call it after each [`tend`](Self::tend). Returns the server
+    /// connections that each has for one database, unless the policy gives that.
+    pub fn follow_knee(&mut self, is_paused: bool) -> BTreeMap<NodeId, u32> {
+        let pools = self.context.iter().flat_map(|context| &context.layout.pools);
+        let size = |pool: &Pool| {
+            let instances = self.poolers.get_mut(&pool.node)?.instances.iter_mut();
+            let sizes: Vec<_> =
+                instances.map(|it| it.size_for((!is_paused).then_some(&pool.cpus))).collect();
+            Some((pool.node, sizes.into_iter().sum::<Option<u32>>()?))
+        };
+        pools.filter_map(size).collect()
+    }
+
     /// Stops every pooler and removes its files.
     pub fn remove(&mut self) -> Result<()> {
         self.poolers.values_mut().for_each(NodePooler::stop);
@@ -142,7 +155,9 @@ impl PoolerSet {
     pub fn leave(&mut self) -> Result<()> {
         let unpinned = self.unpin();
         self.written = None;
-        let shorten = |it: &mut Instance| it.set("server_lifetime", UNATTENDED_LIFETIME_SECONDS);
+        let shorten = |it: &mut Instance| {
+            it.set("server_lifetime", UNATTENDED_LIFETIME_SECONDS).and_then(|()| it.restore_size())
+        };
         self.instances().map(shorten).fold(unpinned, Result::and)
     }
 
