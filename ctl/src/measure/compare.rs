@@ -19,37 +19,49 @@ use super::progress::Progress;
 use super::series::{Series, Stop};
 use super::switcher::{Candidate, SwitchArgs, Switcher};
 use super::target::{ServerArgs, Target};
-use super::{environment, render, results};
+use super::{environment, live, render, results};
 use crate::failure::BadInput;
 use crate::{CommonOptions, output};
 
+const WARM_UP: Duration = Duration::from_secs(30);
+
 #[derive(clap::Args)]
 #[group(id = "compare")]
+#[command(mut_arg("runs", |runs| runs.default_value_if("live", "true", "12")))]
 pub struct Args {
     /// A saved sweep, a policy file or a shipped policy's name
-    before: String,
+    pub(super) before: String,
     /// The same kind of thing as BEFORE
-    after: String,
+    pub(super) after: String,
+    /// For policies: start no load, and compare what the running server does under each
+    #[arg(long, conflicts_with_all = [
+        "clients", "allow_restart", "workload", "script", "init", "protocol", "scale",
+    ])]
+    live: bool,
     /// Changes smaller than this count as no difference
     #[arg(long, value_name = "PERCENT", default_value_t = 2, value_parser = clap::value_parser!(u8).range(..100))]
-    threshold: u8,
+    pub(super) threshold: u8,
     /// For policies: client counts [default: twice the cores]
     #[arg(long, short, value_name = "N,N,…", value_delimiter = ',', value_parser = load::client_count())]
     clients: Vec<u32>,
-    /// For policies: unmeasured load after each switch, while placement settles
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = load::seconds)]
-    warm_up: Duration,
+    /// For policies: unmeasured load after each switch, while placement settles [default: 30s; with
+    /// --live, 20s after pages have stopped moving, or 2s where placement is the same]
+    #[arg(long, value_name = "TIME", value_parser = load::seconds)]
+    pub(super) warm_up: Option<Duration>,
     #[command(flatten)]
-    switching: SwitchArgs,
+    pub(super) switching: SwitchArgs,
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
-    runs: RunArgs,
+    pub(super) runs: RunArgs,
     #[command(flatten)]
-    server: ServerArgs,
+    pub(super) server: ServerArgs,
 }
 
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
+    if args.live {
+        return live::run(args, options);
+    }
     let saved = |source: &str| match shipped::text(source) {
         Some(_) => Ok(None),
         None => results::load(Path::new(source)),
@@ -84,7 +96,7 @@ fn document(found: &Conclusions) -> Value {
 
 fn run_in_turns(args: &Args, options: &CommonOptions) -> anyhow::Result<[Sweep; 2]> {
     let candidates = [Candidate::load(&args.before)?, Candidate::load(&args.after)?];
-    let RunArgs { runs, duration } = args.runs;
+    let (RunArgs { runs, duration }, warm_up) = (args.runs, args.warm_up.unwrap_or(WARM_UP));
     if runs < 2 {
         bail!(BadInput("an interval needs --runs 2 or more".into()));
     }
@@ -98,18 +110,18 @@ fn run_in_turns(args: &Args, options: &CommonOptions) -> anyhow::Result<[Sweep; 
 
     let interrupt = Interrupt::watch()?;
     let mut switcher = Switcher::begin(&candidates, &args.switching, options, &interrupt)?;
-    let mut progress = Progress::new((args.warm_up + duration * counts.len() as u32) * 2 * runs);
+    let mut progress = Progress::new((warm_up + duration * counts.len() as u32) * 2 * runs);
     let mut take_turns = || {
         for round in 1..=runs {
             // A B, then B A: a steady drift favours neither.
             for side in if round % 2 == 1 { [0, 1] } else { [1, 0] } {
                 let (candidate, sweep) = (&candidates[side], &mut sweeps[side]);
                 let turn = format!("round {round} of {runs}, {}", candidate.source);
-                progress.step(&format!("{turn}: switching and warming up"), args.warm_up);
+                progress.step(&format!("{turn}: switching and warming up"), warm_up);
                 let target = Target::beside(&args.server, Some(switcher.switch_to(candidate)?))?;
                 let stops = stops(&target, &load, &counts)?;
                 let bench = BenchDatabase::prepare(&target, &load, &interrupt)?;
-                let mut series = Series::begin(&target, &bench, &stops, args.warm_up)?;
+                let mut series = Series::begin(&target, &bench, &stops, warm_up)?;
                 sweep.environment = environment::record(&target)?;
                 for stop in &stops {
                     progress.step(&format!("{turn}: {}", render::clients(stop.clients)), duration);

@@ -4,13 +4,16 @@ mod bench_database;
 mod capacity;
 mod commit;
 mod compare;
+mod counter;
 mod environment;
 mod flush;
 pub(crate) mod interrupt;
+mod lease;
+mod live;
 mod load;
 pub(crate) mod own_daemon;
 mod pgbench;
-mod progress;
+pub(crate) mod progress;
 mod render;
 mod results;
 mod sampler;
@@ -42,7 +45,7 @@ pub enum Command {
 pub enum Bench {
     /// Find where throughput peaks and collapses as clients are added, and what they wait for
     Sweep(sweep::Args),
-    /// Compare two saved sweeps, or two policies run in turns; exits 1 on a regression, 3 if inconclusive
+    /// Compare two saved sweeps, or two policies in turns, with --live under the server's own load; exits 1 on a regression, 3 if inconclusive
     Compare(compare::Args),
     /// Time the WAL device's flush, and try values of commit_delay around half of it
     Commit(commit::Args),

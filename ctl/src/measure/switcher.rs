@@ -30,7 +30,17 @@ pub struct SwitchArgs {
     allow_restart: bool,
     /// For policies, with no daemon running: skip their host sections
     #[arg(long)]
-    no_host: bool,
+    pub no_host: bool,
+}
+
+impl SwitchArgs {
+    /// Whether a daemon that runs can switch policies as asked.
+    pub fn check(&self, status: &Status) -> anyhow::Result<()> {
+        if self.no_host && status.host.state != HostState::Unmanaged {
+            bail!(BadInput("--no-host cannot hold for the daemon that is running".into()));
+        }
+        Ok(())
+    }
 }
 
 pub struct Candidate {
@@ -192,9 +202,7 @@ fn check_running_daemon(
     args: &SwitchArgs,
     status: &Status,
 ) -> anyhow::Result<()> {
-    if args.no_host && status.host.state != HostState::Unmanaged {
-        bail!(BadInput("--no-host cannot hold for the daemon that is running".into()));
-    }
+    args.check(status)?;
     if status.paused {
         bail!(BadInput("the daemon is paused, so no policy would act: run `resume`".into()));
     }

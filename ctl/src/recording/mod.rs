@@ -1,7 +1,10 @@
 //! Saving what the daemon observes, and deciding on it again elsewhere.
 
+mod file;
+mod forecast;
 mod record;
 mod replay;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -9,6 +12,10 @@ use crate::CommonOptions;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Watch for a minute, and say whether steering would help here; changes nothing
+    ///
+    /// It goes by what the daemon sees. Without one it watches every cluster itself, which needs root.
+    Forecast(forecast::Args),
     /// Save what is observed each second to a file, without any table data; changes nothing
     ///
     /// It records what the daemon sees. Without one it watches every cluster itself, which needs root.
@@ -19,6 +26,7 @@ pub enum Command {
 
 pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Forecast(args) => forecast::run(&args, options),
         Command::Record(args) => record::run(&args, options),
         Command::Replay(args) => replay::run(&args, options),
     }

@@ -1,32 +1,22 @@
 //! `replay`
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, bail};
-use flate2::read::GzDecoder;
-use numasteer_linux::tuning::policy_files;
-use numasteer_model::decide::{Decider, DesiredCluster, SteeringPolicy};
-use numasteer_model::layout::Layout;
-use numasteer_model::observation::Observation;
-use numasteer_model::policy::Policies;
-use numasteer_model::recording::{Decided, Frame, Reader};
+use numasteer_model::decide::{Decider, DesiredCluster};
+use numasteer_model::recording::{Decided, Frame, policy_for};
 use numasteer_model::status::Shape;
 use numasteer_model::text::printable;
-use numasteer_model::{Bytes, ClusterName, NodeSet};
+use numasteer_model::{ClusterName, NodeSet};
 use serde::Serialize;
 
-use crate::failure::BadInput;
+use super::file::{self, Recording};
 use crate::live::wording::labelled;
 use crate::output::Table;
 use crate::{CommonOptions, output};
 
-pub const LARGEST_FILE: Bytes = Bytes(1 << 30);
-/// A real recording unpacks to some tens of times its size.
-const MOST_UNPACKING: u64 = 400;
 const MOST_DECISIONS: usize = 100_000;
 
 #[derive(clap::Args)]
@@ -67,15 +57,8 @@ struct Outcome {
 
 pub fn run(args: &Args, options: &CommonOptions) -> Result<()> {
     let mut replayed = replay(&args.file, args.policy.as_deref())?;
+    file::keep_named(&mut replayed.clusters, options.cluster.as_ref(), |it| &it.name)?;
     if let Some(only) = &options.cluster {
-        if replayed.clusters.iter().all(|cluster| cluster.name != *only) {
-            let names: Vec<&str> = replayed.clusters.iter().map(|it| it.name.as_str()).collect();
-            bail!(BadInput(format!(
-                "the recording has no cluster `{only}`; it has {}",
-                names.join(", ")
-            )));
-        }
-        replayed.clusters.retain(|cluster| cluster.name == *only);
         for decisions in replayed.recorded_decisions.iter_mut().chain([&mut replayed.decisions]) {
             decisions.retain(|it| it.decided.cluster == *only);
         }
@@ -84,33 +67,18 @@ pub fn run(args: &Args, options: &CommonOptions) -> Result<()> {
 }
 
 fn replay(path: &Path, policy: Option<&str>) -> Result<Replayed> {
-    let bad = |why: &dyn std::fmt::Display| BadInput(format!("{}: {why}", path.display()));
-    let file = File::open(path).map_err(|why| bad(&why))?;
-    let size = file.metadata()?.len();
-    if size > LARGEST_FILE.0 {
-        bail!(bad(&format!("too large: a recording may be at most {} long", LARGEST_FILE.human())));
-    }
-    // A pipe has no size.
-    let size = if size == 0 { LARGEST_FILE.0 } else { size };
-    let mut unpacked =
-        GzDecoder::new(file.take(size)).take(Bytes::mib(64).0 + MOST_UNPACKING * size);
-    let mut reader = Reader::open(BufReader::new(&mut unpacked)).map_err(|why| bad(&why))?;
-    let load = |source| policy_files::load_for(source, &reader.header.facts);
-    let policies = policy.map(load).transpose().map_err(|why| BadInput(why.to_string()))?;
+    let mut recording = Recording::open(path)?;
+    let policies = file::load_policy(policy, &recording.header().facts)?;
 
     let (mut decider, mut outcomes, mut began) = (Decider::default(), BTreeMap::new(), None);
     let mut replayed = Replayed {
-        recorded_decisions: reader.header.has_names.then(Vec::new),
+        recorded_decisions: recording.header().has_names.then(Vec::new),
         ..Replayed::default()
     };
-    let failure = loop {
-        let Frame { observation, policy, decisions } = match reader.next_frame() {
-            Ok(Some(frame)) => frame,
-            ended => break ended.err(),
-        };
-        let given =
-            policies.as_ref().map(|policies| policy_for(policies, &observation, began.is_none()));
-        let desired = decider.decide(&given.transpose()?.unwrap_or(policy), &observation);
+    while let Some((Frame { observation, policy, decisions }, _)) = recording.next_frame()? {
+        file::check_fit(policies.as_ref().filter(|_| began.is_none()), &observation)?;
+        let given = policies.as_ref().map(|policies| policy_for(policies, &observation));
+        let desired = decider.decide(&given.unwrap_or(policy), &observation);
         let timed = |decided| Timed { unix_time: observation.unix_time, decided };
         replayed.decisions.extend(Decided::all_in(&desired).into_iter().map(timed));
         replayed
@@ -123,41 +91,19 @@ fn replay(path: &Path, policy: Option<&str>) -> Result<Replayed> {
             .chain([&replayed.decisions])
             .any(|all| all.len() > MOST_DECISIONS)
         {
-            bail!(bad(&format!("too large: it gives over {MOST_DECISIONS} decisions")));
+            bail!(
+                recording.refusal(format!("too large: it gives over {MOST_DECISIONS} decisions"))
+            );
         }
         outcomes.extend(desired.clusters);
         replayed.observations += 1;
         replayed.seconds = (observation.at - *began.get_or_insert(observation.at)).as_secs_f64();
-    };
-    match failure {
-        Some(_) if unpacked.limit() == 0 => {
-            bail!(bad(&format!("too large: it unpacks to over {MOST_UNPACKING} times its size")))
-        }
-        Some(why) => bail!(bad(&why)),
-        None => {}
     }
     replayed.clusters = outcomes
         .into_iter()
         .map(|(name, it)| outcome(name, it.map_err(|why| why.message)))
         .collect();
     Ok(replayed)
-}
-
-/// A policy without `clusters` is for each of them. Whatever its `engine` says, they were running.
-fn policy_for(
-    policies: &Policies,
-    observation: &Observation,
-    is_first: bool,
-) -> Result<SteeringPolicy> {
-    for policy in policies.each().filter(|_| is_first) {
-        Layout::resolve(policy, &observation.host.topology)
-            .map_err(|why| BadInput(why.to_string()))?;
-    }
-    let of = |name| {
-        Some((name, if policies.has_clusters { policies.of(name)? } else { &policies.defaults }))
-    };
-    Ok(SteeringPolicy::new(&policies.defaults, observation.clusters.keys().filter_map(of))
-        .with_options_of(policies))
 }
 
 fn outcome(name: ClusterName, desired: Result<DesiredCluster, String>) -> Outcome {

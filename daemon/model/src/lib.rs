@@ -7,6 +7,7 @@ pub mod bounds;
 pub mod classes;
 mod cluster_name;
 pub mod decide;
+pub mod forecast;
 pub mod host;
 pub mod ids;
 pub mod idset;
@@ -21,6 +22,7 @@ pub mod size;
 pub mod status;
 pub mod text;
 pub mod topology;
+pub mod trial;
 mod tunables;
 
 pub use cluster_name::ClusterName;

@@ -15,6 +15,7 @@ use crate::classes::{ClassStatus, NeighbourStatus, WeightsStatus};
 use crate::policy::Rule;
 use crate::recording::Frame;
 use crate::status::{Decision, Report};
+use crate::trial::Step;
 use crate::{Bytes, ClusterName, CpuSet};
 
 pub const VERSION: u32 = 1;
@@ -56,12 +57,24 @@ pub enum Request {
 #[non_exhaustive]
 pub enum Call {
     /// Without a cluster, a request is about all of them, or the only one.
-    Request { cluster: Option<ClusterName>, request: Request },
+    Request {
+        cluster: Option<ClusterName>,
+        request: Request,
+    },
     /// [`Frames`]. The daemon keeps its last few observations for as long as somebody asks.
-    Observations { from: Option<u64> },
+    Observations {
+        from: Option<u64>,
+    },
+    /// [`Survey`](crate::recording::Survey)
+    Survey {
+        cluster: ClusterName,
+    },
+    Trial(Step),
 }
 
 const OBSERVATIONS: &str = "observations";
+const SURVEY: &str = "survey";
+const TRIAL: &str = "trial";
 
 impl From<Request> for Call {
     fn from(request: Request) -> Self {
@@ -71,7 +84,11 @@ impl From<Request> for Call {
 
 impl Call {
     pub fn only_reads(&self) -> bool {
-        if let Self::Request { request, .. } = self { request.only_reads() } else { true }
+        match self {
+            Self::Request { request, .. } => request.only_reads(),
+            Self::Observations { .. } | Self::Survey { .. } => true,
+            Self::Trial(_) => false,
+        }
     }
 
     pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
@@ -84,6 +101,14 @@ impl Call {
             }
             Self::Observations { from } => {
                 encode(&serde_json::json!({"command": OBSERVATIONS, "from": from}))
+            }
+            Self::Survey { cluster } => {
+                encode(&serde_json::json!({"command": SURVEY, "cluster": cluster}))
+            }
+            Self::Trial(step) => {
+                let mut fields = serde_json::to_value(step)?;
+                fields["command"] = TRIAL.into();
+                encode(&fields)
             }
         }
     }
@@ -98,6 +123,8 @@ impl Call {
         let Envelope { command, cluster, from } = decode(line, RefusalKind::BadInput)?;
         Ok(match &*command {
             OBSERVATIONS => Self::Observations { from },
+            TRIAL => Self::Trial(decode(line, RefusalKind::BadInput)?),
+            SURVEY => Self::Survey { cluster: cluster.unwrap_or_default() },
             _ => Self::Request { cluster, request: decode_request(line)? },
         })
     }

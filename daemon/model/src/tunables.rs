@@ -54,6 +54,23 @@ tunables! {
         /// A count under this is dropped.
         faded: f64 = 0.1,
     }
+    /// What a forecast may say.
+    forecast: Forecast {
+        /// The observations that are played over before any is scored.
+        opening: usize = 60,
+        /// For how long, at least.
+        rehearsal: Duration = seconds(45),
+        /// Observations of a server at work below which nothing is concluded.
+        busy: u64 = 5,
+        /// The same for samples on buffers.
+        samples: u64 = 200,
+        /// How far the remote share must be expected to fall: twice the noise in that many samples.
+        gain: f64 = 0.07,
+        /// The share of a tenant's buffers in other tenants' pages that is worth a mention.
+        stranded: f64 = 0.1,
+        /// A server mostly reads while under this share of its samples are in the WAL's buffers.
+        wal: f64 = 0.005,
+    }
     /// How closely to watch.
     sampling: Sampling {
         /// How long nothing may change before sampling rests.

@@ -8,6 +8,7 @@ use numasteer_model::layout::Layout;
 use numasteer_model::policy::{Policies, Policy, Rule, shipped};
 use numasteer_model::protocol::{Backends, Refusal, RefusalKind};
 use numasteer_model::topology::Topology;
+use numasteer_model::trial;
 
 use super::files::{Fingerprint, Sources};
 use super::saved::Adjustments;
@@ -40,8 +41,28 @@ pub fn load(source: &str, adjustments: Adjustments) -> Result<Loaded, Refusal> {
     load_noting(source, adjustments, &mut Vec::new())
 }
 
+/// For a trial: it keeps the servers of the `running` policy.
+pub fn load_beside(
+    source: &str,
+    adjustments: &Adjustments,
+    running: &Policies,
+) -> Result<Loaded, Refusal> {
+    let loaded = read(source, adjustments.clone(), &mut Vec::new())?;
+    let refuse =
+        |why| RefusalKind::BadInput.because(format!("{source} cannot be tried live: {why}"));
+    with_pins(Loaded { policies: trial::fit(&loaded.policies, running).map_err(refuse)?, ..loaded })
+}
+
 /// Adds the files that it looks for to `sought`, whether or not it succeeds.
 pub fn load_noting(
+    source: &str,
+    adjustments: Adjustments,
+    sought: &mut Vec<PathBuf>,
+) -> Result<Loaded, Refusal> {
+    with_pins(read(source, adjustments, sought)?)
+}
+
+fn read(
     source: &str,
     adjustments: Adjustments,
     sought: &mut Vec<PathBuf>,
@@ -52,13 +73,18 @@ pub fn load_noting(
         _ => source.into(),
     };
     let overrides: Vec<_> = adjustments.overrides.clone().into_iter().collect();
-    let Whole { mut policies, files, drop_in_dir, .. } =
+    let Whole { policies, files, drop_in_dir, .. } =
         policy_files::load_whole(&source, &root, &overrides, Writers::Trusted, sought)
             .map_err(refusal)?;
     let sources = Sources { files, drop_in_dir };
     let fingerprint = sources.fingerprint();
+    Ok(Loaded { source, adjustments, policies, sources, fingerprint })
+}
+
+fn with_pins(mut loaded: Loaded) -> Result<Loaded, Refusal> {
+    let Loaded { adjustments, policies, .. } = &mut loaded;
     let topology =
-        topology::read(&root).map_err(|error| refusal(error.into()))?.without_our_limits();
+        topology::read(&Root::live()).map_err(|error| refusal(error.into()))?.without_our_limits();
     policies.neighbours_on(&topology).map_err(|error| refusal(error.into()))?;
     // A cluster that `clusters: all` finds gets an entry, to hold its pins.
     for name in adjustments.cluster_pins.keys() {
@@ -73,7 +99,7 @@ pub fn load_noting(
         .others
         .iter_mut()
         .try_for_each(|it| lay_pins(it, adjustments.pins.iter(), &topology))?;
-    Ok(Loaded { source, adjustments, policies, sources, fingerprint })
+    Ok(loaded)
 }
 
 fn lay_pins<'a>(

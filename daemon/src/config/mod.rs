@@ -4,6 +4,7 @@ pub mod files;
 mod host;
 mod loading;
 pub mod saved;
+mod trial;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -18,12 +19,15 @@ use self::host::HostKeeper;
 use self::loading::Loaded;
 pub use self::loading::load_plain;
 use self::saved::{Adjustments, LastApply, Saved};
+use self::trial::Trial;
 use crate::Cli;
 
 pub struct Config {
     state_dir: PathBuf,
     started_with: String,
     running: Loaded,
+    /// In force in its place. Any change of the operator's ends it.
+    trial: Option<Trial>,
     host: HostKeeper,
     /// The running policy's files, and any others that a refused reload looked for.
     watched: Sources,
@@ -75,15 +79,12 @@ impl Config {
             watched: running.sources.clone(),
             tried: running.fingerprint.clone(),
             running,
+            trial: None,
             host,
             last_reload_error: None,
             complaints,
             met_engines: BTreeSet::new(),
         })
-    }
-
-    pub fn policies(&self) -> &Policies {
-        &self.running.policies
     }
 
     pub fn adjustments(&self) -> &Adjustments {
@@ -107,6 +108,7 @@ impl Config {
             ..Status::default()
         };
         status.report.limitations.clone_from(&self.complaints);
+        status.report.limitations.extend(self.trial_notice());
         status
     }
 
@@ -163,6 +165,7 @@ impl Config {
 
     pub fn apply(&mut self, source: &str) -> Result<Applied<ApplyReport>, Refusal> {
         let next = loading::load(source, self.running.adjustments.clone())?;
+        self.end_trial();
         let previous_source = self.running.source.clone();
         let state = self.host.state();
         let report = (state != HostState::Unmanaged).then(|| self.host.apply(&next.policies));
@@ -176,6 +179,7 @@ impl Config {
     }
 
     pub fn roll_back(&mut self) -> Result<RollbackReport, Refusal> {
+        self.end_trial();
         let report = self.host.roll_back()?;
         self.save_session();
         Ok(report)
@@ -183,14 +187,13 @@ impl Config {
 
     /// Before the engine starts, when the huge page pool may need another size.
     pub fn tune_for_launch(&mut self) -> Vec<String> {
-        let is_ours = matches!(self.host.state(), HostState::Applied | HostState::Failed);
+        self.end_trial();
         let launches = self.policies().each().any(|it| it.engine.mode == EngineMode::Launch);
-        if is_ours && launches { self.tune_again() } else { Vec::new() }
+        if self.tunes_host() && launches { self.tune_again() } else { Vec::new() }
     }
 
     pub fn check_host(&mut self, engines: BTreeSet<Pid>) {
-        if !engines.is_subset(&self.met_engines) && self.host.awaits_engine(&self.running.policies)
-        {
+        if !engines.is_subset(&self.met_engines) && self.host.awaits_engine(self.policies()) {
             self.tune_again();
         }
         self.met_engines = engines;
@@ -198,6 +201,7 @@ impl Config {
     }
 
     fn swap(&mut self, next: Loaded, tuning: Tuning) -> Result<Vec<String>, Refusal> {
+        self.end_trial();
         let is_change = tunes_differently(&self.running.policies, &next.policies);
         let left_alone = |why: &str| Vec::from_iter(is_change.then(|| why.to_owned()));
         let mut notes = match (self.host.state(), tuning) {
@@ -216,7 +220,7 @@ impl Config {
     }
 
     fn tune_again(&mut self) -> Vec<String> {
-        self.host.apply(&self.running.policies).map(|done| host_notes(&done)).unwrap_or_else(
+        self.host.apply(&self.policies().clone()).map(|done| host_notes(&done)).unwrap_or_else(
             |why| {
                 self.host.note_failure(&why);
                 vec![format!("the host settings were not applied: {why}")]

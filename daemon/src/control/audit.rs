@@ -1,14 +1,27 @@
 //! How the log words a request that changes something.
 
 use numasteer_model::ClusterName;
-use numasteer_model::protocol::{Backends, Request};
+use numasteer_model::protocol::{Backends, Call, Request};
+use numasteer_model::trial::Step;
 
 /// In the names of the server's settings that can hold a password, or a command with one. The dot
 /// is in those of extensions, whose meaning we do not know.
 const SECRET_MARKS: [&str; 6] = ["conninfo", "command", "pass", "key", "secret", "."];
 
+/// A trial's lease is renewed every second, so only its beginning is told.
+pub fn describe_call(call: &Call, was_done: bool) -> Option<String> {
+    match call {
+        Call::Request { cluster: None, request } => Some(describe(request, was_done)),
+        Call::Request { cluster: Some(cluster), request } => {
+            Some(format!("{} (cluster {cluster})", describe(request, was_done)))
+        }
+        Call::Trial(Step::Begin { sources: [a, b] }) => Some(format!("try {a} and {b} in turns")),
+        _ => None,
+    }
+}
+
 /// A value that was refused is left out: under a misspelt key it may be a secret too.
-pub fn describe(request: &Request, was_done: bool) -> String {
+fn describe(request: &Request, was_done: bool) -> String {
     match request {
         Request::Set { key, .. } if !was_done => format!("set {key}"),
         Request::Set { key, .. } if may_hold_a_secret(key) => format!("set {key} (value withheld)"),

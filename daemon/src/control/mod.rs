@@ -101,18 +101,14 @@ fn answer(stream: &UnixStream, peer: Peer, daemon: &Daemon) -> Result<Value, Ref
     let line = clients::read_message(stream, b"\n", MAX_REQUEST_BYTES)
         .map_err(|error| RefusalKind::BadInput.because(format!("bad request: {error}")))?;
     let call = Call::decode(&line)?;
-    let (cluster, request) = match call.clone() {
-        Call::Request { cluster, request } if !request.only_reads() => (cluster, request),
-        _ => return daemon.answer(call),
-    };
-    if peer.access != Access::Change {
+    if call.only_reads() {
+        return daemon.answer(call);
+    } else if peer.access != Access::Change {
         let why = "permission denied; only root and the daemon's own user may change things";
         return Err(RefusalKind::Denied.because(why));
     }
-    let outcome = daemon.answer(call);
-    let (uid, command) = (peer.uid.as_raw(), audit::describe(&request, outcome.is_ok()));
-    let command =
-        cluster.map_or(command.clone(), |cluster| format!("{command} (cluster {cluster})"));
+    let (outcome, uid) = (daemon.answer(call.clone()), peer.uid.as_raw());
+    let Some(command) = audit::describe_call(&call, outcome.is_ok()) else { return outcome };
     match &outcome {
         Ok(_) => log::info!(event = "request", peer_uid = uid; "user {uid} asked: {command}"),
         Err(why) => {

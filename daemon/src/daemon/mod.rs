@@ -5,6 +5,7 @@
 
 mod requests;
 mod status;
+mod survey;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,6 +25,7 @@ use crate::{Cli, metrics};
 
 /// How long a change waits for its turn.
 const TURN_PATIENCE: Duration = Duration::from_secs(60);
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Daemon {
     state_dir: PathBuf,
@@ -32,6 +34,8 @@ pub struct Daemon {
     /// The configuration's part of the status, as of the last change.
     published: Shared<(Status, Adjustments)>,
     pausing: Mutex<()>,
+    /// Anyone who may read can ask for a survey, and each takes a connection to the server.
+    surveying: Mutex<()>,
     reload_asked: AtomicBool,
     metrics: Mutex<metrics::Endpoint>,
 }
@@ -53,6 +57,7 @@ impl Daemon {
                 published: Shared::default(),
                 config: Mutex::new(config),
                 pausing: Mutex::default(),
+                surveying: Mutex::default(),
                 reload_asked: false.into(),
                 metrics: Mutex::new(metrics::Endpoint::new(source)),
             }
@@ -63,6 +68,10 @@ impl Daemon {
 
     pub fn shut_down(&self) {
         self.steering.shut_down();
+        // Host settings outlast the daemon, and those of a trial must not.
+        if let Some(mut config) = lock_within(&self.config, STOP_PATIENCE) {
+            config.end_trial();
+        }
         if let Err(error) = LastApply::default().save(&self.state_dir) {
             log::warn!("{error}");
         }
@@ -99,6 +108,12 @@ impl Daemon {
     }
 
     pub fn check_host(&self) {
+        if lock(&self.config).has_lapsed_trial() {
+            let _ = self.change(|config| {
+                config.end_lapsed_trial();
+                Ok(())
+            });
+        }
         let engines =
             self.steering.clusters.all().into_iter().map(|it| it.cluster.engine.get().status);
         let running = engines.filter(|it| it.state == EngineState::Running).filter_map(|it| it.pid);

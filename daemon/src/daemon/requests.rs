@@ -5,11 +5,12 @@ use numasteer_model::policy::{EngineMode, Rule};
 use numasteer_model::protocol::{
     Backends, Call, Done, EngineAction, Refusal, RefusalKind, Request,
 };
+use numasteer_model::trial::Step;
 use numasteer_postgres::launch::Launch;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Daemon;
+use super::{Daemon, survey};
 use crate::clusters::known_names;
 use crate::config::saved::{Adjustments, Saved};
 use crate::config::{Config, Tuning};
@@ -22,6 +23,23 @@ impl Daemon {
         match call {
             Call::Request { cluster, request } => self.obey(cluster.as_ref(), request),
             Call::Observations { from } => json(self.steering.frames(from)),
+            Call::Survey { cluster } => {
+                let (engine, _turn) = (self.one_cluster(Some(&cluster))?, lock(&self.surveying));
+                json(
+                    survey::take(&engine.cluster)
+                        .map_err(|why| RefusalKind::Failed.because(why))?,
+                )
+            }
+            Call::Trial(Step::Begin { sources }) => {
+                json(self.change(|it| it.begin_trial(&sources))?)
+            }
+            Call::Trial(Step::Hold { lease, side }) => {
+                json(self.change(|config| config.hold_trial(lease, side))?)
+            }
+            Call::Trial(Step::End { lease }) => self.change(|config| {
+                config.release_trial(lease);
+                Ok(Value::Null)
+            }),
             _ => Err(RefusalKind::BadInput.because("this daemon does not know that request")),
         }
     }

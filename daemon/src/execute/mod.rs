@@ -6,7 +6,7 @@ mod files;
 mod heaps;
 mod masks;
 pub mod mover;
-mod pages;
+pub mod pages;
 pub mod pins;
 pub mod undo;
 mod unpin;

@@ -18,7 +18,7 @@ const HUGE_PAGES_A_SLICE: u64 = 64;
 /// Each is looked at through all of its small pages.
 const TRANSPARENT_PAGES_A_SLICE: u64 = 8;
 /// A page with more buffers than this is judged by an even sample of them.
-const BUFFERS_A_PAGE: u64 = 256;
+pub const BUFFERS_A_PAGE: u64 = 256;
 
 type Homes<'a> = Vec<Option<&'a Arc<NodeSet>>>;
 

@@ -3,6 +3,7 @@
 mod chart;
 pub mod commit;
 pub mod comparison;
+pub mod live;
 pub mod page;
 pub mod sweep;
 pub mod waits;

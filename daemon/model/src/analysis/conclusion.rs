@@ -87,17 +87,17 @@ impl Conclusions {
     }
 }
 
-struct Bar {
-    threshold: f64,
-    among: usize,
+pub(super) struct Bar {
+    pub threshold: f64,
+    pub among: usize,
 }
 
 impl Bar {
-    fn ruled_out(&self) -> f64 {
+    pub fn ruled_out(&self) -> f64 {
         self.threshold + RESOLUTION
     }
 
-    fn conclude(&self, ratio: &LogRatio) -> Concluded {
+    pub fn conclude(&self, ratio: &LogRatio) -> Concluded {
         let verdict = self.verdict(ratio);
         let is_open =
             |runs: &u32| self.verdict(&ratio.with_runs(*runs)) == Conclusion::Inconclusive;
@@ -108,7 +108,7 @@ impl Bar {
         Concluded { verdict, runs_needed: runs_needed.flatten() }
     }
 
-    fn verdict(&self, ratio: &LogRatio) -> Conclusion {
+    pub fn verdict(&self, ratio: &LogRatio) -> Conclusion {
         match ratio.among(self.among).verdict(self.threshold) {
             Verdict::Improvement => Conclusion::Improvement,
             Verdict::Regression => Conclusion::Regression,

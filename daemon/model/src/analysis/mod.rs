@@ -3,8 +3,10 @@
 pub mod commit;
 pub mod comparison;
 pub mod conclusion;
+pub mod counts;
 pub mod curve;
 pub mod effect;
+pub mod live;
 pub mod ratio;
 pub mod runs;
 pub mod sweep;

@@ -4,16 +4,19 @@
 
 mod nameless;
 mod plausible;
+mod survey;
 
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::nameless::Aliases;
+pub use self::survey::{Holding, Page, Survey};
 use crate::ClusterName;
 use crate::decide::{Desired, SteeringPolicy};
 use crate::observation::Observation;
-use crate::policy::Facts;
+use crate::policy::{Facts, Policies};
 
 pub const VERSION: u32 = 1;
 const FORMAT: &str = "numasteer recording";
@@ -60,6 +63,24 @@ pub enum Line {
     },
 }
 
+pub type Surveys = BTreeMap<ClusterName, Survey>;
+
+/// A [`Line`] with the surveys that a frame may have beside it, which older readers pass over.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum SurveyedLine {
+    Frame {
+        observation: Observation,
+        policy: SteeringPolicy,
+        decisions: Vec<Decided>,
+        #[serde(default, skip_serializing_if = "Surveys::is_empty")]
+        surveys: Surveys,
+    },
+    End {
+        frames: u64,
+    },
+}
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RecordingError {
@@ -91,6 +112,22 @@ impl Header {
     }
 }
 
+impl Frame {
+    pub fn into_line(self, surveys: Surveys) -> impl Serialize {
+        let Self { observation, policy, decisions } = self;
+        SurveyedLine::Frame { observation, policy, decisions, surveys }
+    }
+}
+
+/// A policy without `clusters` is for each of them. Whatever its `engine` says, they were running.
+pub fn policy_for(policies: &Policies, observation: &Observation) -> SteeringPolicy {
+    let of = |name| {
+        Some((name, if policies.has_clusters { policies.of(name)? } else { &policies.defaults }))
+    };
+    SteeringPolicy::new(&policies.defaults, observation.clusters.keys().filter_map(of))
+        .with_options_of(policies)
+}
+
 impl Decided {
     pub fn all_in(desired: &Desired) -> Vec<Self> {
         let of_cluster = desired.clusters.iter().flat_map(|(cluster, desired)| {
@@ -118,8 +155,16 @@ impl<R: BufRead> Reader<R> {
         }
     }
 
+    pub fn source(&self) -> &R {
+        &self.lines
+    }
+
     /// `None` at the end.
     pub fn next_frame(&mut self) -> Result<Option<Frame>, RecordingError> {
+        Ok(self.next_surveyed()?.map(|(frame, _)| frame))
+    }
+
+    pub fn next_surveyed(&mut self) -> Result<Option<(Frame, Surveys)>, RecordingError> {
         let (frames, frame) = (self.frames, self.frames + 1);
         let damaged =
             |why: &dyn std::fmt::Display| RecordingError::Damaged { frame, why: why.to_string() };
@@ -136,15 +181,18 @@ impl<R: BufRead> Reader<R> {
         }
         match serde_json::from_slice(&line).map_err(|why| damaged(&why))? {
             // Reading on to the very end has a compressed file's checksum tested.
-            Line::End { frames: count } => match self.lines.fill_buf().map_err(unreadable)? {
-                [] if count == frames => Ok(None),
-                _ => Err(damaged(&"it does not end where it says")),
-            },
-            Line::Frame(_) if frame > MOST_FRAMES => Err(RecordingError::TooManyFrames),
-            Line::Frame(next) => {
+            SurveyedLine::End { frames: count } => {
+                match self.lines.fill_buf().map_err(unreadable)? {
+                    [] if count == frames => Ok(None),
+                    _ => Err(damaged(&"it does not end where it says")),
+                }
+            }
+            SurveyedLine::Frame { .. } if frame > MOST_FRAMES => Err(RecordingError::TooManyFrames),
+            SurveyedLine::Frame { observation, policy, decisions, surveys } => {
+                let next = Frame { observation, policy, decisions };
                 plausible::check(&next, self.last_at).map_err(|why| damaged(&why))?;
                 (self.frames, self.last_at) = (frame, next.observation.at);
-                Ok(Some(*next))
+                Ok(Some((next, surveys)))
             }
         }
     }

@@ -37,7 +37,7 @@ impl Aliases {
         }
     }
 
-    fn rename_clusters<T>(&mut self, clusters: &mut BTreeMap<ClusterName, T>) {
+    pub fn rename_clusters<T>(&mut self, clusters: &mut BTreeMap<ClusterName, T>) {
         let renamed = std::mem::take(clusters).into_iter();
         *clusters = renamed
             .map(|(name, it)| (ClusterName::like(&self.of("cluster", name.as_str())), it))

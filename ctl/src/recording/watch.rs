@@ -1,0 +1,107 @@
+//! Following what a daemon observes: the one that runs, or one of our own that only looks.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use numasteer_model::ClusterName;
+use numasteer_model::protocol::{Call, Frames};
+use numasteer_model::recording::{Frame, Survey, Surveys};
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+
+use crate::CommonOptions;
+use crate::failure::BadInput;
+use crate::live::client;
+use crate::measure::interrupt::Interrupt;
+use crate::measure::own_daemon::OwnDaemon;
+
+pub const EVERY_CLUSTER: &str = "version: 1\nclusters: all\nplacement: {strategy: off}\n";
+const ASK_EVERY: Duration = Duration::from_millis(500);
+const SURVEY_EVERY: Duration = Duration::from_secs(600);
+
+pub struct Watch {
+    socket: PathBuf,
+    interrupt: Interrupt,
+    /// The daemon ends before its directory goes.
+    _own: Option<(OwnDaemon, TempDir)>,
+    from: u64,
+    surveyed: BTreeMap<ClusterName, Instant>,
+    /// Observations that the daemon had dropped by the time they were asked for.
+    pub missed: u64,
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let text = if text.parse::<u32>().is_ok() { format!("{text}s") } else { text.into() };
+    let duration = humantime::parse_duration(&text).map_err(|error| error.to_string())?;
+    let sensible = Duration::from_secs(1)..=Duration::from_secs(86_400);
+    sensible.contains(&duration).then_some(duration).ok_or_else(|| "give 1s to 24h".into())
+}
+
+pub fn require_live_host(options: &CommonOptions) -> Result<()> {
+    if options.root.is_some() {
+        bail!(BadInput("only the live host can be watched: leave out --root".into()));
+    }
+    Ok(())
+}
+
+impl Watch {
+    /// With `own_policy` it starts a daemon for the purpose.
+    pub fn begin(options: &CommonOptions, own_policy: Option<&str>) -> Result<Self> {
+        let interrupt = Interrupt::watch()?;
+        let start = |policy| {
+            let scratch = tempfile::tempdir()?;
+            let daemon = OwnDaemon::start(scratch.path().join("state"), policy, true, &interrupt)?;
+            anyhow::Ok((daemon, scratch))
+        };
+        let own = own_policy.map(start).transpose()?;
+        let socket = own.as_ref().map_or(options.socket.clone(), |(daemon, _)| daemon.socket());
+        let (from, surveyed, missed) = Default::default();
+        let mut watch = Self { socket, interrupt, _own: own, from, surveyed, missed };
+        watch.from = watch.ask::<Frames>(&Call::Observations { from: None })?.next;
+        Ok(watch)
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, call: &Call) -> Result<T> {
+        client::send(&self.socket, call)?.ok_or_else(|| client::not_running(&self.socket))
+    }
+
+    /// An error says why it ended early.
+    pub fn follow(
+        &mut self,
+        duration: Duration,
+        mut take: impl FnMut(Frame, Surveys) -> Result<()>,
+    ) -> Result<()> {
+        let (end, mut last_at) = (Instant::now() + duration, Duration::ZERO);
+        while Instant::now() < end {
+            self.interrupt.wait_for(ASK_EVERY, || Ok(None::<()>))?;
+            let Frames { frames, next } =
+                self.ask(&Call::Observations { from: Some(self.from) })?;
+            let in_order = frames.iter().all(|it| it.observation.at >= last_at);
+            let new = next.checked_sub(self.from).filter(|_| in_order);
+            self.missed +=
+                new.context("the daemon was restarted")?.saturating_sub(frames.len() as u64);
+            self.from = next;
+            for frame in frames {
+                last_at = frame.observation.at;
+                let surveys = self.survey_one(&frame);
+                take(frame, surveys)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One cluster a frame, which keeps frames small. A daemon that cannot give a survey costs a
+    /// forecast only some precision, and the forecast says so.
+    fn survey_one(&mut self, Frame { observation, .. }: &Frame) -> Surveys {
+        let is_due = |name| self.surveyed.get(name).is_none_or(|at| at.elapsed() > SURVEY_EVERY);
+        // Only where pages could move does the daemon take a census.
+        let due =
+            observation.clusters.iter().find(|(name, it)| !it.census.is_empty() && is_due(*name));
+        let Some(cluster) = due.map(|(name, _)| name.clone()) else { return Surveys::new() };
+        self.surveyed.insert(cluster.clone(), Instant::now());
+        let survey = self.ask::<Survey>(&Call::Survey { cluster: cluster.clone() });
+        survey.map(|survey| (cluster, survey)).into_iter().collect()
+    }
+}

@@ -1,0 +1,250 @@
+//! Two policies under a load that nobody controls. Each block has one turn of each, in an order
+//! drawn by lot, so that whatever the load does favours neither.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::conclusion::{Bar, Conclusion};
+use super::counts::{Turn, Work};
+use super::ratio::{LogRatio, Ratio};
+use crate::placement::Identity;
+use crate::trial::Side;
+
+pub const FEWEST_BLOCKS: usize = 4;
+/// Our own readings and the daemon's are transactions too.
+const IDLE_TRANSACTIONS: f64 = 10.0;
+/// A side clearly hurts once it is sure to be behind by this factor.
+const HARM: f64 = 1.2;
+/// That is asked again and again, so it takes this many times the usual certainty.
+const LOOKS: usize = 4;
+const MOST_SESSIONS: usize = 8;
+
+/// A's turn and B's.
+pub type Block = [Turn; 2];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Measure {
+    Tps,
+    TransactionMs,
+    CpuWaitFactor,
+    TransactionCpuMs,
+}
+
+/// Of B, against A.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Better,
+    Worse,
+    NoDifference,
+    Inconclusive,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Row {
+    pub measure: Measure,
+    /// Geometric means over the blocks.
+    pub a: Option<f64>,
+    pub b: Option<f64>,
+    /// B over A.
+    pub ratio: Option<Ratio>,
+    pub verdict: Option<Verdict>,
+    /// Why it is unavailable.
+    pub reason: Option<&'static str>,
+}
+
+/// The sessions of one database, role and application, under A and under B.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Sessions {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub cpus: [f64; 2],
+    pub cpu_wait_factor: [Option<f64>; 2],
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Findings {
+    pub verdict: Verdict,
+    pub reason: String,
+    /// Those in which the server worked.
+    pub blocks: usize,
+    pub measures: Vec<Row>,
+    /// The busiest first.
+    pub sessions: Vec<Sessions>,
+}
+
+/// The order of two blocks. One is the other's mirror, which cancels a steady drift.
+pub fn order(lot: bool) -> [[Side; 2]; 2] {
+    let (ab, ba) = ([Side::A, Side::B], [Side::B, Side::A]);
+    if lot { [ab, ba] } else { [ba, ab] }
+}
+
+/// Whether clients are so much worse off under one side that it should not be tried again.
+pub fn one_side_hurts(blocks: &[Block]) -> bool {
+    Measure::ALL.into_iter().filter(|measure| measure.is_felt()).any(|measure| {
+        let [a, b] = measure.in_blocks(blocks);
+        let is_far = !(1.0 / HARM..=HARM).contains(&(mean(&b) / mean(&a)));
+        let ratio = LogRatio::of_pairs(&a, &b).filter(|_| is_far && a.len() >= FEWEST_BLOCKS);
+        let ratio = ratio.map(|ratio| ratio.among(LOOKS * Measure::ALL.len()));
+        ratio.is_some_and(|ratio| ratio.low > HARM || ratio.high < 1.0 / HARM)
+    })
+}
+
+/// The blocks in all that would settle every measure, if they varied as these did.
+pub fn blocks_needed(blocks: &[Block], threshold: f64) -> Option<u32> {
+    let gains = Measure::ALL.into_iter().filter_map(|measure| measure.gain(blocks));
+    let open = gains.map(|gain| bar(threshold).conclude(&gain));
+    let mut open = open.filter(|it| it.verdict == Conclusion::Inconclusive);
+    open.try_fold(0, |most, it| Some(it.runs_needed?.max(most))).filter(|most| *most > 0)
+}
+
+fn bar(threshold: f64) -> Bar {
+    Bar { threshold, among: Measure::ALL.len() }
+}
+
+fn mean(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
+}
+
+fn has_work(block: &&Block) -> bool {
+    block.iter().any(|turn| turn.transactions > IDLE_TRANSACTIONS)
+}
+
+impl Measure {
+    const ALL: [Self; 4] =
+        [Self::Tps, Self::TransactionMs, Self::CpuWaitFactor, Self::TransactionCpuMs];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tps => "transactions a second",
+            Self::TransactionMs => "time a transaction",
+            Self::CpuWaitFactor => "waiting for a CPU",
+            Self::TransactionCpuMs => "CPU a transaction",
+        }
+    }
+
+    /// Clients do not feel what their work costs.
+    fn is_felt(self) -> bool {
+        self != Self::TransactionCpuMs
+    }
+
+    fn of(self, turn: &Turn) -> Option<f64> {
+        let transactions = turn.transactions.max(1.0);
+        let value = match self {
+            Self::Tps => transactions / turn.seconds,
+            Self::TransactionMs => 1000.0 * turn.active_seconds? / transactions,
+            Self::CpuWaitFactor => turn.work().wait_factor()?,
+            Self::TransactionCpuMs => 1000.0 * turn.cpu_seconds / transactions,
+        };
+        value.is_normal().then_some(value)
+    }
+
+    fn in_blocks(self, blocks: &[Block]) -> [Vec<f64>; 2] {
+        let pairs = blocks.iter().filter(has_work).filter_map(|[a, b]| self.of(a).zip(self.of(b)));
+        <(Vec<_>, Vec<_>)>::from_iter(pairs).into()
+    }
+
+    /// Above 1 where B is better.
+    fn gain(self, blocks: &[Block]) -> Option<LogRatio> {
+        let [a, b] = self.in_blocks(blocks);
+        let gain =
+            if self == Self::Tps { LogRatio::of_pairs(&a, &b) } else { LogRatio::of_pairs(&b, &a) };
+        gain.filter(|_| a.len() >= FEWEST_BLOCKS)
+    }
+
+    fn row(self, blocks: &[Block], threshold: f64) -> Row {
+        let verdict = self.gain(blocks).map(|gain| match bar(threshold).verdict(&gain) {
+            Conclusion::Improvement => Verdict::Better,
+            Conclusion::Regression => Verdict::Worse,
+            Conclusion::NoDifference => Verdict::NoDifference,
+            Conclusion::Inconclusive => Verdict::Inconclusive,
+        });
+        let [a, b] = self.in_blocks(blocks);
+        let reason = match self {
+            _ if blocks.iter().filter(has_work).count() < FEWEST_BLOCKS => {
+                "too few blocks had work"
+            }
+            Self::TransactionMs => {
+                "the server counts it only with track_activities, from version 14"
+            }
+            Self::CpuWaitFactor => "no session lasted, or this kernel does not count it",
+            _ => "nothing was counted",
+        };
+        Row {
+            measure: self,
+            a: verdict.map(|_| mean(&a)),
+            b: verdict.map(|_| mean(&b)),
+            ratio: verdict.and_then(|_| Ratio::of_pairs(&a, &b, Self::ALL.len())),
+            verdict,
+            reason: verdict.is_none().then_some(reason),
+        }
+    }
+}
+
+impl Findings {
+    /// Changes within `threshold`, a share, count as no difference.
+    pub fn of(blocks: &[Block], threshold: f64) -> Self {
+        let measures = Measure::ALL.map(|measure| measure.row(blocks, threshold)).to_vec();
+        let (verdict, reason) = judge(&measures, bar(threshold).ruled_out());
+        let count = blocks.iter().filter(has_work).count();
+        Self { verdict, reason, blocks: count, measures, sessions: busiest(blocks) }
+    }
+
+    /// Whether more blocks would not help, since B is better in one way and worse in another.
+    pub fn is_trade_off(&self) -> bool {
+        let shown = [Some(Verdict::Better), Some(Verdict::Worse)];
+        self.verdict == Verdict::Inconclusive
+            && self.measures.iter().any(|row| shown.contains(&row.verdict))
+    }
+}
+
+fn judge(rows: &[Row], ruled_out: f64) -> (Verdict, String) {
+    let those = |verdict, is_felt| {
+        let rows = rows.iter().filter(|row| row.measure.is_felt() == is_felt);
+        let names = rows.filter(|row| row.verdict == Some(verdict)).map(|row| row.measure.name());
+        names.collect::<Vec<_>>().join(" and ")
+    };
+    for is_felt in [true, false] {
+        match (&*those(Verdict::Better, is_felt), &*those(Verdict::Worse, is_felt)) {
+            ("", "") => {}
+            (gains, "") => return (Verdict::Better, format!("B gains in {gains}")),
+            ("", loses) => return (Verdict::Worse, format!("B loses in {loses}")),
+            (gains, loses) => {
+                return (
+                    Verdict::Inconclusive,
+                    format!("B gains in {gains}, but loses in {loses}"),
+                );
+            }
+        }
+    }
+    if rows.iter().all(|row| row.verdict.is_none()) {
+        (Verdict::Inconclusive, "the server was idle, or nearly".into())
+    } else if rows.iter().any(|row| row.verdict == Some(Verdict::Inconclusive)) {
+        (Verdict::Inconclusive, "the blocks are too few for how much the load varies".into())
+    } else {
+        (Verdict::NoDifference, format!("a change of {:.0}% is ruled out", 100.0 * ruled_out))
+    }
+}
+
+fn busiest(blocks: &[Block]) -> Vec<Sessions> {
+    let (mut all, mut seconds) = (BTreeMap::<&Identity, [Work; 2]>::new(), [0.0; 2]);
+    for (side, turn) in blocks.iter().flat_map(|block| block.iter().enumerate()) {
+        seconds[side] += turn.seconds;
+        turn.sessions.iter().for_each(|(who, work)| all.entry(who).or_default()[side] += *work);
+    }
+    let describe = |(identity, work): (&Identity, [Work; 2])| Sessions {
+        identity: identity.clone(),
+        cpus: [0, 1].map(|side| work[side].cpu_seconds / seconds[side]),
+        cpu_wait_factor: work.map(|work| work.wait_factor()),
+    };
+    let mut sessions: Vec<Sessions> = all.into_iter().map(describe).collect();
+    sessions.sort_by(|x, y| (y.cpus[0] + y.cpus[1]).total_cmp(&(x.cpus[0] + x.cpus[1])));
+    sessions.truncate(MOST_SESSIONS);
+    sessions
+}
