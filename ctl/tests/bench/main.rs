@@ -1,5 +1,7 @@
 //! `bench` and `waits`, with real servers, pgbench and daemons.
 
 mod live;
+mod readme;
 mod saved;
 mod site;
+mod trial;

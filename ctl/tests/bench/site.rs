@@ -13,7 +13,7 @@ use postgres::Client;
 use serde_json::Value;
 use tempfile::TempDir;
 
-const CTL: &str = env!("CARGO_BIN_EXE_numasteerctl");
+pub const CTL: &str = env!("CARGO_BIN_EXE_numasteerctl");
 pub const CLUSTER: &str = "state/cluster";
 pub const LAUNCH: &str = "version: 1\nengine: {mode: launch, settings: {shared_buffers: 32MB}}\n";
 pub const POOLER: &str = "pools: {pooler: {port: 6432}}\n";
@@ -35,11 +35,15 @@ impl Site {
     pub fn running(policy: &str) -> Self {
         let mut site = Self::empty();
         site.write("policy.yaml", policy);
-        let mut daemon = site.command(&Path::new(CTL).with_file_name("numasteerd"));
-        daemon.args(["--no-host", "--policy", "policy.yaml", "--log-level", "error"]);
-        site.daemon = Some(daemon.spawn().expect("numasteerd is built: test with --workspace"));
-        site.wait_for("the engine runs", |status| status["engine"]["state"] == "running");
+        site.start_daemon();
         site
+    }
+
+    pub fn start_daemon(&mut self) {
+        let mut daemon = self.command(&Path::new(CTL).with_file_name("numasteerd"));
+        daemon.args(["--no-host", "--policy", "policy.yaml", "--log-level", "error"]);
+        self.daemon = Some(daemon.spawn().expect("numasteerd is built: test with --workspace"));
+        self.wait_for("the engine runs", |status| status["engine"]["state"] == "running");
     }
 
     pub fn without_daemon() -> Self {

@@ -85,6 +85,11 @@ pub fn looking_leaves_a_live_server_as_it_was(place: Place) {
     };
 
     look(&site, &cluster, assert_as_it_was);
+    let ours = cluster.data_dir.to_str().unwrap();
+    let forecast = site.json(&["forecast", "--duration=2s", "--data-dir", ours]);
+    assert!(forecast["verdict"] == "unknown" && forecast["move_bytes"].is_null(), "{forecast}");
+    assert_as_it_was("forecast");
+    assert!(!site.path("state").exists());
     let review = site.json(&["doctor", "--data-dir", cluster.data_dir.to_str().unwrap()]);
     let unavailable = review["unavailable"].as_array().unwrap();
     assert!(unavailable.iter().all(|it| it["check"] != "postgresql"), "{unavailable:?}");

@@ -1,8 +1,10 @@
 //! Seeded simulations of the controller: it converges, keeps its budget and does not oscillate.
 
 mod clusters;
+mod forecast;
 mod harmless;
 mod host;
+mod live;
 
 use host::{Dice, Host};
 use numasteer_model::placement::EventKind;

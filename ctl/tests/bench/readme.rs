@@ -1,0 +1,97 @@
+//! The README's path for a real server, typed into a shell beside one that is under load.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use numasteer_postgres::discover::Postmaster;
+
+use crate::site::{CLUSTER, CTL, Site, assert_says, ended, wait_until};
+
+const README: &str = include_str!("../../../README.md");
+const INSTALLED_POLICY: &str = include_str!("../../../units/policy.yaml");
+
+fn commands() -> impl Iterator<Item = &'static str> {
+    let (_, section) = README.split_once("## On your own server").unwrap();
+    let block = section.split("```").nth(1).unwrap();
+    block.lines().skip(1).map(|line| line.split('#').next().unwrap().trim())
+}
+
+/// It ends when the server does.
+fn load(site: &Site) -> Child {
+    let server = Postmaster::of(&site.path(CLUSTER)).unwrap().unwrap();
+    let endpoint = server.endpoint();
+    let mut pgbench = endpoint.account.command(server.bin_dir.join("pgbench"));
+    pgbench.arg("-h").arg(endpoint.host_for_programs().unwrap().unwrap());
+    pgbench.args(["-p", &server.port.to_string(), "-U", &endpoint.role]);
+    pgbench.args(["-n", "-f-", "-c2", "-R500", "-T600", "postgres"]);
+    let quiet = pgbench.stdout(Stdio::null()).stderr(Stdio::null());
+    let mut pgbench = quiet.stdin(Stdio::piped()).spawn().unwrap();
+    let script = b"SELECT count(*) FROM pg_attribute;\n";
+    pgbench.stdin.take().unwrap().write_all(script).unwrap();
+    wait_until("it runs", || {
+        site.count("pg_stat_activity WHERE application_name = 'pgbench'") == 2
+    });
+    pgbench
+}
+
+#[test]
+fn forecast_observe_steer_and_prove() {
+    let mut site = Site::without_daemon();
+    let mut pgbench = load(&site);
+    let data_dir = site.path(CLUSTER).display().to_string();
+    site.write("policy.yaml", INSTALLED_POLICY);
+    fs::create_dir(site.path("policy.d")).unwrap();
+    // Other tests have servers too.
+    site.write("policy.d/ours.yaml", &format!("engine: {{data_dir: '{data_dir}'}}"));
+
+    let mut done = Vec::new();
+    for typed in commands() {
+        let words: Vec<&str> = typed.split_whitespace().collect();
+        // The lab's group `service` installs the package, and starts its unit.
+        let brief = match words[..] {
+            ["make", "deb", ..] => continue,
+            ["systemctl", "enable", "--now", "numasteer"] => {
+                site.start_daemon();
+                done.push("observe");
+                continue;
+            }
+            [_, "forecast"] => format!("--duration 8s --data-dir {data_dir}"),
+            [_, "doctor"] => format!("--data-dir {data_dir}"),
+            [_, "bench", ..] => "--runs 4 --duration 1s --warm-up 1s --threshold 99".into(),
+            _ => String::new(),
+        };
+        let ours = format!("'{CTL}' --state-dir state --socket socket");
+        let line = typed.replace("numasteerctl", &ours).replace("/etc/numasteer", ".");
+        let mut shell = Command::new("sh");
+        shell.current_dir(site.path("")).arg("-ec").arg(format!("umask 022; {line} {brief}"));
+        let (shown, _) = ended(0, shell.output().unwrap());
+        match words[1] {
+            "forecast" => {
+                if !Path::new("/sys/devices/system/node/node1").exists() {
+                    assert_says(&shown, "nothing to gain");
+                    assert_says(&shown, "Moves      nothing");
+                }
+                assert!(!site.path("socket").exists());
+                done.push("forecast");
+            }
+            "status" => assert_eq!(site.json("status")["placement"]["strategy"], "off"),
+            "bench" => {
+                assert_says(&shown, "4 blocks under the server's own load");
+                assert!(!shown.contains("unavailable"), "{shown}");
+                done.push("prove");
+            }
+            _ if words[0] == "echo" => {
+                site.wait_for("it steers", |status| status["placement"]["strategy"] == "adaptive");
+                done.push("steer");
+            }
+            _ => {}
+        }
+    }
+    assert_eq!(done, ["forecast", "observe", "steer", "prove"]);
+    assert_eq!(site.json("status")["placement"]["strategy"], "adaptive");
+    assert!(pgbench.try_wait().unwrap().is_none(), "the load was disturbed");
+    drop(site);
+    pgbench.wait().unwrap();
+}
