@@ -48,7 +48,7 @@ pub struct Outcome {
 
 struct Turns<'a> {
     leased: Leased,
-    counter: Counter,
+    counter: Counter<'a>,
     progress: Progress,
     sources: &'a [String; 2],
     quiet: Duration,
@@ -56,6 +56,8 @@ struct Turns<'a> {
     blocks: Vec<Block>,
     /// Turns that began while pages still moved.
     unsettled: u32,
+    /// Why a side's classes had no effect.
+    withheld: [Option<String>; 2],
 }
 
 pub fn run(args: &Args, options: &CommonOptions) -> Result<ExitCode> {
@@ -108,11 +110,15 @@ fn compare(args: &Args, leased: Leased, target: &Target, sources: [String; 2]) -
         length,
         blocks: Vec::new(),
         unsettled: 0,
+        withheld: [None, None],
     };
     let began = Instant::now();
     let taken = turns.take(runs);
     let (blocks, unsettled) = (std::mem::take(&mut turns.blocks), turns.unsettled);
     let seconds = began.elapsed().as_secs_f64();
+    for (side, why) in ["A", "B"].into_iter().zip(&turns.withheld) {
+        notes.extend(why.iter().map(|why| format!("under {side}, classes had no weights: {why}")));
+    }
     drop(turns);
     let stopped_early = match taken {
         Err(error) if blocks.len() < FEWEST_BLOCKS => return Err(error),
@@ -166,7 +172,7 @@ impl Turns<'_> {
         let before = self.counter.read()?;
         self.leased.hold(side, self.length)?;
         let after = self.counter.read()?;
-        self.leased.cluster()?;
+        self.withheld[side as usize] = self.leased.cluster()?.weights.reason;
         Ok(Turn::between(&before, &after))
     }
 }

@@ -107,7 +107,7 @@ impl Tape {
     fn add(&mut self, mut frame: Frame, mut surveys: Surveys) -> Result<()> {
         if let Some(aliases) = &mut self.aliases {
             aliases.hide_names(&mut frame);
-            aliases.rename_clusters(&mut surveys);
+            aliases.hide_names_in(&mut surveys);
         }
         self.write(&frame.into_line(surveys))
     }

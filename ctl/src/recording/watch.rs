@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use numasteer_model::ClusterName;
 use numasteer_model::protocol::{Call, Frames};
-use numasteer_model::recording::{Frame, Survey, Surveys};
+use numasteer_model::recording::{Frame, Survey, Surveys, Topic};
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
@@ -19,7 +19,8 @@ use crate::measure::own_daemon::OwnDaemon;
 
 pub const EVERY_CLUSTER: &str = "version: 1\nclusters: all\nplacement: {strategy: off}\n";
 const ASK_EVERY: Duration = Duration::from_millis(500);
-const SURVEY_EVERY: Duration = Duration::from_secs(600);
+const SURVEYS: [(Topic, Duration); 2] =
+    [(Topic::Pages, Duration::from_secs(600)), (Topic::Queries, Duration::from_secs(15))];
 
 pub struct Watch {
     socket: PathBuf,
@@ -27,7 +28,7 @@ pub struct Watch {
     /// The daemon ends before its directory goes.
     _own: Option<(OwnDaemon, TempDir)>,
     from: u64,
-    surveyed: BTreeMap<ClusterName, Instant>,
+    surveyed: BTreeMap<(ClusterName, Topic), Instant>,
     /// Observations that the daemon had dropped by the time they were asked for.
     pub missed: u64,
 }
@@ -83,25 +84,29 @@ impl Watch {
             self.missed +=
                 new.context("the daemon was restarted")?.saturating_sub(frames.len() as u64);
             self.from = next;
-            for frame in frames {
+            let count = frames.len();
+            for (at, frame) in frames.into_iter().enumerate() {
                 last_at = frame.observation.at;
-                let surveys = self.survey_one(&frame);
-                take(frame, surveys)?;
+                // A survey takes up to a second, so one for each frame could fall behind for good.
+                let survey = (at + 1 == count).then(|| self.survey_one(&frame)).flatten();
+                take(frame, Surveys::from_iter(survey))?;
             }
         }
         Ok(())
     }
 
-    /// One cluster a frame, which keeps frames small. A daemon that cannot give a survey costs a
-    /// forecast only some precision, and the forecast says so.
-    fn survey_one(&mut self, Frame { observation, .. }: &Frame) -> Surveys {
-        let is_due = |name| self.surveyed.get(name).is_none_or(|at| at.elapsed() > SURVEY_EVERY);
-        // Only where pages could move does the daemon take a census.
-        let due =
-            observation.clusters.iter().find(|(name, it)| !it.census.is_empty() && is_due(*name));
-        let Some(cluster) = due.map(|(name, _)| name.clone()) else { return Surveys::new() };
-        self.surveyed.insert(cluster.clone(), Instant::now());
-        let survey = self.ask::<Survey>(&Call::Survey { cluster: cluster.clone() });
-        survey.map(|survey| (cluster, survey)).into_iter().collect()
+    /// The one that has waited longest. A daemon that cannot give it costs a forecast only some
+    /// precision, and the forecast says so.
+    fn survey_one(&mut self, frame: &Frame) -> Option<(ClusterName, Survey)> {
+        let wanted = frame.observation.clusters.iter().flat_map(|(name, cluster)| {
+            let topics = SURVEYS.into_iter().filter(|(topic, _)| topic.matters_for(cluster));
+            topics.map(|(topic, every)| ((name.clone(), topic), every))
+        });
+        let due = wanted.filter(|(it, every)| {
+            self.surveyed.get(it).is_none_or(|at| at.elapsed() > *every)
+        });
+        let ((cluster, topic), _) = due.min_by_key(|(it, _)| self.surveyed.get(it))?;
+        self.surveyed.insert((cluster.clone(), topic), Instant::now());
+        Some((cluster.clone(), self.ask(&Call::Survey { cluster, topic }).ok()?))
     }
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::analysis::effect::Effects;
 use crate::classes::{ClassStatus, NeighbourStatus, WeightsStatus};
 use crate::policy::Rule;
-use crate::recording::Frame;
+use crate::recording::{Frame, Topic};
 use crate::status::{Decision, Report};
 use crate::trial::Step;
 use crate::{Bytes, ClusterName, CpuSet};
@@ -57,18 +57,12 @@ pub enum Request {
 #[non_exhaustive]
 pub enum Call {
     /// Without a cluster, a request is about all of them, or the only one.
-    Request {
-        cluster: Option<ClusterName>,
-        request: Request,
-    },
+    Request { cluster: Option<ClusterName>, request: Request },
     /// [`Frames`]. The daemon keeps its last few observations for as long as somebody asks.
-    Observations {
-        from: Option<u64>,
-    },
+    Observations { from: Option<u64> },
     /// [`Survey`](crate::recording::Survey)
-    Survey {
-        cluster: ClusterName,
-    },
+    Survey { cluster: ClusterName, topic: Topic },
+    /// Each step names the type of its reply.
     Trial(Step),
 }
 
@@ -102,8 +96,8 @@ impl Call {
             Self::Observations { from } => {
                 encode(&serde_json::json!({"command": OBSERVATIONS, "from": from}))
             }
-            Self::Survey { cluster } => {
-                encode(&serde_json::json!({"command": SURVEY, "cluster": cluster}))
+            Self::Survey { cluster, topic } => {
+                encode(&serde_json::json!({"command": SURVEY, "cluster": cluster, "topic": topic}))
             }
             Self::Trial(step) => {
                 let mut fields = serde_json::to_value(step)?;
@@ -120,11 +114,19 @@ impl Call {
             cluster: Option<ClusterName>,
             from: Option<u64>,
         }
+        #[derive(Deserialize)]
+        struct Asked {
+            cluster: ClusterName,
+            topic: Topic,
+        }
         let Envelope { command, cluster, from } = decode(line, RefusalKind::BadInput)?;
         Ok(match &*command {
             OBSERVATIONS => Self::Observations { from },
             TRIAL => Self::Trial(decode(line, RefusalKind::BadInput)?),
-            SURVEY => Self::Survey { cluster: cluster.unwrap_or_default() },
+            SURVEY => {
+                let Asked { cluster, topic } = decode(line, RefusalKind::BadInput)?;
+                Self::Survey { cluster, topic }
+            }
             _ => Self::Request { cluster, request: decode_request(line)? },
         })
     }

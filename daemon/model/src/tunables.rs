@@ -68,6 +68,8 @@ tunables! {
         gain: f64 = 0.07,
         /// The share of a tenant's buffers in other tenants' pages that is worth a mention.
         stranded: f64 = 0.1,
+        /// The share of the time for which long queries must crowd out short ones to get a class.
+        crowded: f64 = 0.25,
         /// A server mostly reads while under this share of its samples are in the WAL's buffers.
         wal: f64 = 0.005,
     }

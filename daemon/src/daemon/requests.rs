@@ -23,12 +23,10 @@ impl Daemon {
         match call {
             Call::Request { cluster, request } => self.obey(cluster.as_ref(), request),
             Call::Observations { from } => json(self.steering.frames(from)),
-            Call::Survey { cluster } => {
+            Call::Survey { cluster, topic } => {
                 let (engine, _turn) = (self.one_cluster(Some(&cluster))?, lock(&self.surveying));
-                json(
-                    survey::take(&engine.cluster)
-                        .map_err(|why| RefusalKind::Failed.because(why))?,
-                )
+                let survey = survey::take(&engine.cluster, topic);
+                json(survey.map_err(|why| RefusalKind::Failed.because(why))?)
             }
             Call::Trial(Step::Begin { sources }) => {
                 json(self.change(|it| it.begin_trial(&sources))?)

@@ -1,14 +1,16 @@
-//! Finding what a sample of a segment's pages holds, for a forecast.
+//! Finding what a forecast needs beside observations.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::maps::{Segment, base_page_size};
 use numasteer_model::placement::{Buffer, claim};
-use numasteer_model::recording::{Holding, Page, Survey};
+use numasteer_model::recording::{Crowded, Holding, Page, Survey, Topic};
 use numasteer_postgres::buffers::BufferMap;
-use numasteer_postgres::catalog;
+use numasteer_postgres::sql::Endpoint;
+use numasteer_postgres::{activity, catalog};
 
 use crate::clusters::cluster::Cluster;
 use crate::execute::pages::{BUFFERS_A_PAGE, Pages};
@@ -19,10 +21,22 @@ use crate::observe::touches::SegmentMap;
 const SMALL_PAGES: (u64, u64) = (128, 32);
 const HUGE_PAGES: (u64, u64) = (64, 8);
 
-pub fn take(cluster: &Cluster) -> Result<Survey> {
+pub fn take(cluster: &Cluster, topic: Topic) -> Result<Survey> {
     let server = cluster.engine.get().server.context("it is not running")?;
-    let segment = Segment::find(server.pid)?;
     let endpoint = server.endpoint().with_role(cluster.policy.get().engine.sql_user.as_deref());
+    Ok(match topic {
+        Topic::Pages => Survey::Pages(pages(Segment::find(server.pid)?, &endpoint)?),
+        Topic::Queries => {
+            let found = Crowded::find(&activity::study(endpoint)?, affinity::get(server.pid)?.len());
+            let (has_weights, classes) =
+                (cluster.classes.get().1.by.is_some(), cluster.options.get().classes);
+            Survey::Queries(found.filter(|it| !(has_weights && it.is_relieved_by(&classes))))
+        }
+        _ => bail!("this daemon does not know that topic"),
+    })
+}
+
+fn pages(segment: Segment, endpoint: &Endpoint) -> Result<Vec<Vec<Page>>> {
     let layout = catalog::segment_layout(&mut endpoint.connect_briefly()?)?;
     let buffers = BufferMap::new(&layout, &segment)?;
     let map = SegmentMap::Buffers { layout, buffers: buffers.clone() };
@@ -42,7 +56,7 @@ pub fn take(cluster: &Cluster) -> Result<Survey> {
         };
         run.zip(nodes).map(page).collect()
     };
-    Ok(Survey { runs: chosen.filter(|&run| run < runs).map(look_at).collect::<Result<_>>()? })
+    chosen.filter(|&run| run < runs).map(look_at).collect()
 }
 
 fn holdings(page: &Range<u64>, map: &BufferMap, segment: &Segment) -> Result<Vec<Holding>> {

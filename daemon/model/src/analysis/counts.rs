@@ -6,12 +6,17 @@ use std::time::Duration;
 use crate::Pid;
 use crate::placement::Identity;
 
+/// With classes, the daemon asks what the sessions do several times a second.
+const OURS_A_SECOND: f64 = 15.0;
+
 /// Each figure is a running total.
 #[derive(Clone, Debug, Default)]
 pub struct Counts {
     /// The time since any fixed moment.
     pub at: Duration,
     pub transactions: u64,
+    /// Whether those take in the database in which numasteer asks its own questions.
+    pub counts_ours: bool,
     /// The time that sessions spent in statements, where the server counts it.
     pub active: Option<Duration>,
     /// Of all its processes, those that have ended too.
@@ -35,6 +40,8 @@ pub struct ProcessCounts {
 pub struct Turn {
     pub seconds: f64,
     pub transactions: f64,
+    /// The most of those that can have been numasteer's own.
+    pub ours: f64,
     pub active_seconds: Option<f64>,
     pub cpu_seconds: f64,
     pub sessions: BTreeMap<Identity, Work>,
@@ -60,8 +67,10 @@ impl Turn {
             }
         }
         let active = after.active.zip(before.active).and_then(|(now, then)| now.checked_sub(then));
+        let seconds = after.at.checked_sub(before.at)?.as_secs_f64();
         Some(Self {
-            seconds: after.at.checked_sub(before.at)?.as_secs_f64(),
+            seconds,
+            ours: if after.counts_ours { OURS_A_SECOND * seconds } else { 0.0 },
             transactions: after.transactions.checked_sub(before.transactions)? as f64,
             active_seconds: active.map(|time| time.as_secs_f64()),
             cpu_seconds: after.cpu.saturating_sub(before.cpu).as_secs_f64(),

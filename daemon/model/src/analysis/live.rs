@@ -12,8 +12,10 @@ use crate::placement::Identity;
 use crate::trial::Side;
 
 pub const FEWEST_BLOCKS: usize = 4;
-/// Our own readings and the daemon's are transactions too.
+/// A turn with no more, and no session at work, is idle.
 const IDLE_TRANSACTIONS: f64 = 10.0;
+/// Transactions are not compared where this share of them may be numasteer's own.
+const MOST_OURS: f64 = 0.2;
 /// A side clearly hurts once it is sure to be behind by this factor.
 const HARM: f64 = 1.2;
 /// That is asked again and again, so it takes this many times the usual certainty.
@@ -89,23 +91,20 @@ pub fn order(lot: bool) -> [[Side; 2]; 2] {
 pub fn one_side_hurts(blocks: &[Block]) -> bool {
     Measure::ALL.into_iter().filter(|measure| measure.is_felt()).any(|measure| {
         let [a, b] = measure.in_blocks(blocks);
-        let is_far = !(1.0 / HARM..=HARM).contains(&(mean(&b) / mean(&a)));
+        let harm = HARM * (1.0 + measure.blur(blocks));
+        let is_far = !(1.0 / harm..=harm).contains(&(mean(&b) / mean(&a)));
         let ratio = LogRatio::of_pairs(&a, &b).filter(|_| is_far && a.len() >= FEWEST_BLOCKS);
         let ratio = ratio.map(|ratio| ratio.among(LOOKS * Measure::ALL.len()));
-        ratio.is_some_and(|ratio| ratio.low > HARM || ratio.high < 1.0 / HARM)
+        ratio.is_some_and(|ratio| ratio.low > harm || ratio.high < 1.0 / harm)
     })
 }
 
 /// The blocks in all that would settle every measure, if they varied as these did.
 pub fn blocks_needed(blocks: &[Block], threshold: f64) -> Option<u32> {
-    let gains = Measure::ALL.into_iter().filter_map(|measure| measure.gain(blocks));
-    let open = gains.map(|gain| bar(threshold).conclude(&gain));
-    let mut open = open.filter(|it| it.verdict == Conclusion::Inconclusive);
+    let conclude = |it: Measure| Some(it.bar(blocks, threshold).conclude(&it.gain(blocks)?));
+    let all = Measure::ALL.into_iter().filter_map(conclude);
+    let mut open = all.filter(|it| it.verdict == Conclusion::Inconclusive);
     open.try_fold(0, |most, it| Some(it.runs_needed?.max(most))).filter(|most| *most > 0)
-}
-
-fn bar(threshold: f64) -> Bar {
-    Bar { threshold, among: Measure::ALL.len() }
 }
 
 fn mean(values: &[f64]) -> f64 {
@@ -113,7 +112,8 @@ fn mean(values: &[f64]) -> f64 {
 }
 
 fn has_work(block: &&Block) -> bool {
-    block.iter().any(|turn| turn.transactions > IDLE_TRANSACTIONS)
+    let works = |turn: &Turn| turn.transactions > turn.ours + IDLE_TRANSACTIONS;
+    block.iter().any(|turn| works(turn) || !turn.sessions.is_empty())
 }
 
 impl Measure {
@@ -145,8 +145,28 @@ impl Measure {
         value.is_normal().then_some(value)
     }
 
+    /// The share of what it counts in a block that may be numasteer's own doing.
+    fn ours_in(self, [a, b]: &Block) -> f64 {
+        let share = a.ours.max(b.ours) / a.transactions.max(b.transactions).max(1.0);
+        if self == Self::CpuWaitFactor { 0.0 } else { share }
+    }
+
+    fn usable(self, blocks: &[Block]) -> impl Iterator<Item = &Block> {
+        blocks.iter().filter(has_work).filter(move |block| self.ours_in(block) < MOST_OURS)
+    }
+
+    /// A change of this share could come of one policy's asking more than the other.
+    fn blur(self, blocks: &[Block]) -> f64 {
+        let shares: Vec<f64> = self.usable(blocks).map(|block| self.ours_in(block)).collect();
+        shares.iter().map(|ours| ours / (1.0 - ours)).sum::<f64>() / shares.len().max(1) as f64
+    }
+
+    fn bar(self, blocks: &[Block], threshold: f64) -> Bar {
+        Bar { threshold: threshold + self.blur(blocks), among: Self::ALL.len() }
+    }
+
     fn in_blocks(self, blocks: &[Block]) -> [Vec<f64>; 2] {
-        let pairs = blocks.iter().filter(has_work).filter_map(|[a, b]| self.of(a).zip(self.of(b)));
+        let pairs = self.usable(blocks).filter_map(|[a, b]| self.of(a).zip(self.of(b)));
         <(Vec<_>, Vec<_>)>::from_iter(pairs).into()
     }
 
@@ -159,7 +179,8 @@ impl Measure {
     }
 
     fn row(self, blocks: &[Block], threshold: f64) -> Row {
-        let verdict = self.gain(blocks).map(|gain| match bar(threshold).verdict(&gain) {
+        let bar = self.bar(blocks, threshold);
+        let verdict = self.gain(blocks).map(|gain| match bar.verdict(&gain) {
             Conclusion::Improvement => Verdict::Better,
             Conclusion::Regression => Verdict::Worse,
             Conclusion::NoDifference => Verdict::NoDifference,
@@ -167,9 +188,7 @@ impl Measure {
         });
         let [a, b] = self.in_blocks(blocks);
         let reason = match self {
-            _ if blocks.iter().filter(has_work).count() < FEWEST_BLOCKS => {
-                "too few blocks had work"
-            }
+            _ if self.usable(blocks).count() < FEWEST_BLOCKS => "there were too few transactions",
             Self::TransactionMs => {
                 "the server counts it only with track_activities, from version 14"
             }
@@ -191,7 +210,8 @@ impl Findings {
     /// Changes within `threshold`, a share, count as no difference.
     pub fn of(blocks: &[Block], threshold: f64) -> Self {
         let measures = Measure::ALL.map(|measure| measure.row(blocks, threshold)).to_vec();
-        let (verdict, reason) = judge(&measures, bar(threshold).ruled_out());
+        let ruled_out = Measure::ALL.map(|measure| measure.bar(blocks, threshold).ruled_out());
+        let (verdict, reason) = judge(&measures, ruled_out.into_iter().fold(0.0, f64::max));
         let count = blocks.iter().filter(has_work).count();
         Self { verdict, reason, blocks: count, measures, sessions: busiest(blocks) }
     }

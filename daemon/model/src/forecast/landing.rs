@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::seen::Seen;
 use crate::observation::Cluster;
 use crate::placement::{Buffer, Mixing, PagePlan, Subject, moves_in_slice};
-use crate::recording::{Page, Survey};
+use crate::recording::Page;
 use crate::{Bytes, NodeId, NodeSet};
 
 pub(super) struct Landing {
     plan: Arc<PagePlan>,
-    survey: Option<Arc<Survey>>,
+    pages: Option<Arc<Vec<Vec<Page>>>>,
     /// For each home, its buffers' claims by the node on which their pages end up. A page that
     /// tenants share goes to its majority.
     landed: BTreeMap<Arc<NodeSet>, BTreeMap<NodeId, f64>>,
@@ -21,11 +21,11 @@ pub(super) struct Landing {
 impl Landing {
     pub fn of(plan: &Arc<PagePlan>, cluster: &Cluster, seen: &Seen) -> Self {
         let (landed, moving) = Default::default();
-        let mut landing = Self { plan: plan.clone(), survey: seen.survey.clone(), landed, moving };
-        let share = match &seen.survey {
-            Some(survey) => {
-                let moved: usize = survey.runs.iter().map(|run| landing.sweep(run)).sum();
-                moved as f64 / survey.runs.iter().map(Vec::len).sum::<usize>().max(1) as f64
+        let mut landing = Self { plan: plan.clone(), pages: seen.pages.clone(), landed, moving };
+        let share = match &seen.pages {
+            Some(runs) => {
+                let moved: usize = runs.iter().map(|run| landing.sweep(run)).sum();
+                moved as f64 / runs.iter().map(Vec::len).sum::<usize>().max(1) as f64
             }
             None => unsurveyed_share(plan, cluster, &seen.census),
         };
@@ -33,7 +33,7 @@ impl Landing {
     }
 
     pub fn holds_for(&self, plan: &Arc<PagePlan>, seen: &Seen) -> bool {
-        let surveys = [&self.survey, &seen.survey].map(|it| it.as_ref().map(Arc::as_ptr));
+        let surveys = [&self.pages, &seen.pages].map(|it| it.as_ref().map(Arc::as_ptr));
         Arc::ptr_eq(&self.plan, plan) && surveys[0] == surveys[1] && surveys[0].is_some()
     }
 

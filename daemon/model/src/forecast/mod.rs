@@ -71,7 +71,7 @@ impl Forecaster {
             self.seen.entry(name.clone()).or_default();
         }
         for (name, survey) in surveys {
-            self.seen.entry(name).and_modify(|seen| seen.survey = Some(survey.into()));
+            self.seen.entry(name).and_modify(|seen| seen.learn(survey));
         }
         match &mut self.opening {
             None => self.score(frame),
@@ -89,7 +89,7 @@ impl Forecaster {
         self.rehearse();
         let judge = |(name, seen): (&ClusterName, &Seen)| {
             let outlooks: Vec<_> = self.plays.iter().filter_map(|it| it.outlook(name)).collect();
-            Forecast { name: name.clone(), ..verdict::judge(seen, &outlooks) }
+            Forecast { name: name.clone(), ..verdict::judge(name, seen, &outlooks) }
         };
         let mut forecasts: Vec<Forecast> = self.seen.iter().map(judge).collect();
         let together: f64 = forecasts.iter().filter_map(|it| it.move_seconds).sum();

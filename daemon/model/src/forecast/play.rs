@@ -52,6 +52,8 @@ pub(super) struct Outcome {
     pub shape: Shape,
     /// The daemon's reason for that shape.
     pub reason: String,
+    /// Those that hold its pages.
+    pub nodes: NodeSet,
     /// Why the policy cannot act.
     pub obstacle: Option<String>,
     pub limitations: Vec<String>,
@@ -185,6 +187,7 @@ impl Outcome {
         Self {
             shape: plan.shape,
             reason: plan.reason.clone(),
+            nodes: plan.pages.as_ref().map(|it| NodeSet::clone(&it.spread)).unwrap_or_default(),
             obstacle: (setting.placement.strategy != asked).then(|| {
                 "its pages cannot be found or moved from here, which takes root".to_owned()
             }),

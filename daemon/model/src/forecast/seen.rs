@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::observation::Cluster;
 use crate::placement::{Activity, Subject, Target, Touch};
 use crate::policy::{PoolsBy, Strategy};
-use crate::recording::{Frame, Survey};
+use crate::recording::{Crowded, Frame, Page, Survey, Topic};
 use crate::tunables::TUNABLES;
 use crate::{Bytes, ClusterName};
 
@@ -13,8 +13,14 @@ const MOST_CENSUS: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Seen {
-    pub survey: Option<Arc<Survey>>,
-    /// The latest draws, for where there is no survey.
+    pub pages: Option<Arc<Vec<Vec<Page>>>>,
+    /// The last time that long queries crowded out short ones.
+    crowded: Option<Crowded>,
+    /// How often that was looked for, and how often it was found.
+    studies: (u64, u64),
+    /// Observations in which it wanted enough CPUs for that.
+    full: u64,
+    /// The latest draws, for where its pages are not known.
     pub census: Vec<Option<Subject>>,
     activity: Activity,
     /// Observations in which it worked.
@@ -51,6 +57,7 @@ impl Seen {
             return;
         }
         self.busy += 1;
+        self.full += u64::from(Topic::Queries.matters_for(cluster));
         for (touch, _) in on_buffers(cluster) {
             self.samples += 1;
             self.remote += u64::from(touch.cpu_node != touch.memory_node);
@@ -74,6 +81,30 @@ impl Seen {
             .iter()
             .filter_map(|(standby, its)| Some([standby, its.options.standby_of.as_ref()?]));
         self.has_standby = standbys.any(|pair| pair.contains(&name));
+    }
+
+    pub fn learn(&mut self, survey: Survey) {
+        match survey {
+            Survey::Pages(runs) => self.pages = Some(runs.into()),
+            Survey::Queries(found) => {
+                self.studies = (self.studies.0 + 1, self.studies.1 + u64::from(found.is_some()));
+                self.crowded = found.or(self.crowded.take());
+            }
+        }
+    }
+
+    /// Only if it is so for a good part of the time.
+    pub fn crowded(&self) -> Option<&Crowded> {
+        let often = self.studies.1 as f64 / self.studies.0 as f64 * self.share_full();
+        self.crowded.as_ref().filter(|_| often >= TUNABLES.forecast.crowded)
+    }
+
+    pub fn may_be_crowded_unseen(&self) -> bool {
+        self.studies.0 == 0 && self.share_full() >= TUNABLES.forecast.crowded
+    }
+
+    fn share_full(&self) -> f64 {
+        self.full as f64 / self.busy as f64
     }
 
     pub fn is_busy(&self) -> bool {

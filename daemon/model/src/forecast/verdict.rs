@@ -1,23 +1,24 @@
 //! From what each policy would do to one cluster, to what can be said of it.
 
-use super::play::{Outlook, Remedy};
+use super::play::{Outcome, Outlook, Remedy};
 use super::seen::Seen;
 use super::{Forecast, Verdict};
-use crate::Bytes;
 use crate::status::Shape;
 use crate::tunables::TUNABLES;
+use crate::{Bytes, ClusterName};
 
 const ADAPTIVE: &str = "placement: {strategy: adaptive}\n";
 const BY_CACHE: &str = "pools: {by: cache}\n";
+const WEIGHTS: &str = "weights: on\n";
 
-pub(super) fn judge(seen: &Seen, outlooks: &[Outlook]) -> Forecast {
+pub(super) fn judge(name: &ClusterName, seen: &Seen, outlooks: &[Outlook]) -> Forecast {
     let (least, busy) = (TUNABLES.forecast.busy, seen.busy);
     match outlooks.first() {
         None => Forecast::unknown("the server was idle; ask again under its usual load".into()),
         Some(_) if busy < least => {
             Forecast::unknown(format!("it was seen at work for {busy} s, and it takes {least}"))
         }
-        Some(first) => placement(seen, first, outlooks),
+        Some(first) => placement(seen, first, outlooks).with_class(name, seen, first.remedy),
     }
 }
 
@@ -50,6 +51,7 @@ fn placement(seen: &Seen, first: &Outlook, outlooks: &[Outlook]) -> Forecast {
     if by_cache.is_some() || gain(best) >= least {
         let keys = [ADAPTIVE, if by_cache.is_some() { BY_CACHE } else { "" }];
         forecast.policy = (!is_given).then(|| keys.concat());
+        forecast.reason = action(outcome);
         forecast.qualify(seen, best);
         return forecast;
     }
@@ -65,6 +67,18 @@ fn placement(seen: &Seen, first: &Outlook, outlooks: &[Outlook]) -> Forecast {
         forecast.leave_alone(seen, best);
     }
     forecast
+}
+
+fn action(Outcome { shape, nodes, reason, keeps_caches_apart, .. }: &Outcome) -> String {
+    let nodes = format!("node{} {nodes}", if nodes.len() == 1 { "" } else { "s" });
+    match (shape, keeps_caches_apart) {
+        (Shape::Partitioned, true) => format!("tenants would get caches of their own, since {reason}"),
+        (Shape::Partitioned, _) => format!("tenants would be partitioned over {nodes}, since {reason}"),
+        (Shape::Confined, true) => format!("it would be confined to fewer caches, since {reason}"),
+        (Shape::Confined, _) => format!("it would be confined to {nodes}, since {reason}"),
+        (Shape::Interleaved, _) => format!("its pages would be spread evenly over {nodes}"),
+        (Shape::Unmanaged, _) => "its backends would be held nearer to their pages".into(),
+    }
 }
 
 fn why_unsampled(Seen { samples, touches, .. }: &Seen) -> String {
@@ -85,6 +99,39 @@ impl Forecast {
         Self { reason, ..Self::default() }
     }
 
+    /// Adds what a weight would do, which is apart from where anything is.
+    fn with_class(mut self, name: &ClusterName, seen: &Seen, remedy: &Remedy) -> Self {
+        let Some(crowded) = seen.crowded() else {
+            let unseen = "its CPUs are full; whether long queries crowd out short ones is not known";
+            self.notes.extend(seen.may_be_crowded_unseen().then(|| unseen.into()));
+            return self;
+        };
+        let found = format!("long queries want {:.1} CPUs", crowded.long_queries);
+        let (is_relieved, keys) = match (remedy, crowded.suggestion()) {
+            (Remedy::Given(it), _) => {
+                (!it.withholds_weights && crowded.is_relieved_by(&it.options_of(name).classes), None)
+            }
+            (_, class) => (class.is_some(), class.map(|class| format!("{WEIGHTS}{class}\n"))),
+        };
+        if !is_relieved {
+            let cure = crowded.suggestion().map_or_else(
+                || "a role or an application_name of their own would let a class hold them back".into(),
+                |class| format!("this policy lacks `weights: on` and `{class}`"),
+            );
+            self.notes.push(format!("{found}, and short ones queue behind them; {cure}"));
+            return self;
+        }
+        let gain = format!("{found}, and with a class short ones would no longer queue behind them");
+        let placement = std::mem::replace(&mut self.reason, gain);
+        match std::mem::replace(&mut self.verdict, Verdict::WouldHelp) {
+            Verdict::WouldHelp => self.reason = format!("{placement}; also, {}", self.reason),
+            Verdict::NothingToGain => self.notes.push(format!("placement gains nothing: {placement}")),
+            Verdict::Unknown => self.notes.push(format!("what placement gains is unknown: {placement}")),
+        }
+        self.policy = keys.map(|keys| self.policy.take().unwrap_or_default() + &keys);
+        self
+    }
+
     /// Says what a gain depends on.
     fn qualify(&mut self, seen: &Seen, Outlook { outcome, .. }: &Outlook) {
         let mut note = |holds: bool, note: &str| self.notes.extend(holds.then(|| note.to_owned()));
@@ -98,9 +145,10 @@ impl Forecast {
              engine.prewarm loads tenants apart",
         );
         note(
-            outcome.shape == Shape::Partitioned && seen.survey.is_none() && !seen.has_one_node,
+            outcome.shape == Shape::Partitioned && seen.pages.is_none() && !seen.has_one_node,
             "what its pages hold is not known; if tenants share huge pages, more stays remote",
         );
+        note(seen.is_steered, "a daemon was steering it meanwhile, and may have been on its way there");
         if !outcome.standby_nodes.is_empty() {
             note(!seen.mostly_reads(), "it writes a good deal, and only readers can use a standby");
             self.reason = format!(
@@ -121,7 +169,7 @@ impl Forecast {
             self.notes.push(format!(
                 "`placement.strategy: adaptive` would still move {}: {}",
                 outcome.moving.human(),
-                outcome.reason
+                action(outcome)
             ));
         }
         if self.remote_share > Some(TUNABLES.partitioning.remote) && seen.could_use_standby() {

@@ -12,7 +12,7 @@ use std::io::{self, BufRead, Read};
 use serde::{Deserialize, Serialize};
 
 pub use self::nameless::Aliases;
-pub use self::survey::{Holding, Page, Survey};
+pub use self::survey::{Apart, Crowded, Holding, Page, Survey, Topic};
 use crate::ClusterName;
 use crate::decide::{Desired, SteeringPolicy};
 use crate::observation::Observation;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Frame;
+use super::{Crowded, Frame, Survey, Surveys};
 use crate::ClusterName;
 
 /// Gives each name a number, the same in every frame, so that rules still match.
@@ -31,13 +31,23 @@ impl Aliases {
         }
     }
 
+    pub fn hide_names_in(&mut self, surveys: &mut Surveys) {
+        self.rename_clusters(surveys);
+        for survey in surveys.values_mut() {
+            let Survey::Queries(Some(Crowded { apart: Some(apart), .. })) = survey else { continue };
+            for it in [&mut apart.long, &mut apart.short] {
+                self.rename([&mut it.database, &mut it.role, &mut it.application]);
+            }
+        }
+    }
+
     fn rename<T: AsRef<str> + From<String>>(&mut self, names: [&mut Option<T>; 3]) {
         for (kind, name) in ["database", "role", "application"].into_iter().zip(names) {
             *name = name.as_ref().map(|name| self.of(kind, name.as_ref()).into());
         }
     }
 
-    pub fn rename_clusters<T>(&mut self, clusters: &mut BTreeMap<ClusterName, T>) {
+    fn rename_clusters<T>(&mut self, clusters: &mut BTreeMap<ClusterName, T>) {
         let renamed = std::mem::take(clusters).into_iter();
         *clusters = renamed
             .map(|(name, it)| (ClusterName::like(&self.of("cluster", name.as_str())), it))

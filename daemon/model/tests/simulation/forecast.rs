@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use numasteer_model::bounds::Bounds;
+use numasteer_model::classes::crowding::Look;
+use numasteer_model::classes::{Activity, BackendKind, State};
 use numasteer_model::forecast::{Forecast, Forecaster, Verdict};
 use numasteer_model::ids::Oid;
 use numasteer_model::observation::{Cluster, Host, Observation};
 use numasteer_model::placement::{Backend, Identity, Load, Relation, Subject, Target, Touch};
 use numasteer_model::policy::{Document, Draft, Facts};
-use numasteer_model::recording::{Frame, Holding, Page, Survey, Surveys};
+use numasteer_model::recording::{Crowded, Frame, Holding, Page, Survey, Surveys};
 use numasteer_model::topology::{Cache, Topology};
 use numasteer_model::{Bytes, ClusterName, NodeId, Pid};
 
@@ -31,6 +33,8 @@ struct Scene {
     purity: f64,
     is_on_one_node: bool,
     writes: bool,
+    /// The role under which long queries run beside the short ones of `web`.
+    long_queries: Option<&'static str>,
     policy: Option<&'static str>,
 }
 
@@ -43,6 +47,7 @@ const TWO_TENANTS: Scene = Scene {
     purity: 1.0,
     is_on_one_node: false,
     writes: false,
+    long_queries: None,
     policy: None,
 };
 const ONE_DATABASE: Scene = Scene { databases: 1, ..TWO_TENANTS };
@@ -67,7 +72,18 @@ impl Scene {
             let holds = vec![holding(most, self.purity), holding(rest, 1.0 - self.purity)];
             Page { node: Some(self.node_of_page(at)), holds }
         };
-        Survey { runs: (0..16).map(|run| (0..8).map(|at| page(run, at)).collect()).collect() }
+        Survey::Pages((0..16).map(|run| (0..8).map(|at| page(run, at)).collect()).collect())
+    }
+
+    fn queries(&self) -> Survey {
+        let session = |look: i64, pid: u32| {
+            let long = self.long_queries.filter(|_| pid > 0);
+            let identity = Identity { role: Some(long.unwrap_or("web").into()), ..Identity::default() };
+            let (backend, statement) = (Some(BackendKind::Client), Some(long.map_or(look, |_| 0)));
+            (Pid(pid), Activity { backend, identity, statement, state: State::Active, ..Activity::default() })
+        };
+        let look = |look| (0..BACKENDS).map(|pid| session(look, pid)).collect::<Look>();
+        Survey::Queries(Crowded::find(&Vec::from_iter((0..11).map(look)), 4 * self.nodes as usize))
     }
 
     fn observe(&self, second: u64, dice: &mut Dice) -> Observation {
@@ -126,10 +142,11 @@ impl Scene {
             draft.finish_all().unwrap()
         });
         let (mut forecaster, mut dice) = (Forecaster::new(policies), Dice(1));
-        let mut surveys = Surveys::from([(ClusterName::like("main"), self.survey())]);
+        let mut surveys = [self.survey(), self.queries()].into_iter();
         for second in 0..70 {
             let frame = Frame { observation: self.observe(second, &mut dice), ..Frame::default() };
-            forecaster.add(frame, std::mem::take(&mut surveys));
+            let survey = surveys.next().map(|survey| (ClusterName::like("main"), survey));
+            forecaster.add(frame, Surveys::from_iter(survey));
         }
         forecaster.finish().remove(0)
     }
@@ -194,6 +211,20 @@ fn one_node_gains_only_from_several_caches_and_several_tenants() {
     Scene { nodes: 1, caches: two_caches, ..ONE_DATABASE }.expect(Verdict::NothingToGain, 0.0, 0.0);
     let apart = Scene { nodes: 1, caches: two_caches, ..TWO_TENANTS };
     assert!(apart.expect(Verdict::WouldHelp, 0.0, 0.0).policy.unwrap().contains("{by: cache}"));
+}
+
+#[test]
+fn long_queries_get_a_class_if_a_name_tells_them_from_the_short_ones() {
+    const CLASS: &str = "weights: on\nclasses: [{name: long-queries, role: \"bi\", weight: 1}]\n";
+    let crowded = Scene { nodes: 1, long_queries: Some("bi"), ..ONE_DATABASE };
+    assert_eq!(crowded.expect(Verdict::WouldHelp, 0.0, 0.0).policy.as_deref(), Some(CLASS));
+    Scene { policy: Some(CLASS), ..crowded }.expect(Verdict::WouldHelp, 0.0, 0.0);
+    let policy = Some("classes: [{name: other, role: web, weight: 1}]");
+    assert!(notes(&Scene { policy, ..crowded }.expect(Verdict::NothingToGain, 0.0, 0.0), "lacks"));
+    let alike = Scene { long_queries: Some("web"), ..crowded };
+    assert!(notes(&alike.expect(Verdict::NothingToGain, 0.0, 0.0), "application_name"));
+    let both = Scene { long_queries: Some("bi"), ..TWO_TENANTS }.expect(Verdict::WouldHelp, 0.0, 0.5);
+    assert_eq!(both.policy, Some(format!("placement: {{strategy: adaptive}}\n{CLASS}")));
 }
 
 #[test]

@@ -76,6 +76,7 @@ impl Server {
         Turn {
             seconds: TURN.into(),
             transactions: requests,
+            ours: 0.0,
             active_seconds: Some(ran + waited),
             cpu_seconds: ran,
             sessions: [(Identity::default(), Work::new(ran, Some(waited), requests))].into(),
@@ -112,13 +113,14 @@ fn a_policy_against_itself_is_better_or_worse_at_most_once_in_twenty() {
     let seeds = std::env::var("LIVE_SEEDS").map_or(60, |count| count.parse().unwrap());
     for weather in [Weather::Ramp, Weather::Wander, Weather::Waves, Weather::Bursts, Weather::All] {
         for most in [4, 12] {
+            let first = 1_000_000 * (weather as u64 + 10 * most as u64);
             let is_false = |seed: &u64| {
                 matches!(
                     verdict(weather, *seed, (1.0, 1.0), most).0,
                     Verdict::Better | Verdict::Worse
                 )
             };
-            let count = (0..seeds).filter(is_false).count() as u64;
+            let count = (first..first + seeds).filter(is_false).count() as u64;
             println!("{weather:?}, {most} blocks: {count} of {seeds}");
             assert!(20 * count <= seeds, "{weather:?}, {most} blocks: {count} of {seeds}");
         }
@@ -164,8 +166,20 @@ fn a_gain_for_a_loss_is_no_verdict_and_neither_is_an_idle_server() {
     assert!(findings.is_trade_off(), "{findings:?}");
     assert!(findings.reason.ends_with("but loses in transactions a second"));
 
-    blocks.iter_mut().flatten().for_each(|turn| turn.transactions = 3.0);
+    blocks.iter_mut().flatten().for_each(|turn| (turn.transactions, turn.sessions) = (3.0, [].into()));
     let findings = Findings::of(&blocks, THRESHOLD);
     assert_eq!((findings.verdict, findings.blocks), (Verdict::Inconclusive, 0));
     assert!(findings.reason.contains("idle") && findings.measures.iter().all(|it| it.a.is_none()));
+}
+
+#[test]
+fn the_daemons_own_queries_are_not_taken_for_a_gain() {
+    for rate in [2.0, 100.0] {
+        let mut blocks = Server::new(Weather::Calm, 1, (1.0, 1.0)).blocks(12);
+        for [a, b] in &mut blocks {
+            (a.transactions, b.transactions) = (10.0 * rate, 10.0 * (rate + 12.0));
+            (a.ours, b.ours) = (150.0, 150.0);
+        }
+        assert_eq!(Findings::of(&blocks, THRESHOLD).verdict, Verdict::NoDifference, "{rate}");
+    }
 }
