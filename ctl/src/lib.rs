@@ -6,6 +6,7 @@ mod host;
 mod live;
 mod measure;
 pub mod output;
+mod past;
 mod recording;
 
 use cli::CommonOptions;

@@ -37,4 +37,7 @@ pub struct Cli {
     /// Be the process that frees the backends if the daemon which started it dies or freezes
     #[arg(long, hide = true)]
     pub(crate) watchdog: bool,
+    /// Be the process that adds what is on its standard input to the history
+    #[arg(long, hide = true)]
+    pub(crate) store: bool,
 }

@@ -2,7 +2,7 @@
 //!
 //! - `service`, `control`: the process, and its socket
 //! - `daemon`, `metrics`: the answer to each request
-//! - `config`: the running policy and the host's settings
+//! - `config`, `past`: the running policy and the host's settings; the history
 //! - `steering`: the loop of observe, decide, reconcile and execute
 //! - `weights`: classes and neighbours
 //! - `execute`, `reconcile`, `observe`: its steps; `decide` is in the model
@@ -17,6 +17,7 @@ mod daemon;
 mod execute;
 mod metrics;
 mod observe;
+mod past;
 mod reconcile;
 mod service;
 mod state_dir;

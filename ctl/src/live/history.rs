@@ -2,26 +2,84 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use numasteer_model::analysis::effect::{Change, Effects};
+use numasteer_model::ClusterName;
+use numasteer_model::analysis::effect::Change;
+use numasteer_model::past::{Event, Span};
 use numasteer_model::protocol::{JudgedDecision, JudgedHistory, Request};
 use numasteer_model::text::printable;
+use serde::Serialize;
 
 use super::client;
 use super::wording::{cpus, known, labelled, percent};
+use crate::past::{Past, time};
 use crate::{CommonOptions, output};
 
 #[derive(clap::Args)]
+#[command(after_help = time::HELP)]
 pub struct Args {
     /// Show only the newest decisions
     #[arg(long, short = 'n', value_name = "COUNT")]
     last: Option<usize>,
+    /// Read the stored past from this time on, with changes and gaps; no daemon is needed
+    #[arg(long, value_name = "TIME", value_parser = time::parse)]
+    since: Option<u64>,
+    /// With --since: stop at this time
+    #[arg(long, value_name = "TIME", value_parser = time::parse, requires = "since")]
+    until: Option<u64>,
+}
+
+/// What `history --since --json` prints.
+#[derive(Serialize)]
+struct Stored {
+    decisions: Vec<JudgedDecision>,
+    changes: Vec<Event>,
+    gaps: Vec<Span>,
 }
 
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
+    if let Some(since) = args.since {
+        return stored(time::between(since, args.until)?, args.last, options);
+    }
     let mut history: JudgedHistory = client::ask(options, Request::History)?;
     let older = args.last.map_or(0, |last| history.decisions.len().saturating_sub(last));
     history.decisions.drain(..older);
     Ok(output::show(options, &history, render)?)
+}
+
+fn stored(mut within: Span, last: Option<usize>, options: &CommonOptions) -> anyhow::Result<()> {
+    let past = Past::open(options)?;
+    let mut events = past.events(within)?;
+    let decided = events.iter().enumerate().filter(|(_, event)| event.decision.is_some());
+    if let Some((at, newest_left_out)) = last.and_then(|last| decided.rev().nth(last)) {
+        within.since = newest_left_out.unix_time;
+        events.drain(..=at);
+    }
+    let gaps = past.gaps(within)?;
+    past.warn_of_damage();
+    if !options.json {
+        return Ok(output::text(&render_stored(&events, &gaps))?);
+    }
+    let decisions = events.iter().filter_map(|event| event.decision.clone()).collect();
+    events.retain(|event| event.decision.is_none());
+    Ok(output::json(&Stored { decisions, changes: events, gaps })?)
+}
+
+fn render_stored(events: &[Event], gaps: &[Span]) -> String {
+    let line = |at: u64, text: &str| (at, format!("{}  {}\n", time::shown(at), printable(text)));
+    let events = events.iter().map(|event| match (&event.decision, &event.cluster) {
+        (Some(judged), _) => (event.unix_time, entry_at(&time::shown(event.unix_time), judged)),
+        (_, Some(name)) if *name != ClusterName::default() => {
+            line(event.unix_time, &format!("{name}: {}", event.text))
+        }
+        _ => line(event.unix_time, &event.text),
+    });
+    let gaps = gaps.iter().map(|gap| {
+        line(gap.since, &format!("gap: nothing was recorded for {}", time::length(gap.seconds())))
+    });
+    let mut lines: Vec<_> = events.chain(gaps).collect();
+    lines.sort_by_key(|(at, _)| *at);
+    let text: String = lines.into_iter().map(|(_, line)| line).collect();
+    if text.is_empty() { "no decision or change in that time".into() } else { text }
 }
 
 fn render(history: &JudgedHistory) -> String {
@@ -31,18 +89,26 @@ fn render(history: &JudgedHistory) -> String {
     history.decisions.iter().map(entry).collect::<Vec<_>>().join("\n")
 }
 
-fn entry(JudgedDecision { decision, effects, cluster }: &JudgedDecision) -> String {
-    let time = UNIX_EPOCH + Duration::from_secs(decision.unix_time);
+fn entry(judged: &JudgedDecision) -> String {
+    let time = UNIX_EPOCH + Duration::from_secs(judged.decision.unix_time);
+    entry_at(&humantime::format_rfc3339_seconds(time).to_string(), judged)
+}
+
+fn entry_at(
+    time: &str,
+    judged @ JudgedDecision { decision, cluster, .. }: &JudgedDecision,
+) -> String {
     let undone = if decision.undone { " (undone)" } else { "" };
     let whose = cluster.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
     let action = printable(&(whose + &decision.action));
-    format!("{}  {action}{undone}\n", humantime::format_rfc3339_seconds(time))
+    format!("{time}  {action}{undone}\n")
         + &labelled("  because", &decision.reason)
-        + &labelled("  effect", &effects.as_ref().map_or("not measured".into(), effect))
+        + &labelled("  effect", &effect(judged))
 }
 
 /// Figures are given only where they stand out from the noise.
-fn effect(effects: &Effects) -> String {
+pub fn effect(judged: &JudgedDecision) -> String {
+    let Some(effects) = judged.effects else { return "not measured".into() };
     let figures = [
         ("remote", effects.remote_share, percent as fn(f64) -> String),
         ("tps", effects.tps, |tps| format!("{tps:.0}")),

@@ -1,4 +1,4 @@
-//! Commands that talk to the running daemon.
+//! Commands that talk to the running daemon, or show what it stored.
 
 mod change;
 mod classes;
@@ -6,7 +6,7 @@ pub(crate) mod client;
 mod clusters;
 #[cfg(test)]
 mod example;
-mod history;
+pub(crate) mod history;
 mod status;
 mod top;
 pub(crate) mod wording;
@@ -16,15 +16,18 @@ use std::process::ExitCode;
 use numasteer_model::protocol::{EngineAction, Request};
 
 use crate::CommonOptions;
+use crate::past::report;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show the engine, its remote share, the pools and the hottest relations
-    Status,
+    Status(status::Args),
     /// Watch nodes, pools, the node-to-node heat map and hot relations, live
     Top(top::Args),
     /// List the daemon's decisions, with their reasons and measured effects
     History(history::Args),
+    /// Write a page with plots of the stored past, and the decisions marked on them
+    Report(report::Args),
     /// Override one policy key, now and across restarts
     #[command(after_help = "Examples:\n  numasteerctl set placement.strategy interleave\n  \
         numasteerctl set host.sysctl.vm.swappiness 3\n  numasteerctl set pools.nodes '[0, 2]'\n  \
@@ -71,9 +74,10 @@ pub enum EngineCommand {
 pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let change = |request| change::run(&request, options);
     match command {
-        Command::Status => status::run(options),
+        Command::Status(args) => status::run(&args, options),
         Command::Top(args) => top::run(&args, options),
         Command::History(args) => history::run(&args, options),
+        Command::Report(args) => report::run(&args, options),
         Command::Set { key, value } => change(Request::Set { key, value }),
         Command::Reset { key } => change(Request::Reset { key }),
         Command::Pin(args) => change(args.into()),

@@ -10,13 +10,30 @@ use super::wording::{self, UNKNOWN, cpus, known, labelled, percent, unavailable}
 use super::{classes, client, clusters};
 use crate::CommonOptions;
 use crate::output::{self, Table};
+use crate::past::{Past, time};
 
 /// `--json` has the longer lists.
 const LISTED: usize = 8;
 
-pub fn run(options: &CommonOptions) -> anyhow::Result<()> {
-    let overview: Overview = client::ask(options, Request::Status)?;
-    Ok(output::show(options, &overview, |overview| clusters_of(overview) + &weights(overview))?)
+#[derive(clap::Args)]
+#[command(after_help = time::HELP)]
+pub struct Args {
+    /// Show the stored status of that time; no daemon is needed
+    #[arg(long, value_name = "TIME", value_parser = time::parse)]
+    at: Option<u64>,
+}
+
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
+    let Some(at) = args.at else {
+        return Ok(output::show(options, &client::ask(options, Request::Status)?, whole)?);
+    };
+    Ok(output::show(options, &Past::open(options)?.at(at)?, |recorded| {
+        labelled("Recorded", &time::shown(recorded.unix_time)) + &whole(&recorded.overview)
+    })?)
+}
+
+fn whole(overview: &Overview) -> String {
+    clusters_of(overview) + &weights(overview)
 }
 
 fn clusters_of(overview: &Overview) -> String {

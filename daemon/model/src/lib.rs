@@ -14,6 +14,7 @@ pub mod idset;
 pub mod knee;
 pub mod layout;
 pub mod observation;
+pub mod past;
 pub mod placement;
 pub mod policy;
 pub mod protocol;

@@ -26,6 +26,8 @@ struct Entry {
     /// When the readings that show its effect are taken.
     watched: Option<Range<Instant>>,
     effects: Option<Effects>,
+    /// What [`History::take_news`] last gave of the parts that change.
+    told: Option<(Option<Measures>, bool, Option<Effects>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,8 +70,8 @@ impl History {
         let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let Event { action, reason, kind } = event;
         let decision = Decision { unix_time, action, reason, before, after: None, undone: false };
-        let (before, watched, effects) = (readings, None, None);
-        self.entries.push_back(Entry { decision, kind, made: now, before, watched, effects });
+        let (before, watched, effects, told) = (readings, None, None, None);
+        self.entries.push_back(Entry { decision, kind, made: now, before, watched, effects, told });
     }
 
     pub fn measure(&mut self, measures: Measures, settled: bool, now: Instant) {
@@ -108,12 +110,22 @@ impl History {
 
     /// The oldest first.
     pub fn decisions(&self) -> Vec<JudgedDecision> {
-        let judged = |Entry { decision, effects, .. }: &Entry| JudgedDecision {
-            decision: decision.clone(),
-            effects: *effects,
-            cluster: None,
-        };
-        self.entries.iter().map(judged).collect()
+        self.entries.iter().map(Entry::judged).collect()
+    }
+
+    /// The decisions that were made, measured or undone since the last call.
+    pub fn take_news(&mut self) -> Vec<JudgedDecision> {
+        let news = self.entries.iter_mut().filter_map(|entry| {
+            let now = (entry.decision.after, entry.decision.undone, entry.effects);
+            (entry.told.replace(now) != Some(now)).then(|| entry.judged())
+        });
+        news.collect()
+    }
+}
+
+impl Entry {
+    fn judged(&self) -> JudgedDecision {
+        JudgedDecision { decision: self.decision.clone(), effects: self.effects, cluster: None }
     }
 }
 
@@ -195,7 +207,9 @@ mod tests {
         history.measure(remote(0.2), true, at(21));
         history.measure(remote(0.1), true, at(30));
         history.record(event(EventKind::Firm), remote(0.1), at(31));
+        assert_eq!([history.take_news().len(), history.take_news().len()], [2, 0]);
         history.record(event(EventKind::Undo), remote(0.4), at(32));
+        assert_eq!(history.take_news(), history.decisions());
         let decisions: Vec<_> = history.decisions().into_iter().map(|it| it.decision).collect();
         let effects: Vec<_> = decisions.iter().map(|one| one.after).collect();
         assert_eq!(effects, [Some(remote(0.1)), Some(remote(0.4)), None]);

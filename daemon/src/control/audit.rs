@@ -1,12 +1,9 @@
 //! How the log words a request that changes something.
 
 use numasteer_model::ClusterName;
+use numasteer_model::policy::may_hold_a_secret;
 use numasteer_model::protocol::{Backends, Call, Request};
 use numasteer_model::trial::Step;
-
-/// In the names of the server's settings that can hold a password, or a command with one. The dot
-/// is in those of extensions, whose meaning we do not know.
-const SECRET_MARKS: [&str; 6] = ["conninfo", "command", "pass", "key", "secret", "."];
 
 /// A trial's lease is renewed every second, so only its beginning is told.
 pub fn describe_call(call: &Call, was_done: bool) -> Option<String> {
@@ -34,17 +31,5 @@ fn describe(request: &Request, was_done: bool) -> String {
         Request::Engine { action } => format!("engine {action:?}").to_lowercase(),
         Request::Apply { source } => format!("apply {source}"),
         bare => format!("{bare:?}").to_lowercase(),
-    }
-}
-
-fn may_hold_a_secret(key: &str) -> bool {
-    let key = match ClusterName::split_key(key) {
-        Some((_, Some(inside))) => inside.to_lowercase(),
-        Some((_, None)) => return true,
-        None => key.to_lowercase(),
-    };
-    match key.strip_prefix("engine.settings.") {
-        Some(name) => SECRET_MARKS.iter().any(|mark| name.contains(mark)),
-        None => matches!(&*key, "engine" | "engine.settings" | "clusters"),
     }
 }

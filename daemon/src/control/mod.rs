@@ -16,6 +16,7 @@ use nix::unistd::Gid;
 use numasteer_model::protocol::{self, Call, MAX_REQUEST_BYTES, Refusal, RefusalKind};
 use serde_json::Value;
 
+pub use self::access::readers_group;
 use self::access::{Access, Peer, READERS};
 use crate::clients::{self, ACCEPT_RETRY, Crew};
 use crate::daemon::Daemon;
@@ -109,6 +110,7 @@ fn answer(stream: &UnixStream, peer: Peer, daemon: &Daemon) -> Result<Value, Ref
     }
     let (outcome, uid) = (daemon.answer(call.clone()), peer.uid.as_raw());
     let Some(command) = audit::describe_call(&call, outcome.is_ok()) else { return outcome };
+    daemon.note_change();
     match &outcome {
         Ok(_) => log::info!(event = "request", peer_uid = uid; "user {uid} asked: {command}"),
         Err(why) => {

@@ -3,6 +3,7 @@
 //! Changes take turns at the configuration's lock, and may hold it for as long as the kernel takes.
 //! Status, `pause` and the watchdog never take it.
 
+mod present;
 mod requests;
 mod status;
 mod survey;
@@ -19,6 +20,7 @@ use crate::clusters::{Pause, Restraint};
 use crate::config::files::FileWatch;
 use crate::config::saved::{Adjustments, LastApply, Saved};
 use crate::config::{Config, Tuning};
+use crate::past::{Outbox, Past};
 use crate::steering::Steering;
 use crate::threads::{Shared, lock, lock_within};
 use crate::{Cli, metrics};
@@ -38,6 +40,8 @@ pub struct Daemon {
     surveying: Mutex<()>,
     reload_asked: AtomicBool,
     metrics: Mutex<metrics::Endpoint>,
+    past: Mutex<Past>,
+    outbox: Arc<Outbox>,
 }
 
 impl Daemon {
@@ -48,6 +52,7 @@ impl Daemon {
         let is_rolled_back = config.status().host.state == HostState::RolledBack;
         let restraint = Restraint { has_no_host: cli.no_host, is_rolled_back };
         let steering = Steering::start(&cli.state_dir, config.policies().clone(), pause, restraint);
+        let (past, outbox) = Past::new(&cli.state_dir);
         let daemon = Arc::new_cyclic(|daemon: &Weak<Self>| {
             let daemon = daemon.clone();
             let source = Arc::new(move || Some(daemon.upgrade()?.overview(None)));
@@ -60,13 +65,17 @@ impl Daemon {
                 surveying: Mutex::default(),
                 reload_asked: false.into(),
                 metrics: Mutex::new(metrics::Endpoint::new(source)),
+                past: Mutex::new(past),
+                outbox,
             }
         });
         daemon.publish(&lock(&daemon.config));
+        daemon.note_present();
         daemon
     }
 
     pub fn shut_down(&self) {
+        self.note_end();
         self.steering.shut_down();
         // Host settings outlast the daemon, and those of a trial must not.
         if let Some(mut config) = lock_within(&self.config, STOP_PATIENCE) {
@@ -75,6 +84,7 @@ impl Daemon {
         if let Err(error) = LastApply::default().save(&self.state_dir) {
             log::warn!("{error}");
         }
+        self.await_history();
     }
 
     /// The time since the steering loop last turned.

@@ -11,12 +11,13 @@ use numasteer_model::{ClusterName, Pid};
 use super::Daemon;
 use crate::clusters::engine::Engine;
 
-const WORRYING_SILENCE: Duration = Duration::from_secs(15);
+pub(super) const WORRYING_SILENCE: Duration = Duration::from_secs(15);
 
 impl Daemon {
     pub fn overview(&self, only: Option<&ClusterName>) -> Overview {
         let (mut status, adjustments) = self.published.get();
         let (mut ours, silence) = (std::mem::take(&mut status.report.limitations), self.silence());
+        ours.extend(self.outbox.trouble());
         if silence > WORRYING_SILENCE {
             ours.push(format!("steering is stuck; this is {} s old", silence.as_secs()));
         }

@@ -20,7 +20,7 @@ use crate::config::files::FileWatch;
 use crate::config::{self, Config};
 use crate::daemon::Daemon;
 use crate::execute::watchdog;
-use crate::{Cli, control, state_dir};
+use crate::{Cli, control, past, state_dir};
 
 /// The exit status that Rust gives a panic of the main thread.
 const PANICKED: u8 = 101;
@@ -35,6 +35,9 @@ pub fn main() -> ExitCode {
     end_on_any_panic();
     let outcome = match cli {
         Cli { watchdog: true, .. } => watchdog::keep_watch(&cli.state_dir),
+        Cli { store: true, .. } => {
+            return past::store_standard_input(&cli.state_dir, control::readers_group());
+        }
         Cli { release: true, .. } => release(&cli),
         _ => run(cli),
     };
@@ -96,6 +99,7 @@ fn run(mut cli: Cli) -> anyhow::Result<()> {
 
     while stop.recv_timeout(TICK).is_err() {
         notifier.report(&daemon.overview(None), daemon.silence());
+        daemon.note_present();
     }
 
     notifier.stopping();

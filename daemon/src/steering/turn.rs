@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use numasteer_linux::steering::weights;
 use numasteer_model::decide::{Decider, Desired, SteeringPolicy};
 use numasteer_model::observation::Observation;
+use numasteer_model::past::Figures;
 use numasteer_model::policy::Policy;
 use numasteer_model::recording::{Decided, Frame};
 use numasteer_model::status::{EngineState, Report};
@@ -130,6 +131,7 @@ impl Turns {
         let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
         let share = servers.all(Server::is_at_rest).then_some(self.sampling.share);
         self.rest.after_turn(share, self.machine.idle_shares(), observation.at);
+        self.published.observed.set(Figures::observed(&observation));
         let frame = Frame { observation, policy, decisions: Decided::all_in(&desired) };
         self.published.recorder.with(|recorder| recorder.offer(frame, Instant::now()));
     }

@@ -135,8 +135,10 @@ impl Drop for Site {
         if self.daemon.is_some() {
             self.stop(Signal::SIGKILL);
         }
-        for data_dir in ["state/cluster", "state/clusters/reads/cluster", "theirs/data"] {
-            if let Ok(Some(server)) = Postmaster::of(&self.path(data_dir)) {
+        let named = fs::read_dir(self.path("state/clusters")).into_iter().flatten().flatten();
+        let named = named.map(|entry| entry.path().join("cluster"));
+        for data_dir in named.chain(["state/cluster", "theirs/data"].map(|it| self.path(it))) {
+            if let Ok(Some(server)) = Postmaster::of(&data_dir) {
                 send(server.pid.0.into(), Signal::SIGQUIT);
                 send(server.pid.0.into(), Signal::SIGCONT);
                 wait_until("the server has ended", || !server.process.is_alive());

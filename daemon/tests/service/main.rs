@@ -5,5 +5,6 @@ mod control;
 mod engine;
 mod harness;
 mod metrics;
+mod past;
 mod starting;
 mod warnings;

@@ -1,6 +1,7 @@
 //! `top`: a live view in the terminal, or a stream of JSON lines.
 
 mod heat_map;
+mod stored;
 mod view;
 
 use std::collections::VecDeque;
@@ -17,6 +18,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::client;
 use crate::failure::BadInput;
+use crate::past::{Past, time};
 use crate::{CommonOptions, output};
 
 /// More than any terminal has columns.
@@ -25,7 +27,10 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Press q to quit. With --json, it prints one line of status at each refresh."
+    after_help = format!(
+        "Press q to quit. With --json, it prints one line of status at each refresh, or under --at \
+         for each record from then on.\n{}", time::HELP
+    )
 )]
 pub struct Args {
     /// Time between refreshes
@@ -34,6 +39,9 @@ pub struct Args {
     /// Quit after this many refreshes
     #[arg(long, short = 'n', value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
+    /// Step through the stored past from this time; no daemon is needed
+    #[arg(long, value_name = "TIME", value_parser = time::parse, conflicts_with = "interval")]
+    at: Option<u64>,
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -55,12 +63,14 @@ struct Screen {
     /// Why `status` is out of date.
     lost: Option<String>,
     colour: bool,
+    /// The time that is shown, under `--at`.
+    at: Option<u64>,
 }
 
 impl Screen {
     fn new(overview: Overview, interval: Duration, colour: bool) -> Self {
         let (status, clusters, first, trend, lost) = Default::default();
-        let mut screen = Self { status, clusters, first, trend, interval, lost, colour };
+        let mut screen = Self { status, clusters, first, trend, interval, lost, colour, at: None };
         screen.update(Ok(overview));
         screen
     }
@@ -82,17 +92,33 @@ impl Screen {
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     let fetch = || client::ask::<Overview>(options, Request::Status);
     if options.json {
-        return stream(args, fetch);
+        return match args.at {
+            Some(at) => stored::stream(&Past::open(options)?, at, args.count),
+            None => stream(args, fetch),
+        };
     }
     if !io::stdout().is_terminal() {
         bail!(BadInput("top needs a terminal; use `status`, or `top --json`".into()));
     }
-    let screen = Screen::new(fetch()?, args.interval, output::colour_wanted());
+    let colour = output::colour_wanted();
+    if let Some(at) = args.at {
+        let past = Past::open(options)?;
+        let screen = stored::screen(&past, at, colour)?;
+        return in_terminal(|terminal, stop| stored::show(terminal, screen, &past, args, stop));
+    }
+    let screen = Screen::new(fetch()?, args.interval, colour);
+    in_terminal(|terminal, stop| show(terminal, screen, args, stop, fetch))
+}
+
+/// `show` is to end once its flag is set.
+fn in_terminal(
+    show: impl FnOnce(DefaultTerminal, &AtomicBool) -> io::Result<()>,
+) -> anyhow::Result<()> {
     let stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, stop.clone())?;
     }
-    let shown = ratatui::try_init().and_then(|terminal| show(terminal, screen, args, &stop, fetch));
+    let shown = ratatui::try_init().and_then(|terminal| show(terminal, &stop));
     ratatui::restore();
     Ok(shown?)
 }
@@ -102,12 +128,19 @@ fn stream(args: &Args, fetch: impl Fn() -> anyhow::Result<Overview>) -> anyhow::
         if refresh > 0 {
             std::thread::sleep(args.interval);
         }
-        match writeln!(io::stdout(), "{}", serde_json::to_string(&fetch()?)?) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
-            written => written?,
+        if !print_line(&fetch()?)? {
+            break;
         }
     }
     Ok(())
+}
+
+/// False once the reader has gone.
+fn print_line(status: &impl serde::Serialize) -> anyhow::Result<bool> {
+    match writeln!(io::stdout(), "{}", serde_json::to_string(status)?) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => Ok(written.map(|()| true)?),
+    }
 }
 
 fn show(

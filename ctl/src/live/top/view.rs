@@ -11,18 +11,35 @@ use ratatui::style::{Color, Modifier, Style};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
 
-use super::{Screen, heat_map};
+use super::{Screen, heat_map, stored};
 use crate::live::wording::{self, UNKNOWN, cpus, known, percent};
 use crate::live::{classes, clusters};
+use crate::past::time;
 
 const LEAST_TREND_WIDTH: u16 = 30;
 const TREND_HEIGHT: u16 = 8;
 
 pub fn draw(frame: &mut Frame, screen: &Screen) {
-    match &screen.clusters {
-        Some(clusters) => draw_clusters(frame, screen, clusters),
-        None => draw_one(frame, screen),
+    match (&screen.clusters, &screen.lost) {
+        (_, Some(why)) if screen.at.is_some() => draw_gap(frame, screen, why),
+        (Some(clusters), _) => draw_clusters(frame, screen, clusters),
+        (None, _) => draw_one(frame, screen),
     }
+}
+
+fn draw_gap(frame: &mut Frame, screen: &Screen, why: &str) {
+    let [body, footer] = Layout::vertical([Fill(1), Length(1)]).areas(frame.area());
+    let text = Paragraph::new(printable(why)).wrap(Wrap { trim: true });
+    frame.render_widget(text.style(hue(screen, Color::Yellow)), body);
+    frame.render_widget(hint(screen, ""), footer);
+}
+
+fn hint(screen: &Screen, if_live: &str) -> Line<'static> {
+    let Some(at) = screen.at else {
+        return Line::styled(format!("q quits · {if_live}"), Modifier::DIM);
+    };
+    let keys = Span::styled(format!("  {}", stored::KEYS), Modifier::DIM);
+    Line::from(vec![Span::styled(time::shown(at), Modifier::REVERSED), keys])
 }
 
 /// The busiest first, since not all may fit.
@@ -58,10 +75,7 @@ fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
     let title = format!("{} clusters", cells.len());
     let listed = draw_classes(frame, listed, "Classes", weighed);
     frame.render_widget(table(&title, columns, cells.into_iter()), listed);
-    frame.render_widget(
-        Line::styled("q quits · `top --cluster NAME` shows one in full", Modifier::DIM),
-        footer,
-    );
+    frame.render_widget(hint(screen, "`top --cluster NAME` shows one in full"), footer);
 }
 
 fn draw_one(frame: &mut Frame, screen: &Screen) {
@@ -90,8 +104,8 @@ fn draw_one(frame: &mut Frame, screen: &Screen) {
     let rows = screen.first.classes.iter().map(classes::row).collect();
     let relations = draw_classes(frame, relations, &printable(&title), rows);
     frame.render_widget(relation_table(report), relations);
-    let hint = format!("q quits · the remote share {}", wording::REMOTE_CAVEAT);
-    frame.render_widget(Line::styled(hint, Modifier::DIM), footer);
+    let caveat = format!("the remote share {}", wording::REMOTE_CAVEAT);
+    frame.render_widget(hint(screen, &caveat), footer);
 }
 
 /// At the foot of `area`, and returns what is left of it.
@@ -195,8 +209,9 @@ fn draw_trend(frame: &mut Frame, area: Rect, screen: &Screen) {
     labels.push(format!("{:>4}", percent(0.0)).into());
     frame.render_widget(Paragraph::new(labels), axis);
     let span = humantime::format_duration(screen.interval * u32::from(plot.width));
-    frame.render_widget(Line::styled(format!("{span} ago"), Modifier::DIM), scale);
-    frame.render_widget(Line::styled("now", Modifier::DIM).right_aligned(), scale);
+    let (earlier, last) = if screen.at.is_some() { ("before", "then") } else { ("ago", "now") };
+    frame.render_widget(Line::styled(format!("{span} {earlier}"), Modifier::DIM), scale);
+    frame.render_widget(Line::styled(last, Modifier::DIM).right_aligned(), scale);
 }
 
 /// A heading that starts with `>` aligns its column to the right.

@@ -13,7 +13,7 @@ use super::spelling::{Said, is_word};
 use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::Node;
 use super::{
-    EngineMode, Facts, MOVE_BUDGET, Options, Policy, Result, classes, server_settings, standbys,
+    EngineMode, Facts, HistoryPolicy, MOVE_BUDGET, Options, Policy, Result, classes, server_settings, standbys,
 };
 use crate::ClusterName;
 use crate::classes::{Class, Neighbour};
@@ -35,6 +35,7 @@ pub struct Policies {
     pub neighbours: Vec<Neighbour>,
     /// `weights: off`: classes are only counted, and neighbours left alone.
     pub withholds_weights: bool,
+    pub history: HistoryPolicy,
     /// The top level's.
     options: Options,
     own_options: BTreeMap<ClusterName, Options>,

@@ -10,6 +10,7 @@ use super::clusters::{ClusterKeys, ClusterLayers, ClustersKey};
 use super::conditions::Condition;
 use super::engine::EngineKeys;
 use super::error::Location;
+use super::history::{History, HistoryPolicy};
 use super::host::HostKeys;
 use super::key::{self, Key, Section, Spelling};
 use super::metrics::MetricsKeys;
@@ -47,6 +48,8 @@ pub(super) struct Sections {
     clusters: Key<ClustersKey>,
     /// Prometheus metrics.
     metrics: Key<Section<MetricsKeys>>,
+    /// The past that `status --at` and `report` read; `off` stores nothing.
+    history: Key<History>,
 }
 
 /// One policy file, parsed.
@@ -61,6 +64,7 @@ pub struct Draft<'a> {
     neighbours: Vec<Neighbour>,
     weighs: bool,
     reweighings: Vec<Reweighing>,
+    history: HistoryPolicy,
 }
 
 impl Document {
@@ -93,8 +97,8 @@ impl Document {
 
 impl<'a> Draft<'a> {
     pub fn new(facts: &'a Facts) -> Self {
-        let (policy, options, clusters, neighbours, reweighings) = Default::default();
-        Self { facts, policy, options, clusters, neighbours, weighs: true, reweighings }
+        let (policy, options, clusters, neighbours, reweighings, history) = Default::default();
+        Self { facts, policy, options, clusters, neighbours, weighs: true, reweighings, history }
     }
 
     /// Lays a file's own sections, then those of its `when` that hold. What it `extends` is
@@ -143,6 +147,7 @@ impl<'a> Draft<'a> {
         let mut policies = self.clusters.finish(&self.policy, checked, self.options, self.facts)?;
         (policies.neighbours, policies.withholds_weights) = (self.neighbours, !self.weighs);
         self.reweighings.into_iter().try_for_each(|it| it.lay(&mut policies))?;
+        policies.history = self.history;
         Ok(policies)
     }
 
@@ -157,6 +162,7 @@ impl<'a> Draft<'a> {
             weights,
             clusters,
             metrics,
+            history,
         } = key::read(node, name, other_keys)?;
         let Self { facts, policy, options, .. } = self;
         if let Some((keys, node)) = host.keys().zip(node.get("host")) {
@@ -172,6 +178,7 @@ impl<'a> Draft<'a> {
         }
         weights.lay_or(&mut self.weighs, true);
         metrics.keys().unwrap_or_default().lay(&mut policy.metrics);
+        history.lay_on(&mut self.history);
         node.get("clusters").map_or(Ok(()), |node| self.clusters.add(clusters, node, self.facts))
     }
 

@@ -97,3 +97,20 @@ pub(super) fn agree_on_huge_pages(policy: &mut Policy) -> Result<()> {
     }
     Ok(())
 }
+
+/// In the names of the server's settings that can hold a password, or a command with one. The dot
+/// is in those of extensions, whose meaning we do not know.
+const SECRET_MARKS: [&str; 6] = ["conninfo", "command", "pass", "key", "secret", "."];
+
+/// Whether the value of this dotted key must stay out of the log and the history.
+pub fn may_hold_a_secret(key: &str) -> bool {
+    let key = match crate::ClusterName::split_key(key) {
+        Some((_, Some(inside))) => inside.to_lowercase(),
+        Some((_, None)) => return true,
+        None => key.to_lowercase(),
+    };
+    match key.strip_prefix("engine.settings.") {
+        Some(name) => SECRET_MARKS.iter().any(|mark| name.contains(mark)),
+        None => matches!(&*key, "engine" | "engine.settings" | "clusters"),
+    }
+}

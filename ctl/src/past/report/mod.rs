@@ -1,0 +1,70 @@
+//! `report`: a stretch of the past as one page.
+
+mod chart;
+mod columns;
+mod html;
+mod page;
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use numasteer_model::past::Span;
+use serde_json::json;
+
+use self::columns::Columns;
+use super::{Past, time};
+use crate::failure::BadInput;
+use crate::{CommonOptions, output};
+
+#[derive(clap::Args)]
+#[command(after_help = time::HELP)]
+pub struct Args {
+    /// Where the page begins
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = time::parse)]
+    since: u64,
+    /// Where it ends, if not now
+    #[arg(long, value_name = "TIME", value_parser = time::parse)]
+    until: Option<u64>,
+    /// The file to write
+    #[arg(long, value_name = "PAGE")]
+    html: PathBuf,
+}
+
+pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
+    let (asked, past) = (time::between(args.since, args.until)?, Past::open(options)?);
+    let Some(first) = past.reader.spans(asked)?.iter().map(|span| span.since).min() else {
+        let [since, until] = [asked.since, asked.until].map(time::shown);
+        bail!("nothing was recorded between {since} and {until}");
+    };
+    // The time before the store began is no gap, and would only squeeze the plots.
+    let is_beginning = past.reader.before(asked.since)?.is_none();
+    let since = if is_beginning { first.max(asked.since) } else { asked.since };
+    let within = Span { since, until: asked.until };
+    let events = past.events(within)?;
+    let columns = Columns::read(&past, within)?;
+    let page = page::page(&columns, &events, past.reader.damaged() > 0)?;
+    save(&args.html, &page).with_context(|| args.html.display().to_string())?;
+    past.warn_of_damage();
+    let done = json!({"html": args.html.to_string_lossy(), "since": since, "until": within.until});
+    let path = numasteer_model::text::printable(&args.html.to_string_lossy());
+    Ok(output::show(options, &done, |_| format!("wrote {path}"))?)
+}
+
+/// The page has names in it, so a new one is for its owner alone. An old one stays whole on failure.
+fn save(path: &Path, page: &str) -> anyhow::Result<()> {
+    let existing = fs::symlink_metadata(path).ok();
+    if existing.as_ref().is_some_and(|it| it.is_dir()) {
+        bail!(BadInput("it is a directory; give the name of a file".into()));
+    } else if existing.as_ref().is_some_and(|it| !it.is_file()) {
+        return Ok(fs::write(path, page)?);
+    }
+    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+    draft.write_all(page.as_bytes())?;
+    let mode = existing.map_or(Permissions::from_mode(0o600), |it| it.permissions());
+    draft.as_file().set_permissions(mode)?;
+    Ok(draft.persist(path).map(drop)?)
+}

@@ -1,0 +1,185 @@
+//! Adding to the store.
+
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::sys::statvfs::statvfs;
+use nix::unistd::Gid;
+use numasteer_model::Bytes;
+use numasteer_model::past::{Batch, Moment, compact_json};
+use rusqlite::config::DbConfig;
+use rusqlite::types::Value;
+use rusqlite::{Connection, OpenFlags, TransactionBehavior, params, params_from_iter};
+
+use crate::files::{Files, LOG};
+use crate::{Error, Result, VERSION, reader, room, rows};
+
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// After `size` or `keep` is lowered, the work is spread over many writes.
+const TIDYING: Duration = Duration::from_millis(500);
+/// Each opening reads the whole log, and each emptying of it waits for the disk.
+const USUAL_LOG: Bytes = Bytes::kib(256);
+/// The log grows past that only while a reader keeps it from being emptied.
+const MOST_FOR_THE_LOG: Bytes = Bytes::mib(8);
+/// PostgreSQL may be on the same disk. A small one keeps a twentieth.
+const LEFT_FREE: Bytes = Bytes::mib(64);
+
+pub struct Writer {
+    database: Connection,
+    files: Files,
+}
+
+/// How `history.size` is shared out. The rest is for the write in hand.
+struct Shares {
+    rows: Bytes,
+    usual_log: Bytes,
+    longest_log: Bytes,
+}
+
+impl Shares {
+    fn of(batch: &Batch) -> Self {
+        let for_the_log = MOST_FOR_THE_LOG.min(Bytes(batch.policy.size.0 / 4));
+        Self {
+            rows: batch.policy.size.saturating_sub(for_the_log),
+            usual_log: USUAL_LOG.min(Bytes(for_the_log.0 / 4)),
+            longest_log: Bytes(for_the_log.0 / 2),
+        }
+    }
+}
+
+/// Opens, writes and closes. A damaged store is set aside, and what can be read of it goes into a
+/// new one; the damage is then returned as news.
+pub fn store(state_dir: &Path, readers: Option<Gid>, batch: &Batch) -> Result<Option<Error>> {
+    let files = Files::current(state_dir);
+    let disk = statvfs(state_dir).map_err(io::Error::from)?;
+    let [free, whole] =
+        [disk.blocks_available(), disk.blocks()].map(|it| it * disk.fragment_size());
+    let left_free = LEFT_FREE.min(Bytes(whole / 20));
+    // One that is over its size gives space back.
+    if Bytes(free) < left_free && files.size() <= batch.policy.size {
+        return Err(Error::DiskFull(left_free));
+    }
+    match Writer::open(state_dir, readers).and_then(|mut writer| writer.write(batch)) {
+        Err(damage @ Error::Damaged(_)) => {
+            let has_room = Bytes(free) > files.size() + files.size() + left_free;
+            files.rename(&files.damaged())?;
+            let mut writer = Writer::open(state_dir, readers)?;
+            if has_room {
+                writer.salvage();
+            }
+            writer.write(batch).map(|()| Some(damage))
+        }
+        outcome => outcome.map(|()| None),
+    }
+}
+
+impl Writer {
+    pub fn open(state_dir: &Path, readers: Option<Gid>) -> Result<Self> {
+        let files = Files::current(state_dir);
+        files.create()?;
+        let database =
+            Connection::open_with_flags(files.path(""), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        // Readers cannot create the log and its index, so those must stay.
+        database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        database.busy_timeout(LOCK_PATIENCE)?;
+        if !rows::has_schema(&database)? {
+            database.execute_batch(&format!(
+                "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;
+                BEGIN IMMEDIATE; {} PRAGMA user_version = {VERSION}; COMMIT;",
+                rows::SCHEMA
+            ))?;
+        }
+        database.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY;")?;
+        files.share_with(readers)?;
+        Ok(Self { database, files })
+    }
+
+    pub fn write(&mut self, batch: &Batch) -> Result<()> {
+        let shares = Shares::of(batch);
+        if self.empty_log_over(shares.usual_log)? > shares.longest_log {
+            return Err(Error::HeldOpen);
+        }
+        self.add(batch)?;
+        let damaged = self.files.damaged();
+        if let Some(age) = damaged.age()
+            && (age > batch.policy.keep
+                || room::in_use(&self.database)? + damaged.size() > shares.rows)
+        {
+            damaged.remove()?;
+        }
+        let deadline = Instant::now() + TIDYING;
+        while self.make_room(batch)? && Instant::now() < deadline {}
+        Ok(())
+    }
+
+    /// Does a little, as of the end of `batch`, and returns whether more can be done.
+    pub fn make_room(&mut self, batch: &Batch) -> Result<bool> {
+        let Some(now) = batch.moments.last().map(|it| it.span.until) else { return Ok(false) };
+        let Shares { rows, usual_log, .. } = Shares::of(batch);
+        let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let has_worked = room::expire(&change, batch, now)?
+            || (room::in_use(&change)? > rows && room::shrink(&change, now)?);
+        change.commit()?;
+        Ok(has_worked && self.empty_log_over(usual_log)? <= usual_log)
+    }
+
+    fn add(&mut self, batch: &Batch) -> Result<()> {
+        let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        for Moment { span, figures, status } in &batch.moments {
+            let figures = rows::pack(&compact_json(figures).map_err(io::Error::from)?)?;
+            change.execute(
+                "INSERT INTO moments (since, until, step, figures, status) VALUES (?, ?, 0, ?, ?)",
+                params![span.since, span.until, figures, rows::pack(status)?],
+            )?;
+        }
+        for event in &batch.events {
+            let cluster = event.cluster.as_ref().map_or("", |name| name.as_str());
+            let json = compact_json(event).map_err(io::Error::from)?;
+            change.execute(
+                "INSERT INTO events (time, cluster, text, json) VALUES (?, ?, ?, ?)
+                    ON CONFLICT DO UPDATE SET json = excluded.json",
+                params![event.unix_time, cluster, event.text, json],
+            )?;
+        }
+        Ok(change.commit()?)
+    }
+
+    /// Returns the size that the log is left with.
+    fn empty_log_over(&self, longest: Bytes) -> Result<Bytes> {
+        if self.files.size_of(LOG) > longest {
+            self.database.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))?;
+        }
+        Ok(self.files.size_of(LOG))
+    }
+
+    /// Copies each table from both ends, as far as the damage.
+    fn salvage(&self) {
+        let Ok(damaged) = reader::connect(&self.files.damaged()) else { return };
+        let copy = |table: &str, order: &str| -> rusqlite::Result<()> {
+            let mut all = damaged.prepare(&format!("SELECT * FROM {table} ORDER BY id {order}"))?;
+            let columns = all.column_count();
+            let places = vec!["?"; columns].join(", ");
+            let mut insert =
+                self.database.prepare(&format!("INSERT INTO {table} VALUES ({places})"))?;
+            let mut all = all.query([])?;
+            while let Some(row) = all.next()? {
+                let values: rusqlite::Result<Vec<Value>> =
+                    (0..columns).map(|at| row.get(at)).collect();
+                let values = values?;
+                // A damaged time would be found again by the next write.
+                if values[..2 + usize::from(table == "moments")].iter().all(is_count) {
+                    insert.execute(params_from_iter(values))?;
+                }
+            }
+            Ok(())
+        };
+        for table in ["moments", "events"] {
+            let _as_far_as_it_goes = copy(table, "ASC").or_else(|_| copy(table, "DESC"));
+        }
+    }
+}
+
+fn is_count(value: &Value) -> bool {
+    matches!(value, Value::Integer(0..=0xff_ffff_ffff))
+}

@@ -1,0 +1,206 @@
+//! What happened, found by comparing each status with the one before.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::status::{WITHHELD, without_excerpt};
+use crate::ClusterName;
+use crate::policy::{Policies, may_hold_a_secret};
+use crate::protocol::{Backends, ClusterStatus, HostState, JudgedDecision, Overview, Status};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub unix_time: u64,
+    pub kind: EventKind,
+    /// `None` for what is about the whole host.
+    pub cluster: Option<ClusterName>,
+    pub text: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decision: Option<JudgedDecision>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum EventKind {
+    Decision,
+    Policy,
+    Host,
+    Engine,
+    /// Also what a later release adds.
+    #[serde(other)]
+    Daemon,
+}
+
+/// Each thing that holds, and what to say when it no longer does.
+type Facts = BTreeMap<(EventKind, Option<ClusterName>, String), Option<String>>;
+
+#[derive(Default)]
+pub struct Watcher {
+    facts: Facts,
+    corrections: u64,
+    policies: Option<Arc<Policies>>,
+}
+
+impl Event {
+    pub fn new(unix_time: u64, kind: EventKind, text: String) -> Self {
+        Self { unix_time, kind, cluster: None, text, decision: None }
+    }
+
+    pub fn of_decision(cluster: ClusterName, judged: JudgedDecision) -> Self {
+        let (unix_time, text) = (judged.decision.unix_time, judged.decision.action.clone());
+        let (kind, cluster, decision) = (EventKind::Decision, Some(cluster), Some(judged));
+        Self { unix_time, kind, cluster, text, decision }
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        (self.unix_time, &self.cluster, &self.text)
+            == (other.unix_time, &other.cluster, &other.text)
+    }
+}
+
+impl Watcher {
+    /// The first call gives all that holds.
+    pub fn news(&mut self, overview: &Overview, policies: &Arc<Policies>, now: u64) -> Vec<Event> {
+        let mut facts = of_host(&overview.status);
+        facts.extend(overview.clusters.iter().flat_map(of_cluster));
+        let earlier = std::mem::replace(&mut self.facts, facts);
+        let is_ending = |text: &String| self.facts.values().flatten().all(|still| still != text);
+        let ended = earlier.iter().filter(|(fact, _)| !self.facts.contains_key(fact));
+        let ended = ended.filter_map(|((kind, cluster, _), ending)| {
+            // A value that replaces another ends nothing.
+            let ending = ending.as_ref().filter(|text| cluster.is_some() || is_ending(text))?;
+            Some((*kind, cluster.clone(), ending.clone()))
+        });
+        let begun = self.facts.keys().filter(|fact| !earlier.contains_key(fact)).cloned();
+        let mut news: Vec<_> = ended.chain(begun).collect();
+
+        let corrections = overview.status.host.corrections;
+        if std::mem::replace(&mut self.corrections, corrections) < corrections {
+            news.push((EventKind::Host, None, "drifted host settings were corrected".into()));
+        }
+        let old = self.policies.replace(policies.clone()).filter(|old| !Arc::ptr_eq(old, policies));
+        let sections = old.map(|old| changed_sections(&old, policies)).unwrap_or_default();
+        if !sections.is_empty() {
+            let text = format!("the running policy changed in {}", sections.join(", "));
+            news.push((EventKind::Policy, None, text));
+        }
+        let event = |(kind, cluster, text)| Event { cluster, ..Event::new(now, kind, text) };
+        news.into_iter().map(event).collect()
+    }
+}
+
+fn of_host(status: &Status) -> Facts {
+    use EventKind::{Host, Policy};
+    let mut facts = vec![(Policy, format!("the policy is {}", status.policy_source), None)];
+    facts.extend(status.overrides.iter().map(|(key, value)| {
+        let value = if may_hold_a_secret(key) { WITHHELD } else { value };
+        (Policy, format!("set {key} = {value}"), Some(format!("reset {key}")))
+    }));
+    facts.extend(status.last_reload_error.iter().map(|error| {
+        let text = format!("the policy files were refused: {}", without_excerpt(error));
+        (Policy, text, Some("the policy files load again".into()))
+    }));
+    facts.extend(status.host.drift.iter().map(|drift| {
+        let (key, current) = (&drift.key, drift.current.as_deref().unwrap_or("unknown"));
+        let text = format!("something set {key} to {current}; the policy wants {}", drift.wanted);
+        (Host, text, Some(format!("{key} no longer drifts")))
+    }));
+    let state = match status.host.state {
+        HostState::Unmanaged => None,
+        HostState::Applied => Some("applied"),
+        HostState::Failed => Some("not applied"),
+        HostState::RolledBack => Some("rolled back"),
+    };
+    facts.extend(state.map(|state| (Host, format!("the host settings are {state}"), None)));
+    facts.into_iter().map(|(kind, text, ending)| ((kind, None, text), ending)).collect()
+}
+
+fn of_cluster(cluster: &ClusterStatus) -> Facts {
+    use EventKind::{Engine, Policy};
+    let ClusterStatus { name, paused, pins, standby, classes, weights, report, .. } = cluster;
+    let pid = report.engine.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
+    let state = format!("engine {:?}{pid}", report.engine.state).to_lowercase();
+    let mut facts = vec![(Engine, state, None)];
+    facts.extend(paused.then(|| (Policy, "paused".into(), Some("no longer paused".into()))));
+    facts.extend(pins.iter().map(|pin| {
+        let backends = Backends::from(pin);
+        (Policy, format!("pin {backends} to node {}", pin.node), Some(format!("unpin {backends}")))
+    }));
+    facts.extend(standby.iter().map(|standby| {
+        let readers = if standby.takes_readers { "readers" } else { "no readers" };
+        (Engine, format!("the standby takes {readers}"), None)
+    }));
+    facts.extend(classes.first().map(|_| {
+        let state = if weights.by.is_some() { "in force" } else { "not in force" };
+        (Engine, format!("the classes' weights are {state}"), None)
+    }));
+    let fact = |(kind, text, ending)| ((kind, Some(name.clone()), text), ending);
+    facts.into_iter().map(fact).collect()
+}
+
+/// Values are left out, since those who read the past may have no right to the files.
+fn changed_sections(old: &Policies, new: &Policies) -> Vec<&'static str> {
+    let both = new.named.iter().filter_map(|(name, new)| Some((old.of(name)?, new)));
+    let both: Vec<_> = both.chain([(&old.defaults, &new.defaults)]).collect();
+    let names = |it: &Policies| Vec::from_iter(it.named.iter().map(|(name, _)| name.clone()));
+    let options = |name| (old.options_of(name), new.options_of(name));
+    // The name of no cluster gives those of the top level.
+    let top = ClusterName::default();
+    let options: Vec<_> =
+        new.named.iter().map(|(name, _)| name).chain([&top]).map(options).collect();
+    let pools = options.iter().any(|(a, b)| (a.pools_by, &a.clients) != (b.pools_by, &b.clients));
+    let standbys = options.iter().any(|(old, new)| old.standby_of != new.standby_of);
+    let sections = [
+        ("host", old.defaults.host != new.defaults.host),
+        ("clusters", names(old) != names(new) || old.others.is_some() != new.others.is_some()),
+        ("engine", standbys || both.iter().any(|(old, new)| old.engine != new.engine)),
+        ("pools", pools || both.iter().any(|(old, new)| old.pools != new.pools)),
+        ("placement", both.iter().any(|(old, new)| old.placement != new.placement)),
+        ("classes", options.iter().any(|(old, new)| old.classes != new.classes)),
+        ("neighbours", old.neighbours != new.neighbours),
+        ("weights", old.withholds_weights != new.withholds_weights),
+        ("metrics", old.defaults.metrics != new.defaults.metrics),
+        ("history", old.history != new.history),
+    ];
+    sections.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::{Policy, Strategy};
+    use crate::protocol::Drift;
+
+    #[test]
+    fn each_change_is_told_once_and_without_a_password() {
+        let (mut watcher, mut policy) = (Watcher::default(), Policy::default());
+        let mut news = |overview: &Overview, policy: &Policy| -> Vec<String> {
+            let events = watcher.news(overview, &Arc::new(policy.clone().into()), 7);
+            events.into_iter().map(|event| event.text).collect()
+        };
+        let mut overview = Overview { clusters: vec![Default::default()], ..Default::default() };
+        overview.status.policy_source = "demo".into();
+        assert_eq!(news(&overview, &policy), ["the policy is demo", "engine none"]);
+        assert_eq!(news(&overview, &policy), [""; 0]);
+
+        for value in ["1", "2"] {
+            overview.status.overrides.insert("pools.reserve".into(), value.into());
+            assert_eq!(news(&overview, &policy), [format!("set pools.reserve = {value}")]);
+        }
+        overview.status.overrides =
+            [("engine.settings.x_password".into(), "hunter2".into())].into();
+        let expected = ["reset pools.reserve", "set engine.settings.x_password = (value withheld)"];
+        assert_eq!(news(&overview, &policy), expected);
+
+        let drift = Drift { key: "vm.x".into(), current: Some("60".into()), wanted: "3".into() };
+        (overview.status.host.drift, overview.clusters[0].paused) = (vec![drift], true);
+        let expected = ["paused", "something set vm.x to 60; the policy wants 3"];
+        assert_eq!(news(&overview, &policy), expected);
+        (overview.status.host.drift, policy.placement.strategy) = (Vec::new(), Strategy::Off);
+        let expected = ["vm.x no longer drifts", "the running policy changed in placement"];
+        assert_eq!(news(&overview, &policy), expected);
+    }
+}

@@ -1,0 +1,44 @@
+//! What is kept of the past: the status every few seconds, the figures in between, and events.
+//!
+//! Times are Unix seconds. Within a version of the store, fields and kinds are only ever added.
+
+mod events;
+mod figures;
+mod status;
+mod timeline;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::events::{Event, EventKind, Watcher};
+pub use self::figures::{ClusterFigures, Figures, Mean};
+pub use self::status::{compact_json, status_json};
+pub use self::timeline::{LONGEST_SPAN, Span, Tick, Timeline, gaps};
+use crate::policy::HistoryPolicy;
+
+/// A stretch of time in which the daemon ran.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Moment {
+    pub span: Span,
+    pub figures: Figures,
+    /// The [`Overview`](crate::protocol::Overview) at its end, from [`status_json`].
+    pub status: String,
+}
+
+/// One write to the store.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    pub policy: HistoryPolicy,
+    /// For how long the clock has been seen to run evenly. A wrong one must not expire the past.
+    pub steady_for: Duration,
+    pub moments: Vec<Moment>,
+    /// Each replaces an earlier one with the same time, cluster and text.
+    pub events: Vec<Event>,
+}
+
+/// `14d`, `2 hours` or `1h30m`. Letter case counts only in `M`, which is a month.
+pub fn duration(text: &str) -> Option<Duration> {
+    let parse = |text: &str| humantime::parse_duration(text.trim()).ok();
+    parse(text).or_else(|| parse(&text.to_lowercase()))
+}

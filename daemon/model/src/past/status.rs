@@ -1,0 +1,62 @@
+//! The stored form of a status.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+use serde_json::ser::{CompactFormatter, Formatter, Serializer};
+
+use crate::policy::may_hold_a_secret;
+use crate::protocol::Overview;
+
+pub(super) const WITHHELD: &str = "(value withheld)";
+
+/// The past outlives a `reset`, so it does not hold what may be a password.
+pub fn status_json(mut overview: Overview) -> serde_json::Result<String> {
+    let overrides = overview.status.overrides.iter_mut();
+    overrides.filter(|(key, _)| may_hold_a_secret(key)).for_each(|(_, it)| *it = WITHHELD.into());
+    overview.status.last_reload_error = overview.status.last_reload_error.map(without_excerpt);
+    compact_json(&overview)
+}
+
+/// The lines after the first quote the file.
+pub(super) fn without_excerpt(error: impl AsRef<str>) -> String {
+    error.as_ref().lines().next().unwrap_or_default().into()
+}
+
+/// Figures keep three decimals. The rest is noise, which would take most of the space.
+pub fn compact_json(value: &impl Serialize) -> serde_json::Result<String> {
+    let mut json = Vec::new();
+    value.serialize(&mut Serializer::with_formatter(&mut json, Rounding))?;
+    String::from_utf8(json).map_err(serde::ser::Error::custom)
+}
+
+struct Rounding;
+
+impl Formatter for Rounding {
+    fn write_f64<W: ?Sized + Write>(&mut self, writer: &mut W, value: f64) -> io::Result<()> {
+        // Adding 0 makes -0 plain.
+        CompactFormatter.write_f64(writer, (value * 1000.0).round() / 1000.0 + 0.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_status_is_rounded_and_holds_no_password() {
+        let mut overview = Overview::default();
+        overview.status.report.remote_share = Some(0.123_456);
+        overview.status.last_reload_error = Some("p.yaml:3:1: bad\n3 | password=hunter2".into());
+        for (key, value) in
+            [("engine.settings.primary_conninfo", "hunter2"), ("pools.reserve", "1")]
+        {
+            overview.status.overrides.insert(key.into(), value.into());
+        }
+        let json = status_json(overview).unwrap();
+        assert!(!json.contains("hunter2"), "{json}");
+        let status = serde_json::from_str::<Overview>(&json).unwrap().status;
+        assert_eq!(status.report.remote_share, Some(0.123));
+        assert_eq!(status.overrides["pools.reserve"], "1");
+    }
+}

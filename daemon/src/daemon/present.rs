@@ -1,0 +1,52 @@
+//! Handing the present to the history.
+
+use std::time::Duration;
+
+use numasteer_model::past::Event;
+
+use super::Daemon;
+use super::status::WORRYING_SILENCE;
+use crate::past::Present;
+use crate::threads::lock;
+
+/// How long a reply, and the daemon's end, wait for the history to have what was done.
+const REPLY_PATIENCE: Duration = Duration::from_millis(200);
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Daemon {
+    pub fn note_present(&self) {
+        // Read under the lock, so that no thread notes an older present after a newer one.
+        let mut past = lock(&self.past);
+        past.note(self.present());
+    }
+
+    pub fn note_change(&self) {
+        self.note_present();
+        self.outbox.await_written(REPLY_PATIENCE);
+    }
+
+    pub(super) fn note_end(&self) {
+        let mut past = lock(&self.past);
+        past.end(self.present());
+    }
+
+    pub(super) fn await_history(&self) {
+        self.outbox.await_written(STOP_PATIENCE);
+    }
+
+    fn present(&self) -> Present {
+        let mut decisions = Vec::new();
+        for cluster in self.clusters(None).into_iter().map(|engine| engine.cluster) {
+            for mut judged in cluster.history.with(|history| history.take_news()) {
+                judged.cluster = cluster.label.get();
+                decisions.push(Event::of_decision(cluster.name.clone(), judged));
+            }
+        }
+        Present {
+            overview: self.overview(None),
+            policies: self.steering.clusters.policies(),
+            observed: (self.silence() <= WORRYING_SILENCE).then(|| self.steering.observed()),
+            decisions,
+        }
+    }
+}

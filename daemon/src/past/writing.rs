@@ -1,0 +1,149 @@
+//! Each write is made by `numasteerd --store`, a process that lives for a few milliseconds.
+//!
+//! So nothing that SQLite meets in a damaged file can end the daemon, and between writes the store
+//! costs neither memory nor a descriptor.
+
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Gid;
+use numasteer_model::past::Batch;
+
+use crate::threads::{self, Shared};
+
+/// What waits for a slow disk. The oldest give way.
+const MOST_MOMENTS: usize = 4;
+const MOST_EVENTS: usize = 2048;
+const WORRYING_WAIT: Duration = Duration::from_secs(30);
+
+pub struct Outbox {
+    state: Shared<State>,
+    wake: SyncSender<()>,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: Batch,
+    writing_since: Option<Instant>,
+    failure: Option<String>,
+}
+
+impl Outbox {
+    pub(super) fn start(state_dir: &Path) -> Arc<Self> {
+        let (wake, woken) = mpsc::sync_channel(1);
+        let outbox = Arc::new(Self { state: Shared::default(), wake });
+        let (its, state_dir) = (outbox.clone(), state_dir.to_owned());
+        threads::spawn("history", move || woken.iter().for_each(|()| its.write(&state_dir)));
+        outbox
+    }
+
+    /// Events wait for the next moment.
+    pub(super) fn add(&self, batch: Batch) {
+        let has_moment = !batch.moments.is_empty();
+        self.state.with(|state| append(&mut state.waiting, batch));
+        if has_moment {
+            let _is_woken_already = self.wake.try_send(());
+        }
+    }
+
+    pub(super) fn clear(&self) {
+        self.state.with(|state| (state.waiting, state.failure) = Default::default());
+    }
+
+    /// For `status`.
+    pub fn trouble(&self) -> Option<String> {
+        let why = self.state.with(|state| match state.writing_since {
+            Some(since) if since.elapsed() > WORRYING_WAIT => {
+                Some("the disk does not answer".into())
+            }
+            _ => state.failure.clone(),
+        });
+        why.map(|why| format!("history is not stored: {why}"))
+    }
+
+    pub fn await_written(&self, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        let is_busy = |it: &mut State| it.writing_since.is_some() || !it.waiting.moments.is_empty();
+        while self.state.with(is_busy) && Instant::now() < deadline {
+            sleep(Duration::from_millis(2));
+        }
+    }
+
+    fn write(&self, state_dir: &Path) {
+        let batch = self.state.with(|state| {
+            (!state.waiting.moments.is_empty()).then(|| {
+                state.writing_since = Some(Instant::now());
+                std::mem::take(&mut state.waiting)
+            })
+        });
+        let Some(mut batch) = batch else { return };
+        let failure = hand_over(state_dir, &batch).unwrap_or_else(|error| Some(error.to_string()));
+        let earlier = self.state.with(|state| {
+            // The moments become a gap. Events are small, and are tried again.
+            if failure.is_some() {
+                batch.moments.clear();
+                let newer = std::mem::replace(&mut state.waiting, batch);
+                append(&mut state.waiting, newer);
+            }
+            state.writing_since = None;
+            std::mem::replace(&mut state.failure, failure.clone())
+        });
+        match failure {
+            _ if failure == earlier => {}
+            Some(why) => log::warn!(event = "history"; "history is not stored: {why}"),
+            None => log::info!(event = "history"; "history is stored again"),
+        }
+    }
+}
+
+fn append(all: &mut Batch, Batch { policy, steady_for, moments, events }: Batch) {
+    (all.policy, all.steady_for) = (policy, steady_for);
+    all.moments.extend(moments);
+    all.moments.drain(..all.moments.len().saturating_sub(MOST_MOMENTS));
+    for event in events {
+        all.events.retain(|earlier| !earlier.is_same_as(&event));
+        all.events.push(event);
+    }
+    all.events.drain(..all.events.len().saturating_sub(MOST_EVENTS));
+}
+
+/// Gives the reason if the process failed.
+fn hand_over(state_dir: &Path, batch: &Batch) -> io::Result<Option<String>> {
+    // This very program, even if an upgrade has replaced its file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("numasteerd").args(["--store", "--state-dir"]).arg(state_dir);
+    // Its own group keeps a terminal's Ctrl-C from it.
+    command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let json = serde_json::to_vec(batch)?;
+    let mut child = command.spawn()?;
+    let _shows_in_its_status = child.stdin.take().map(|mut input| input.write_all(&json));
+    let output = child.wait_with_output()?;
+    let said = String::from_utf8_lossy(&output.stdout).trim().to_owned();
+    let why =
+        if said.is_empty() { format!("its writer ended with {}", output.status) } else { said };
+    Ok((!output.status.success()).then_some(why))
+}
+
+/// The process's end. It prints why it failed.
+pub fn store_standard_input(state_dir: &Path, readers: Option<Gid>) -> ExitCode {
+    let store = || -> anyhow::Result<_> {
+        let batch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
+        Ok(numasteer_history::store(state_dir, readers, &batch)?)
+    };
+    match store() {
+        Ok(damage) => {
+            damage.inspect(|it| log::warn!(event = "history"; "{it}; a new store takes its place"));
+            ExitCode::SUCCESS
+        }
+        Err(why) => {
+            let _ = writeln!(io::stdout(), "{why}");
+            ExitCode::FAILURE
+        }
+    }
+}
