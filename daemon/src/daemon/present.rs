@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use numasteer_model::past::Event;
+use numasteer_model::protocol::Overview;
 
 use super::Daemon;
 use super::status::WORRYING_SILENCE;
@@ -14,10 +15,13 @@ const REPLY_PATIENCE: Duration = Duration::from_millis(200);
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Daemon {
-    pub fn note_present(&self) {
+    /// Returns the status that it read.
+    pub fn note_present(&self) -> Overview {
         // Read under the lock, so that no thread notes an older present after a newer one.
         let mut past = lock(&self.past);
-        past.note(self.present());
+        let present = self.present();
+        past.note(&present);
+        present.overview
     }
 
     pub fn note_change(&self) {
@@ -27,7 +31,7 @@ impl Daemon {
 
     pub(super) fn note_end(&self) {
         let mut past = lock(&self.past);
-        past.end(self.present());
+        past.end(&self.present());
     }
 
     pub(super) fn await_history(&self) {

@@ -1,5 +1,7 @@
 //! The opt-in Prometheus endpoint: `GET /metrics`, and nothing else.
 
+#[cfg(test)]
+mod dashboard;
 mod series;
 
 use std::io;

@@ -50,18 +50,18 @@ impl Past {
     }
 
     /// To be called once a second, and after each change. It never waits for the disk.
-    pub fn note(&mut self, present: Present) {
+    pub fn note(&mut self, present: &Present) {
         self.gather(present, None);
     }
 
     /// Nothing is noted after this.
-    pub fn end(&mut self, present: Present) {
+    pub fn end(&mut self, present: &Present) {
         self.gather(present, Some("numasteerd stopped"));
         self.has_ended = true;
     }
 
-    fn gather(&mut self, present: Present, last_words: Option<&str>) {
-        let Present { overview, policies, observed, decisions: mut events } = present;
+    fn gather(&mut self, present: &Present, last_words: Option<&str>) {
+        let Present { overview, policies, observed, decisions } = present;
         if self.has_ended {
             return;
         } else if !policies.history.is_on {
@@ -69,27 +69,28 @@ impl Past {
         }
         let (at, wall) = (self.clock.elapsed(), UNIX_EPOCH.elapsed().unwrap_or_default());
         let remark = |text: String| Event::new(wall.as_secs(), EventKind::Daemon, text);
-        let decided = events.len();
+        let mut events = Vec::new();
         let open = self.open.get_or_insert_with(|| {
             events.push(remark(format!("numasteerd {} began recording", overview.status.version)));
-            Gathered::new(Timeline::new(at, wall), &overview)
+            Gathered::new(Timeline::new(at, wall), overview)
         });
         match open.timeline.tick(at, wall) {
-            Tick::After(passed) => open.add(passed, &overview, observed.as_ref()),
+            Tick::After(passed) => open.add(passed, overview, observed.as_ref()),
             Tick::Stalled => open.figures = Figures::default(),
             Tick::ClockStepped(by) => {
                 events.push(remark(format!("the clock was set by {by:+} s")));
                 open.figures = Figures::default();
             }
         }
-        events.extend(open.watcher.news(&overview, &policies, wall.as_secs()));
+        events.extend(open.watcher.news(overview, policies, wall.as_secs()));
         events.extend(last_words.map(|words| remark(words.into())));
         // Whoever made a change may look for it next. Engines and decisions are many, and can wait.
-        let is_urgent = events[decided..].iter().any(|event| event.kind != EventKind::Engine);
+        let is_urgent = events.iter().any(|event| event.kind != EventKind::Engine);
+        events.extend_from_slice(decisions);
         let moment = (is_urgent || open.timeline.is_due()).then(|| Moment {
             span: open.timeline.close(),
             figures: std::mem::take(&mut open.figures),
-            status: past::status_json(overview).unwrap_or_default(),
+            status: past::status_json(overview.clone()).unwrap_or_default(),
         });
         let (policy, steady_for) = (policies.history, open.timeline.steady_for());
         self.outbox.add(Batch { policy, steady_for, moments: Vec::from_iter(moment), events });
@@ -105,7 +106,7 @@ impl Gathered {
     fn add(&mut self, passed: Duration, overview: &Overview, observed: Option<&Figures>) {
         let Some(observed) = observed.filter(|_| !passed.is_zero()) else { return };
         let (before, unseen) = (&self.moved, ClusterFigures::default());
-        for status in &overview.clusters {
+        for status in overview.clusters {
             let before = before.get(&status.name).copied().unwrap_or_default();
             let moved = status.report.moved_bytes.saturating_sub(before);
             let seen = observed.0.get(&status.name).unwrap_or(&unseen);

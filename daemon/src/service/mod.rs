@@ -98,8 +98,7 @@ fn run(mut cli: Cli) -> anyhow::Result<()> {
     );
 
     while stop.recv_timeout(TICK).is_err() {
-        notifier.report(&daemon.overview(None), daemon.silence());
-        daemon.note_present();
+        notifier.report(&daemon.note_present(), daemon.silence());
     }
 
     notifier.stopping();

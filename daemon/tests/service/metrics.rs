@@ -5,6 +5,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use serde_json::{Value, json};
+
 use crate::harness::{PLAIN, Site, complaint};
 
 fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
@@ -69,4 +71,27 @@ fn promtool_passes_the_metrics_and_the_alerts() {
     assert!(open.contains("Content-Type: application/openmetrics-text"), "{open}");
     let counter = "# TYPE numasteer_moved_bytes counter\nnumasteer_moved_bytes_total 0.0\n";
     assert!(open.contains(counter) && body.contains(&counter.replacen(" c", "_total c", 1)));
+}
+
+#[test]
+fn each_alert_fires_as_its_test_says_and_the_dashboards_queries_parse() {
+    let units = Path::new(env!("CARGO_MANIFEST_DIR")).join("../units");
+    let read = |name| std::fs::read_to_string(units.join(name)).unwrap();
+    promtool(&["test", "rules", units.join("alerts.test.yaml").to_str().unwrap()], Stdio::null());
+    let tests = read("alerts.test.yaml");
+    for alert in read("alerts.yaml").lines().filter_map(|it| it.trim().strip_prefix("- alert: ")) {
+        assert!(tests.contains(&format!("alertname: {alert}\n")), "{alert} has no test");
+    }
+
+    let dashboard = read("dashboard.json").replace("$__rate_interval", "5m");
+    let dashboard: Value = serde_json::from_str(&dashboard).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap().iter();
+    let targets = panels.filter_map(|panel| panel["targets"].as_array()).flatten().enumerate();
+    let rules = targets.map(|(at, it)| json!({"record": format!("q{at}"), "expr": it["expr"]}));
+    let site = Site::new(PLAIN);
+    site.write(
+        "rules",
+        &json!({"groups": [{"name": "g", "rules": Vec::from_iter(rules)}]}).to_string(),
+    );
+    promtool(&["check", "rules", site.path("rules").to_str().unwrap()], Stdio::null());
 }

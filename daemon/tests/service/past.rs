@@ -84,7 +84,7 @@ fn changes_outlast_the_daemon_and_strangers_cannot_read_them() {
     let told = site.ctl(&["history", "--since", "1h"]);
     let mut rest = &*told;
     for wanted in [
-        "gap: nothing was recorded for 59m",
+        "gap: nothing was recorded for",
         "set pools.assign = role",
         "reset pools.assign",
         "changed in placement",

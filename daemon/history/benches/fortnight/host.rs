@@ -49,8 +49,8 @@ pub fn overview(time: u64) -> Overview {
     overview
 }
 
-fn cpus(node: u64) -> String {
-    format!("{}-{}", node * 32, node * 32 + 31)
+fn cpus(node: u64) -> Vec<u64> {
+    (node * 32..(node + 1) * 32).collect()
 }
 
 fn cluster(number: u64, nodes: &[Value], noise: &Noise) -> ClusterStatus {
@@ -76,7 +76,7 @@ fn cluster(number: u64, nodes: &[Value], noise: &Noise) -> ClusterStatus {
             "share": noise.around(0.08), "remote_share": noise.around(0.1), "node": own[n as usize % own.len()]})
     };
     let region = |n| json!({"name": format!("Shared structure {n}"), "share": noise.around(0.1), "remote_share": noise.around(0.5)});
-    let tenant = |node: &u64| json!({"name": format!("tenant{node}"), "nodes": node.to_string(), "backends": 25, "running": noise.around(4.0)});
+    let tenant = |node: &u64| json!({"name": format!("tenant{node}"), "nodes": [node], "backends": 25, "running": noise.around(4.0)});
     let class = |name| {
         json!({"name": name, "weight": 20, "backends": noise.below(99), "running": noise.around(2.0),
             "waiting": noise.around(0.5), "cpu_seconds": noise.around(1e6), "cpu_wait_seconds": noise.around(1e5)})

@@ -29,13 +29,13 @@ fn program(name: &str) -> PathBuf {
     path
 }
 
-/// What the daemon does in one span, but for the reading of its own state.
+/// What the daemon does in one span, beyond the reading of its own status, which it does anyway.
 fn batch(until: u64, watcher: &mut Watcher) -> (Batch, Duration) {
     let (overview, observed, policies) =
         (host::overview(until), host::observed(until), Arc::default());
     let (mut figures, started) = (Figures::default(), cpu_time());
     for _ in 0..SPAN {
-        let (overview, observed) = (overview.clone(), observed.clone());
+        let observed = observed.clone();
         watcher.news(&overview, &policies, until);
         for status in &overview.clusters {
             let moved = host::moved(until, status);
@@ -43,7 +43,7 @@ fn batch(until: u64, watcher: &mut Watcher) -> (Batch, Duration) {
                 &observed.0[&status.name].lasting(1.0, status, moved);
         }
     }
-    let status = past::status_json(overview).unwrap();
+    let status = past::status_json(overview.clone()).unwrap();
     let span = Span { since: until - SPAN, until };
     let (moments, events) = (vec![Moment { span, figures, status }], host::decisions(span));
     let batch =

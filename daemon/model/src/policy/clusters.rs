@@ -13,7 +13,8 @@ use super::spelling::{Said, is_word};
 use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::Node;
 use super::{
-    EngineMode, Facts, HistoryPolicy, MOVE_BUDGET, Options, Policy, Result, classes, server_settings, standbys,
+    EngineMode, Facts, HistoryPolicy, MOVE_BUDGET, Options, Policy, Result, classes,
+    server_settings, standbys,
 };
 use crate::ClusterName;
 use crate::classes::{Class, Neighbour};
