@@ -3,6 +3,7 @@
 NODES ?= 1
 APPLY ?= 0
 KERNEL ?= both
+SYSTEM ?= debian-12
 SCENARIOS ?= all
 BENCH ?=
 CASES ?= 10000
@@ -11,7 +12,7 @@ SEED ?= $(shell date +%s)
 # The lab and the demo look for the binaries here.
 export CARGO_TARGET_DIR := target
 
-.PHONY: help build demo test fuzz lab bench lint deb
+.PHONY: help build demo test fuzz lab bench lint deb dist
 .NOTPARALLEL:
 
 help:
@@ -21,10 +22,11 @@ help:
 	@echo 'make build         build numasteerd and numasteerctl in target/release'
 	@echo 'make test          run the Rust tests, and the main scenarios in the guest'
 	@echo 'make fuzz          run the parsers through many more damaged inputs (CASES=..., SEED=...)'
-	@echo 'make lab           run every scenario on both kernels (SCENARIOS=..., KERNEL=6.12|6.1)'
+	@echo 'make lab           run every scenario on both kernels (SCENARIOS=..., KERNEL=..., SYSTEM=debian-13)'
 	@echo 'make bench         run the peer benchmark into docs/benchmarks (BENCH=--fresh for all of it)'
 	@echo 'make lint          run rustfmt, clippy, shellcheck, ruff and mypy'
-	@echo 'make deb           build the Debian package in target/debian'
+	@echo 'make deb           build a package for this machine in target/debian'
+	@echo 'make dist          build and check debs and RPMs for x86-64 and arm64 in target/dist'
 	@echo 'Each installs the Debian packages that it lacks, through sudo unless you are root.'
 
 build:
@@ -42,9 +44,9 @@ endif
 
 test: build
 	@scripts/install-packages engine pooler lab
-	scripts/with-postgresql-18 cargo test --workspace --locked
+	scripts/with-postgresql-versions cargo test --workspace --locked
 	@# Those that show as ignored above run here, where both of their versions could be had.
-	scripts/with-postgresql-18 sh -c 'if [ "$$NUMASTEER_TEST_PG14_BIN" ] && [ "$$NUMASTEER_TEST_PG18_BIN" ]; \
+	scripts/with-postgresql-versions sh -c 'if [ "$$NUMASTEER_TEST_PG14_BIN" ] && [ "$$NUMASTEER_TEST_PG18_BIN" ]; \
 		then cargo test --workspace --locked -- --ignored --skip captures::; fi'
 	lab/run ci
 
@@ -52,9 +54,9 @@ fuzz:
 	@scripts/install-packages build
 	PROPTEST_CASES='$(CASES)' PROPTEST_RNG_SEED='$(SEED)' cargo test --workspace --locked fuzz::
 
-lab: deb
-	@scripts/install-packages lab
-	lab/run --kernel '$(KERNEL)' --deb "$$(ls -t target/debian/*.deb | head -n 1)" \
+lab: dist
+	@scripts/install-packages build deb lab arm-lab
+	lab/run --system '$(SYSTEM)' --kernel '$(KERNEL)' --dist target/dist \
 		--released-deb "$$(lab/released-deb)" $(SCENARIOS)
 
 bench: build
@@ -70,3 +72,8 @@ lint:
 deb: build
 	@scripts/install-packages deb
 	units/build-deb
+
+dist:
+	@scripts/install-packages dist
+	units/dist
+	units/check-packages
