@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::maps::Segment;
+use numasteer_linux::steering::{affinity, features};
 use numasteer_linux::tuning::evidence;
 use numasteer_model::Bytes;
 use numasteer_model::classes::{Weight, crowding};
@@ -72,6 +72,9 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
         missing("host".into(), reason.into());
     }
     let mut review = Review::of(&host, &examined);
+    if session.root.is_live() {
+        review.add_kernel(&features::missing());
+    }
     for (server, study) in studies {
         let looks = study.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         let subject = server.data_dir.display().to_string();

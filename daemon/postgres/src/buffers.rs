@@ -168,6 +168,8 @@ mod tests {
     fn unaligned_buffers_straddle_pages() {
         let map = BufferMap { descriptors: 0, blocks: 4096 + 128, block_size: 8192, buffers: 4 };
         assert_eq!(map.buffers_in(&(0..4096)), 0..0);
+        let many = BufferMap { buffers: 100, ..map.clone() };
+        assert_eq!(many.buffers_in(&(64 << 10..128 << 10)), 7..16, "a page of 64 kB");
         assert_eq!([map.described_in(&(1..129)), map.described_in(&(4096..8192))], [1..3, 4..4]);
         assert_eq!(map.buffers_in(&(12_288..16_384)), 0..2);
         assert_eq!(map.buffers_in(&(40_960..45_056)), 4..4);

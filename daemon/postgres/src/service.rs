@@ -107,10 +107,11 @@ impl Service {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let unit = self.free_unit_name()?;
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let (kind, properties) = fitted(&self.properties, knows_oom_policy(&unit)?);
         let mut run = Command::new("systemd-run");
-        run.args(["--quiet", "--collect", "--service-type=exec", "--unit", &unit]);
+        run.args(["--quiet", "--collect", "--service-type", kind, "--unit", &unit]);
         run.args(["--description", &self.description, "--uid", &self.account.name]);
-        run.args(self.properties.iter().map(|property| format!("--property={property}")));
+        run.args(properties.iter().map(|property| format!("--property={property}")));
         run.arg("--").arg(&self.program).args(self.arguments.iter().map(|text| unexpanded(text)));
         output_of(&mut run)?;
         let main = unit_property(&unit, "MainPID")?.parse().ok().filter(|&pid| pid != 0);
@@ -189,6 +190,19 @@ fn tail(path: &Path, from: u64) -> std::io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
+/// A unit that does not exist still shows every property that systemd has.
+fn knows_oom_policy(unit: &str) -> Result<bool> {
+    Ok(!output_of(Command::new("systemctl").args(["show", "--all", "--property=OOMPolicy", unit]))?
+        .is_empty())
+}
+
+/// The service type and the properties. A systemd without `OOMPolicy`, such as RHEL 8's, would refuse
+/// it, never stops a unit for one process's OOM kill anyway, and may lack the type `exec` too.
+fn fitted(properties: &[String], knows_oom_policy: bool) -> (&'static str, Vec<&String>) {
+    let known = properties.iter().filter(|it| knows_oom_policy || !it.starts_with("OOMPolicy="));
+    (if knows_oom_policy { "exec" } else { "simple" }, known.collect())
+}
+
 fn unit_property(unit: &str, property: &str) -> Result<String> {
     output_of(Command::new("systemctl").args(["show", "--value", "--property", property, unit]))
 }
@@ -201,6 +215,13 @@ fn unexpanded(argument: &OsStr) -> OsString {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn an_old_systemd_is_given_nothing_that_it_would_refuse() {
+        let properties = ["KillMode=mixed", "OOMPolicy=continue"].map(String::from);
+        assert_eq!(super::fitted(&properties, false), ("simple", vec![&properties[0]]));
+        assert_eq!(super::fitted(&properties, true), ("exec", properties.iter().collect()));
+    }
+
     #[test]
     fn dollar_signs_reach_the_program() {
         assert_eq!(super::unexpanded("search_path=\"$user\"".as_ref()), "search_path=\"$$user\"");

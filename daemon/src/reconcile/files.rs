@@ -99,4 +99,13 @@ mod tests {
         assert_eq!(next_under(0, 60, &|_| ()), None);
         assert_eq!(next_under(1, 61, &|_| ()).unwrap(), "base/5/20000 0..512");
     }
+
+    #[test]
+    fn a_file_has_fewer_slices_on_a_kernel_with_64_kb_pages() {
+        let mut files = Files::default();
+        files.aim([(TABLE, NodeId(0))].into_iter(), Duration::ZERO);
+        (0..33).for_each(|_| files.slice_is_done(TABLE));
+        let slice = files.next_slice(Bytes::kib(64)).unwrap();
+        assert_eq!((slice.path.to_str(), slice.pages), (Some("base/5/20000.1"), 512..1024));
+    }
 }

@@ -12,8 +12,7 @@ use cgroups_rs::fs::{Cgroup, Controller, Hierarchy, Subsystem};
 use numasteer_model::{CpuSet, NodeId, Pid};
 
 use super::limits::{Cpuset, MOUNT};
-use super::{affinity, process};
-use crate::root::Root;
+use super::{affinity, load, process};
 use crate::{Context, Error, Result};
 
 const EFFECTIVE: &str = "cpuset.cpus.effective";
@@ -125,7 +124,7 @@ impl Delegated {
     /// Gives every group all of the unit's CPUs, with no process changing its cgroup.
     pub fn widen_all(&self) -> Result<()> {
         // An empty list would mean "inherit", but the kernel refuses one for a group with members.
-        let all: CpuSet = Root::live().value("sys/devices/system/cpu/possible")?;
+        let all = load::possible_cpus()?;
         let widen = |group| match self.set_cpus(group, &all)? {
             given if self.cpuset()?.cpus.is_subset(&given) => Ok(()),
             given => Err(Error::invalid(

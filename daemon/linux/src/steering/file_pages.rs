@@ -4,9 +4,10 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Component, Path};
 
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
 use numasteer_model::{NodeId, Pid};
 
 use super::maps::base_page_size;
@@ -25,11 +26,7 @@ impl FileSlice {
     /// `path` is inside the postmaster's data directory, and may lead through no link: the database
     /// user could point one anywhere. `None` if the file ends before these pages.
     pub fn open(postmaster: Pid, path: &Path, pages: Range<u64>) -> Result<Option<Self>> {
-        let data_dir = process::path(postmaster, "cwd");
-        let how = OpenHow::new()
-            .flags(OFlag::O_RDONLY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOCTTY)
-            .resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
-        let file = File::from(openat2(File::open(&data_dir).at(&data_dir)?, path, how).at(path)?);
+        let file = open_beneath(&process::path(postmaster, "cwd"), path)?;
         let (about, page_size) = (file.metadata().at(path)?, base_page_size().0);
         if !about.is_file() {
             return Err(Error::invalid(path.display(), "not a plain file"));
@@ -56,6 +53,17 @@ impl FileSlice {
             moves.iter().map(|&(page, node)| (self.window.address_of(page), node)).collect();
         mempolicy::migrate(OURSELVES, &by_address, Sharing::Exclusive)
     }
+}
+
+/// `openat2` can do this, but old kernels lack it and the unit's `RestrictSUIDSGID` forbids it.
+fn open_beneath(dir: &Path, path: &Path) -> Result<File> {
+    let flags = OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+    path.components().try_fold(File::open(dir).at(dir)?, |parent, part| match part {
+        Component::Normal(name) => {
+            openat(parent, name, flags, Mode::empty()).map(File::from).at(path)
+        }
+        _ => Err(Error::invalid(path.display(), "not inside the data directory")),
+    })
 }
 
 #[cfg(test)]

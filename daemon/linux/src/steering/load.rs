@@ -22,6 +22,10 @@ pub struct NodeMemory {
     pub reclaimable: Bytes,
 }
 
+pub fn possible_cpus() -> Result<CpuSet> {
+    Root::live().value("sys/devices/system/cpu/possible")
+}
+
 pub fn online_cpus() -> Result<CpuSet> {
     Root::live().value("sys/devices/system/cpu/online")
 }

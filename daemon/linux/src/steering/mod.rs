@@ -3,6 +3,7 @@
 pub mod affinity;
 pub mod container;
 pub mod cpuset;
+pub mod features;
 pub mod file_pages;
 pub mod identity;
 pub mod limits;

@@ -28,6 +28,12 @@ pub fn client_of(backend: Pid) -> Result<Option<Pid>> {
     Ok(u32::try_from(peer.pid()).ok().filter(|&pid| pid != 0).map(Pid))
 }
 
+pub(super) fn is_possible() -> bool {
+    // SAFETY: it takes three integers, and with these it fails.
+    let result = unsafe { libc::syscall(libc::SYS_pidfd_getfd, -1, -1, 0) };
+    Errno::result(result) != Err(Errno::ENOSYS)
+}
+
 fn owned(result: libc::c_long) -> Result<OwnedFd> {
     let number = Errno::result(result).doing("looking at a backend's socket (pidfd_getfd)")?;
     // SAFETY: the kernel has just opened it for us, so nothing else owns it.

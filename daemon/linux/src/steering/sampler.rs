@@ -176,7 +176,8 @@ fn records(mut words: &[u64]) -> impl Iterator<Item = (Pid, &[u64])> {
     })
 }
 
-/// The offsets that the registers point at. Several pointers into one page count once.
+/// The offsets that the registers point at. Several pointers into one 4 kB count once: that
+/// is half a buffer, whatever size the kernel's pages have.
 fn places<'a>(registers: &'a [u64], segment: &'a Segment) -> impl Iterator<Item = u64> + 'a {
     let first_in_its_page = |&(at, address): &(usize, &u64)| {
         registers[..at].iter().all(|earlier| earlier >> 12 != address >> 12)

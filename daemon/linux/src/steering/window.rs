@@ -5,12 +5,15 @@
 
 use std::ffi::c_void;
 use std::fs::File;
+use std::io::IoSliceMut;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::ptr::NonNull;
 
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::getpid;
 
 use crate::{Context, Error, Result};
 
@@ -64,10 +67,23 @@ impl Window {
                     (self.address_of(page) as *mut c_void, run.len() * self.page_size as usize);
                 // SAFETY: the run lies inside this mapping, and populating it changes no content.
                 let result = unsafe { libc::madvise(start, length, libc::MADV_POPULATE_READ) };
-                Errno::result(result)
-                    .doing("mapping pages (MADV_POPULATE_READ needs Linux 5.14)")?;
+                match Errno::result(result) {
+                    Err(Errno::EINVAL) => self.touch(page..page + run.len() as u64)?,
+                    result => drop(result.doing("mapping pages (MADV_POPULATE_READ)")?),
+                }
             }
             page += run.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// For kernels that lack that advice. Read by the kernel, a page that is gone gives no SIGBUS.
+    fn touch(&self, pages: Range<u64>) -> Result<()> {
+        let first_byte = |page| RemoteIoVec { base: self.address_of(page) as usize, len: 1 };
+        let (pieces, mut dropped) = (pages.map(first_byte).collect::<Vec<_>>(), [0; 1024]);
+        for pieces in pieces.chunks(dropped.len()) {
+            process_vm_readv(getpid(), &mut [IoSliceMut::new(&mut dropped)], pieces)
+                .doing("mapping pages (process_vm_readv)")?;
         }
         Ok(())
     }
@@ -77,5 +93,26 @@ impl Drop for Window {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `map` made, and no reference into it exists.
         let _ = unsafe { munmap(self.start, self.length() as usize) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::super::maps::base_page_size;
+    use super::super::mempolicy::{OURSELVES, nodes_of};
+    use super::*;
+
+    #[test]
+    fn touching_maps_more_pages_than_one_call_takes() {
+        let (mut file, size) = (tempfile::tempfile().unwrap(), base_page_size().0);
+        file.write_all(&vec![1; 1100 * size as usize]).unwrap();
+        let window = Window::map(&file, 0..1100, size).unwrap();
+        let addresses: Vec<u64> = (0..1100).map(|page| window.address_of(page)).collect();
+        let mapped = || nodes_of(OURSELVES, &addresses).unwrap().iter().flatten().count();
+        assert_eq!(mapped(), 0);
+        window.touch(0..1100).unwrap();
+        assert_eq!(mapped(), 1100);
     }
 }

@@ -15,7 +15,7 @@ mod names;
 pub mod policy_files;
 mod pool;
 mod probe;
-mod rivals;
+pub mod rivals;
 mod rollback;
 pub mod snapshot;
 mod survey;

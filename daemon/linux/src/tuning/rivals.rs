@@ -146,3 +146,9 @@ pub(super) fn processes(root: &Root) -> BTreeMap<&'static str, u32> {
     };
     root.numbered("proc", "").into_iter().filter_map(program).collect()
 }
+
+/// By its pid file, which is cheap enough to ask often.
+pub fn numad_runs(root: &Root) -> bool {
+    let name = |pid: u32| root.read(&format!("proc/{pid}/comm")).ok();
+    root.parse("run/numad.pid").and_then(name).is_some_and(|name| name == "numad")
+}

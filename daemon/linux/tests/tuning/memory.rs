@@ -40,6 +40,10 @@ fn a_hugetlb_limit_below_the_segment_is_refused() {
         &["pods/hugetlb.2MB.max", "1 GB", "8 GB", "SIGBUS"],
     );
 
+    fake.put("sys/fs/cgroup/pods/hugetlb.512MB.max", "536870912");
+    let on_arm = hugetlb_limit::check(&fake.root(), Bytes::gib(1), Some(Bytes::mib(512)));
+    assert_says(on_arm.unwrap_err().to_string(), &["hugetlb.512MB.max"]);
+
     fake.put("proc/self/cgroup", "3:hugetlb:/v1\n2:cpu:/other");
     fake.put("sys/fs/cgroup/hugetlb/v1/hugetlb.2MB.limit_in_bytes", "0");
     assert_says(check(Bytes::mib(2)).unwrap_err(), &["limit_in_bytes"]);

@@ -43,15 +43,20 @@ impl Unit {
     }
 
     pub fn weight(&self) -> Option<Weight> {
-        self.in_cgroup("cpu.weight").map(Weight)
+        // On cgroup v1, systemd turns a weight of 100 into 1024 shares, rounding down.
+        let of_shares = |shares: u32| (shares * 100).div_ceil(1024).try_into().ok();
+        let in_v1 = || of_shares(self.in_cgroup("/cpu", "cpu.shares")?);
+        self.in_cgroup("", "cpu.weight").or_else(in_v1).map(Weight)
     }
 
     pub fn cpus(&self) -> Option<CpuSet> {
-        self.in_cgroup("cpuset.cpus.effective")
+        self.in_cgroup("", "cpuset.cpus.effective")
     }
 
-    fn in_cgroup<T: std::str::FromStr>(&self, file: &str) -> Option<T> {
-        let path = self.is_running().then(|| format!("/sys/fs/cgroup{}/{file}", self.cgroup))?;
+    fn in_cgroup<T: std::str::FromStr>(&self, hierarchy: &str, file: &str) -> Option<T> {
+        let path = self
+            .is_running()
+            .then(|| format!("/sys/fs/cgroup{hierarchy}{}/{file}", self.cgroup))?;
         fs::read_to_string(path).ok()?.trim().parse().ok()
     }
 }

@@ -1,9 +1,11 @@
 //! `doctor`'s review of a host and its servers: each finding has its evidence and a remedy.
 
 mod host;
+mod kernel;
 mod server;
 
 pub use host::HostEvidence;
+pub use kernel::Feature;
 use serde::Serialize;
 pub use server::{Checkpoints, ServerEvidence};
 
@@ -86,6 +88,10 @@ impl Review {
             subject,
             crowding.map_or(Outcome::Passed, |it| server::crowding(it, cpus)),
         );
+    }
+
+    pub fn add_kernel(&mut self, missing: &[Feature]) {
+        self.add("kernel_features", "host", kernel::features(missing));
     }
 
     fn add(&mut self, check: &'static str, subject: &str, outcome: Outcome) {
