@@ -116,7 +116,7 @@ fn a_session_can_be_cancelled() {
 }
 
 #[test]
-#[ignore = "needs NUMASTEER_TEST_PG14_BIN, which scripts/with-postgresql-18 sets"]
+#[ignore = "needs NUMASTEER_TEST_PG14_BIN, which scripts/with-postgresql-versions sets"]
 fn an_older_server_answers_and_what_needs_15_is_named() {
     let bin_dir = std::env::var_os("NUMASTEER_TEST_PG14_BIN").unwrap();
     let cluster = Cluster::create(Some(bin_dir.into()), "UTF8");

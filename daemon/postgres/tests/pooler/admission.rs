@@ -228,7 +228,7 @@ fn a_list_in_a_file_counts_as_the_server_loaded_it() {
 }
 
 #[test]
-#[ignore = "needs NUMASTEER_TEST_PG18_BIN, which scripts/with-postgresql-18 sets"]
+#[ignore = "needs NUMASTEER_TEST_PG18_BIN, which scripts/with-postgresql-versions sets"]
 fn includes_and_regular_expressions_are_followed() {
     let bin_dir = std::env::var_os("NUMASTEER_TEST_PG18_BIN").unwrap();
     let roles = "CREATE ROLE tmp_1 LOGIN PASSWORD 'right'; CREATE ROLE guest LOGIN";
