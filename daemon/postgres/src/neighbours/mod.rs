@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use numasteer_linux::steering::process;
+use numasteer_linux::steering::{load, process};
 use numasteer_linux::{Context, durable};
 use numasteer_model::classes::{Neighbour, NeighbourStatus};
 use numasteer_model::policy::nearest;
@@ -22,6 +22,8 @@ use crate::Result;
 const VERSION: u32 = 1;
 const UNITS: &str = "/run/systemd/system";
 const DROP_IN: &str = "00-numasteer.conf";
+/// Its last line, if it has one.
+const CPUS: &str = "AllowedCPUs=";
 
 /// The units that may have our drop-in.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -88,7 +90,7 @@ impl Plan {
 
     fn drop_in(&self) -> Option<String> {
         let weight = self.neighbour.weight.map(|weight| format!("CPUWeight={weight}\n"));
-        let cpus = self.cpus.as_ref().map(|cpus| format!("AllowedCPUs={cpus}\n"));
+        let cpus = self.cpus.as_ref().map(|cpus| format!("{CPUS}{cpus}\n"));
         let lines =
             Some(weight.into_iter().chain(cpus).collect::<String>()).filter(|it| !it.is_empty())?;
         let section = match self.neighbour.unit.rsplit('.').next() {
@@ -110,10 +112,8 @@ impl Plan {
         let lacks_cpus =
             self.cpus.is_some_and(|it| !cpus.as_ref().is_some_and(|now| now.is_subset(&it)));
         if unit.is_running() && (lacks_weight || lacks_cpus) {
-            let what = if lacks_weight { "weight" } else { "CPUs" };
-            self.remarks.push(format!(
-                "its cgroup does not show the policy's {what}; that takes cgroup v2"
-            ));
+            let what = if lacks_weight { "weight" } else { "CPUs; that takes cgroup v2" };
+            self.remarks.push(format!("its cgroup does not show the policy's {what}"));
         }
         let reason = (!self.remarks.is_empty()).then(|| self.remarks.join("; "));
         NeighbourStatus { unit: name, is_running: Some(unit.is_running()), weight, cpus, reason }
@@ -134,6 +134,7 @@ fn install(state_dir: &Path, texts: &BTreeMap<String, String>) -> Result<bool> {
     if both != before {
         durable::store(&path, VERSION, &both)?;
     }
+    widen(both.units.iter().filter(|unit| !texts.get(*unit).is_some_and(|it| it.contains(CPUS))))?;
     for unit in &both.units {
         let file = drop_in(unit);
         let dir = file.parent().unwrap_or(&file);
@@ -151,6 +152,24 @@ fn install(state_dir: &Path, texts: &BTreeMap<String, String>) -> Result<bool> {
         false => durable::store(&path, VERSION, &after)?,
     }
     Ok(true)
+}
+
+/// The kernel refuses to empty the cpuset of a cgroup with members, so one that systemd is merely
+/// told to forget would stay as it is.
+fn widen<'a>(units: impl Iterator<Item = &'a String>) -> Result<()> {
+    let narrowed = units.map(|unit| drop_in(unit)).filter_map(|file| {
+        let text = fs::read_to_string(&file).ok()?;
+        Some((file, text.split_once(CPUS)?.0.to_owned()))
+    });
+    let narrowed: Vec<_> = narrowed.collect();
+    if narrowed.is_empty() {
+        return Ok(());
+    }
+    let all = load::possible_cpus()?;
+    for (file, start) in narrowed {
+        durable::write(&file, format!("{start}{CPUS}{all}\n").as_bytes())?;
+    }
+    units::reload()
 }
 
 fn drop_in(unit: &str) -> PathBuf {
