@@ -70,7 +70,18 @@ fn weights(Overview { clusters, neighbours, .. }: &Overview) -> String {
     let units = table(classes::NEIGHBOUR_HEADINGS, neighbours.iter().map(classes::neighbour_row));
     let remarks =
         neighbours.iter().filter_map(|it| Some(format!("{}: {}", it.unit, it.reason.as_ref()?)));
-    let remarks: String = remarks.map(|remark| labelled("Warning", &remark)).collect();
+    let remarks: String = match &neighbours[..] {
+        [first, rest @ ..]
+            if !rest.is_empty() && rest.iter().all(|it| it.reason == first.reason) =>
+        {
+            first
+                .reason
+                .iter()
+                .map(|why| labelled("Warning", &format!("every neighbour: {why}")))
+                .collect()
+        }
+        _ => remarks.map(|remark| labelled("Warning", &remark)).collect(),
+    };
     let parts = [rows.map(|rows| rows + &states), units.map(|units| units + &remarks)];
     parts.into_iter().flatten().map(|part| format!("\n{part}")).collect()
 }

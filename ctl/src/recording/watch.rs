@@ -102,9 +102,8 @@ impl Watch {
             let topics = SURVEYS.into_iter().filter(|(topic, _)| topic.matters_for(cluster));
             topics.map(|(topic, every)| ((name.clone(), topic), every))
         });
-        let due = wanted.filter(|(it, every)| {
-            self.surveyed.get(it).is_none_or(|at| at.elapsed() > *every)
-        });
+        let due = wanted
+            .filter(|(it, every)| self.surveyed.get(it).is_none_or(|at| at.elapsed() > *every));
         let ((cluster, topic), _) = due.min_by_key(|(it, _)| self.surveyed.get(it))?;
         self.surveyed.insert((cluster.clone(), topic), Instant::now());
         Some((cluster.clone(), self.ask(&Call::Survey { cluster, topic }).ok()?))

@@ -139,7 +139,8 @@ mod tests {
             sizes([COMPUTES, WAITS, HOT_ROW, WAITS], 150, true);
         assert_eq!(share_at(&computing, 6..=6), 1.0);
         for sizes in [waiting, waiting_again] {
-            assert!(share_at(&sizes[30..], 24..=48) == 1.0, "{sizes:?}");
+            // The rest are trials of half as many.
+            assert!(share_at(&sizes[30..], 24..=48) > 0.9, "{sizes:?}");
         }
         assert!(share_at(&on_a_row[40..], 6..=6) > 0.9, "{on_a_row:?}");
     }

@@ -9,9 +9,10 @@ mod trial;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use numasteer_linux::tuning::{Root, rivals};
 use numasteer_model::Pid;
 use numasteer_model::host::{ApplyReport, RollbackReport};
-use numasteer_model::policy::{EngineMode, Policies, Policy};
+use numasteer_model::policy::{EngineMode, Policies, Policy, Strategy};
 use numasteer_model::protocol::{Applied, HostState, Refusal, RefusalKind, Status};
 
 use self::files::{Fingerprint, Sources};
@@ -36,6 +37,7 @@ pub struct Config {
     last_reload_error: Option<String>,
     /// Saved state that could not be used at the start.
     complaints: Vec<String>,
+    has_rival: bool,
     /// The servers that ran at the last check. The host may be tuned again for another.
     met_engines: BTreeSet<Pid>,
 }
@@ -83,6 +85,7 @@ impl Config {
             host,
             last_reload_error: None,
             complaints,
+            has_rival: false,
             met_engines: BTreeSet::new(),
         })
     }
@@ -109,6 +112,9 @@ impl Config {
         };
         status.report.limitations.clone_from(&self.complaints);
         status.report.limitations.extend(self.trial_notice());
+        status.report.limitations.extend(self.has_rival.then(|| {
+            "numad moves the same processes and pages: `systemctl disable --now numad`".into()
+        }));
         status
     }
 
@@ -198,6 +204,9 @@ impl Config {
         }
         self.met_engines = engines;
         self.host.check_drift();
+        let steers =
+            self.policies().each().any(|policy| policy.placement.strategy != Strategy::Off);
+        self.has_rival = steers && rivals::numad_runs(&Root::live());
     }
 
     fn swap(&mut self, next: Loaded, tuning: Tuning) -> Result<Vec<String>, Refusal> {

@@ -1,6 +1,5 @@
 //! How the log words a request that changes something.
 
-use numasteer_model::ClusterName;
 use numasteer_model::policy::may_hold_a_secret;
 use numasteer_model::protocol::{Backends, Call, Request};
 use numasteer_model::trial::Step;

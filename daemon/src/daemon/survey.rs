@@ -27,7 +27,8 @@ pub fn take(cluster: &Cluster, topic: Topic) -> Result<Survey> {
     Ok(match topic {
         Topic::Pages => Survey::Pages(pages(Segment::find(server.pid)?, &endpoint)?),
         Topic::Queries => {
-            let found = Crowded::find(&activity::study(endpoint)?, affinity::get(server.pid)?.len());
+            let found =
+                Crowded::find(&activity::study(endpoint)?, affinity::get(server.pid)?.len());
             let (has_weights, classes) =
                 (cluster.classes.get().1.by.is_some(), cluster.options.get().classes);
             Survey::Queries(found.filter(|it| !(has_weights && it.is_relieved_by(&classes))))

@@ -106,7 +106,7 @@ impl Gathered {
     fn add(&mut self, passed: Duration, overview: &Overview, observed: Option<&Figures>) {
         let Some(observed) = observed.filter(|_| !passed.is_zero()) else { return };
         let (before, unseen) = (&self.moved, ClusterFigures::default());
-        for status in overview.clusters {
+        for status in &overview.clusters {
             let before = before.get(&status.name).copied().unwrap_or_default();
             let moved = status.report.moved_bytes.saturating_sub(before);
             let seen = observed.0.get(&status.name).unwrap_or(&unseen);

@@ -72,8 +72,12 @@ fn placement(seen: &Seen, first: &Outlook, outlooks: &[Outlook]) -> Forecast {
 fn action(Outcome { shape, nodes, reason, keeps_caches_apart, .. }: &Outcome) -> String {
     let nodes = format!("node{} {nodes}", if nodes.len() == 1 { "" } else { "s" });
     match (shape, keeps_caches_apart) {
-        (Shape::Partitioned, true) => format!("tenants would get caches of their own, since {reason}"),
-        (Shape::Partitioned, _) => format!("tenants would be partitioned over {nodes}, since {reason}"),
+        (Shape::Partitioned, true) => {
+            format!("tenants would get caches of their own, since {reason}")
+        }
+        (Shape::Partitioned, _) => {
+            format!("tenants would be partitioned over {nodes}, since {reason}")
+        }
         (Shape::Confined, true) => format!("it would be confined to fewer caches, since {reason}"),
         (Shape::Confined, _) => format!("it would be confined to {nodes}, since {reason}"),
         (Shape::Interleaved, _) => format!("its pages would be spread evenly over {nodes}"),
@@ -102,31 +106,41 @@ impl Forecast {
     /// Adds what a weight would do, which is apart from where anything is.
     fn with_class(mut self, name: &ClusterName, seen: &Seen, remedy: &Remedy) -> Self {
         let Some(crowded) = seen.crowded() else {
-            let unseen = "its CPUs are full; whether long queries crowd out short ones is not known";
+            let unseen =
+                "its CPUs are full; whether long queries crowd out short ones is not known";
             self.notes.extend(seen.may_be_crowded_unseen().then(|| unseen.into()));
             return self;
         };
         let found = format!("long queries want {:.1} CPUs", crowded.long_queries);
         let (is_relieved, keys) = match (remedy, crowded.suggestion()) {
-            (Remedy::Given(it), _) => {
-                (!it.withholds_weights && crowded.is_relieved_by(&it.options_of(name).classes), None)
-            }
+            (Remedy::Given(it), _) => (
+                !it.withholds_weights && crowded.is_relieved_by(&it.options_of(name).classes),
+                None,
+            ),
             (_, class) => (class.is_some(), class.map(|class| format!("{WEIGHTS}{class}\n"))),
         };
         if !is_relieved {
             let cure = crowded.suggestion().map_or_else(
-                || "a role or an application_name of their own would let a class hold them back".into(),
+                || {
+                    "a role or an application_name of their own would let a class hold them back"
+                        .into()
+                },
                 |class| format!("this policy lacks `weights: on` and `{class}`"),
             );
             self.notes.push(format!("{found}, and short ones queue behind them; {cure}"));
             return self;
         }
-        let gain = format!("{found}, and with a class short ones would no longer queue behind them");
+        let gain =
+            format!("{found}, and with a class short ones would no longer queue behind them");
         let placement = std::mem::replace(&mut self.reason, gain);
         match std::mem::replace(&mut self.verdict, Verdict::WouldHelp) {
             Verdict::WouldHelp => self.reason = format!("{placement}; also, {}", self.reason),
-            Verdict::NothingToGain => self.notes.push(format!("placement gains nothing: {placement}")),
-            Verdict::Unknown => self.notes.push(format!("what placement gains is unknown: {placement}")),
+            Verdict::NothingToGain => {
+                self.notes.push(format!("placement gains nothing: {placement}"))
+            }
+            Verdict::Unknown => {
+                self.notes.push(format!("what placement gains is unknown: {placement}"))
+            }
         }
         self.policy = keys.map(|keys| self.policy.take().unwrap_or_default() + &keys);
         self
@@ -148,7 +162,10 @@ impl Forecast {
             outcome.shape == Shape::Partitioned && seen.pages.is_none() && !seen.has_one_node,
             "what its pages hold is not known; if tenants share huge pages, more stays remote",
         );
-        note(seen.is_steered, "a daemon was steering it meanwhile, and may have been on its way there");
+        note(
+            seen.is_steered,
+            "a daemon was steering it meanwhile, and may have been on its way there",
+        );
         if !outcome.standby_nodes.is_empty() {
             note(!seen.mostly_reads(), "it writes a good deal, and only readers can use a standby");
             self.reason = format!(

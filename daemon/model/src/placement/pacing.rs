@@ -142,7 +142,7 @@ mod tests {
 
     #[test]
     fn the_budget_is_used_and_kept_to_within_one_page() {
-        for page_size in [Bytes::kib(4), Bytes::mib(2), Bytes::gib(1)] {
+        for page_size in [4, 64, 2 << 10, 512 << 10, 1 << 20].map(Bytes::kib) {
             let budget = Bytes::mib(200);
             let moved = run(
                 &mut Pacing::default(),

@@ -68,6 +68,7 @@ pub type Surveys = BTreeMap<ClusterName, Survey>;
 /// A [`Line`] with the surveys that a frame may have beside it, which older readers pass over.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "only one line is held at a time")]
 enum SurveyedLine {
     Frame {
         observation: Observation,

@@ -34,7 +34,9 @@ impl Aliases {
     pub fn hide_names_in(&mut self, surveys: &mut Surveys) {
         self.rename_clusters(surveys);
         for survey in surveys.values_mut() {
-            let Survey::Queries(Some(Crowded { apart: Some(apart), .. })) = survey else { continue };
+            let Survey::Queries(Some(Crowded { apart: Some(apart), .. })) = survey else {
+                continue;
+            };
             for it in [&mut apart.long, &mut apart.short] {
                 self.rename([&mut it.database, &mut it.role, &mut it.application]);
             }

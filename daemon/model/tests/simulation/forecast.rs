@@ -78,9 +78,19 @@ impl Scene {
     fn queries(&self) -> Survey {
         let session = |look: i64, pid: u32| {
             let long = self.long_queries.filter(|_| pid > 0);
-            let identity = Identity { role: Some(long.unwrap_or("web").into()), ..Identity::default() };
+            let identity =
+                Identity { role: Some(long.unwrap_or("web").into()), ..Identity::default() };
             let (backend, statement) = (Some(BackendKind::Client), Some(long.map_or(look, |_| 0)));
-            (Pid(pid), Activity { backend, identity, statement, state: State::Active, ..Activity::default() })
+            (
+                Pid(pid),
+                Activity {
+                    backend,
+                    identity,
+                    statement,
+                    state: State::Active,
+                    ..Activity::default()
+                },
+            )
         };
         let look = |look| (0..BACKENDS).map(|pid| session(look, pid)).collect::<Look>();
         Survey::Queries(Crowded::find(&Vec::from_iter((0..11).map(look)), 4 * self.nodes as usize))
@@ -223,7 +233,8 @@ fn long_queries_get_a_class_if_a_name_tells_them_from_the_short_ones() {
     assert!(notes(&Scene { policy, ..crowded }.expect(Verdict::NothingToGain, 0.0, 0.0), "lacks"));
     let alike = Scene { long_queries: Some("web"), ..crowded };
     assert!(notes(&alike.expect(Verdict::NothingToGain, 0.0, 0.0), "application_name"));
-    let both = Scene { long_queries: Some("bi"), ..TWO_TENANTS }.expect(Verdict::WouldHelp, 0.0, 0.5);
+    let both =
+        Scene { long_queries: Some("bi"), ..TWO_TENANTS }.expect(Verdict::WouldHelp, 0.0, 0.5);
     assert_eq!(both.policy, Some(format!("placement: {{strategy: adaptive}}\n{CLASS}")));
 }
 

@@ -166,7 +166,10 @@ fn a_gain_for_a_loss_is_no_verdict_and_neither_is_an_idle_server() {
     assert!(findings.is_trade_off(), "{findings:?}");
     assert!(findings.reason.ends_with("but loses in transactions a second"));
 
-    blocks.iter_mut().flatten().for_each(|turn| (turn.transactions, turn.sessions) = (3.0, [].into()));
+    blocks
+        .iter_mut()
+        .flatten()
+        .for_each(|turn| (turn.transactions, turn.sessions) = (3.0, [].into()));
     let findings = Findings::of(&blocks, THRESHOLD);
     assert_eq!((findings.verdict, findings.blocks), (Verdict::Inconclusive, 0));
     assert!(findings.reason.contains("idle") && findings.measures.iter().all(|it| it.a.is_none()));
