@@ -1,0 +1,5 @@
+---
+numasteer_package: ""
+numasteer_policy: |
+  version: 1
+  extends: observe-only
