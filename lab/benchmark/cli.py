@@ -8,10 +8,11 @@ from pathlib import Path
 from benchmark import results
 from benchmark.report import write_report
 from guest.scenario import Shape
+from guest.system import DEBIAN_12
 from guest.traffic import CONTENDERS, SERIES, compete, loads_of
 from runner import CHECKOUT
 from runner.cli import DEFAULT_BIN_DIR
-from runner.image import KERNELS, ensure_image
+from runner.image import ensure_image
 from runner.payload import Payload
 from runner.session import Outcome, Step, run_steps
 
@@ -49,7 +50,7 @@ def main() -> int:
     for nodes in sorted({SERIES[step.notes["series"]].nodes for step in steps.values()}):
         batch = [step for step in steps.values() if SERIES[step.notes["series"]].nodes == nodes]
         shape, payload = Shape(nodes, nodes, metered=True), Payload(options.bin_dir)
-        outcomes += run_steps(ensure_image(), KERNELS[0], shape, payload, batch, keep)
+        outcomes += run_steps(ensure_image(), DEBIAN_12.kernels[0], shape, payload, batch, keep)
     write_report(runs, options.output)
     failures = sum(not outcome.passed for outcome in outcomes)
     print(f"{len(outcomes) - failures} measured, {failures} failed; see {options.output}/README.md")

@@ -1,7 +1,10 @@
 """The guest kernel's view of its nodes, settings and processes."""
 
+import os
 from pathlib import Path
 
+# The default size: what one page of 8-byte entries maps.
+HUGE_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE") ** 2 // 8
 NODES_DIR = Path("/sys/devices/system/node")
 BALANCING_FILE = Path("/proc/sys/kernel/numa_balancing")
 
@@ -21,7 +24,7 @@ def node_cpus() -> dict[int, set[int]]:
 
 
 def huge_page_file(node: int, name: str = "nr_hugepages") -> Path:
-    return NODES_DIR / f"node{node}/hugepages/hugepages-2048kB/{name}"
+    return NODES_DIR / f"node{node}/hugepages/hugepages-{HUGE_PAGE_BYTES >> 10}kB/{name}"
 
 
 def read_setting(path: str | Path) -> str:

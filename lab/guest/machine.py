@@ -29,7 +29,7 @@ class Guest:
 
     @property
     def kernel(self) -> str:
-        """The series: "6.12" or "6.1"."""
+        """The series, such as "6.12"."""
         return ".".join(os.uname().release.split(".")[:2])
 
     def load(

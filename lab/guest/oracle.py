@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from guest import cpu
 from guest.check import expect
 from guest.load import client_backends
-from guest.postgres import Cluster, Tenant
+from guest.postgres import MAJOR, Cluster, Tenant
 from guest.segment import Segment
 
-_BUFFER_BYTES = 8192
+_BUFFER_BYTES, _DIRECT_IO_ALIGNMENT = 8192, 4096
 # A buffer lies in up to three pages: that of its header, its middle and its end.
 _PROBE_OFFSETS = (0, 2048, 4096, 6144)
 # A look at every small page keeps the oracle runnable for seconds, which can make the scheduler
@@ -89,9 +89,10 @@ class Oracle:
         self._relations = {tenant: self._find_relations(tenant) for tenant in tenants}
         self._settled_samples: list[BufferPages] | None = None
         self._looks = 0
-        # PostgreSQL 15, which the guest has, starts its buffers right at this offset.
         allocation = "SELECT off FROM pg_shmem_allocations WHERE name = 'Buffer Blocks'"
         self._blocks_offset = int(cluster.sql(allocation)[0][0])
+        if int(MAJOR) >= 16:
+            self._blocks_offset += -self._blocks_offset % _DIRECT_IO_ALIGNMENT
 
     def backends(self) -> Backends:
         with self._cluster.connect() as session:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-_SYS_MOVE_PAGES = 279
+_SYS_MOVE_PAGES = 239 if os.uname().machine == "aarch64" else 279
 _PAGEMAP_ENTRY_BYTES = 8
 _PRESENT_AND_EXCLUSIVE = 1 << 63 | 1 << 56
 

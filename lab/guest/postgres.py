@@ -9,10 +9,13 @@ from pathlib import Path
 from guest.libpq import Session
 from guest.shell import run
 
-BIN_DIR = Path("/usr/lib/postgresql/15/bin")
+# A guest has one version. The host imports this too, and may have none.
+MAJOR = next((it.name for it in Path("/usr/lib/postgresql").glob("*")), "")
+BIN_DIR = Path(f"/usr/lib/postgresql/{MAJOR}/bin")
 LAUNCH_DATA_DIR = Path("/srv/lab/data")
-DEBIAN_DATA_DIR = Path("/var/lib/postgresql/15/main")
-DEBIAN_UNIT = "postgresql@15-main.service"
+DEBIAN_DATA_DIR = Path(f"/var/lib/postgresql/{MAJOR}/main")
+DEBIAN_CONFIG_DIR = Path(f"/etc/postgresql/{MAJOR}/main")
+DEBIAN_UNIT = f"postgresql@{MAJOR}-main.service"
 
 
 @dataclass(frozen=True)
@@ -119,9 +122,9 @@ def _prepare_loading(session: Session, tenant: Tenant) -> list[tuple[str, int]]:
 
 
 def start_debian_cluster(settings: Mapping[str, str] | None = None) -> Cluster:
-    """Starts 15/main under Debian's own unit. It holds the tenants SHOP and BILLING."""
+    """Starts Debian's cluster under its own unit. It holds the tenants SHOP and BILLING."""
     lines = (f"{name} = {_quoted(value)}\n" for name, value in (settings or {}).items())
-    Path("/etc/postgresql/15/main/conf.d/lab.conf").write_text("".join(lines))
+    (DEBIAN_CONFIG_DIR / "conf.d/lab.conf").write_text("".join(lines))
     run("systemctl", "start", DEBIAN_UNIT)
     return Cluster()
 

@@ -8,6 +8,7 @@ PAYLOAD_DIR = Path("/opt/lab")
 JOB_FILE = "job.json"
 PACKAGE_FILE = "numasteer.deb"
 RELEASED_PACKAGE_FILE = "released.deb"
+RPM_FILE = "numasteer.rpm"
 SCRIPT_FILE = "script"
 EVENT_PREFIX = "@lab "
 

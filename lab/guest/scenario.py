@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from guest.machine import Guest
+from guest.system import System
 
 Body = Callable[[Guest], None]
 
@@ -43,6 +44,7 @@ class Scenario:
     timeout: int
     own_boot: bool
     package: bool
+    system: System | None
 
     @property
     def summary(self) -> str:
@@ -62,13 +64,16 @@ def scenario(
     timeout: int = 600,
     own_boot: bool = False,
     package: bool = False,
+    system: System | None = None,
 ) -> Callable[[Body], Body]:
     """Declares a scenario, named after its function. docs/lab.md explains the arguments."""
 
     def declare(body: Body) -> Body:
         shape = Shape(nodes, cpus or nodes, node_memory_mb, caches_per_node)
         name = body.__name__.replace("_", "-")
-        _declared.append(Scenario(name, body, shape, tuple(groups), timeout, own_boot, package))
+        _declared.append(
+            Scenario(name, body, shape, tuple(groups), timeout, own_boot, package, system)
+        )
         return body
 
     return declare

@@ -17,7 +17,6 @@ from guest.pages import check_call, libc, nodes_of
 _MADV_POPULATE_READ = 22
 _MAP_NORESERVE = 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_HUGE_PAGE_BYTES = 2 << 20
 
 libc.mmap.restype = ctypes.c_void_p
 
@@ -37,7 +36,7 @@ class Segment:
             addresses, permissions = line.split()[:2]
             if permissions.endswith("s"):
                 start, end = (int(address, 16) for address in addresses.split("-"))
-                page_bytes = _HUGE_PAGE_BYTES if "anon_hugepage" in line else mmap.PAGESIZE
+                page_bytes = kernel.HUGE_PAGE_BYTES if "anon_hugepage" in line else mmap.PAGESIZE
                 shared.append(cls(postmaster, start, end, page_bytes))
         return max(shared, key=lambda segment: segment.size)
 
@@ -47,7 +46,7 @@ class Segment:
 
     @property
     def huge(self) -> bool:
-        return self.page_bytes == _HUGE_PAGE_BYTES
+        return self.page_bytes == kernel.HUGE_PAGE_BYTES
 
     def page_nodes(self, pages: Iterable[int]) -> dict[int, int]:
         """Each page's node, by page number; a page in mid-move is left out.
@@ -58,7 +57,9 @@ class Segment:
         with self._mapped() as base:
             for first, length in _runs(wanted):
                 address, size = self._span(base, first, length)
-                check_call(libc.madvise(address, size, _MADV_POPULATE_READ))
+                if libc.madvise(address, size, _MADV_POPULATE_READ) != 0:
+                    # Linux before 5.14.
+                    ctypes.string_at(address, size.value)
             nodes = nodes_of(os.getpid(), [base + page * self.page_bytes for page in wanted])
         return {page: node for page, node in zip(wanted, nodes, strict=True) if node >= 0}
 

@@ -7,17 +7,18 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from guest.system import DEBIAN_12, System
 from runner import LAB_DIR, LabError
 from runner.lock import exclusive
 from runner.tools import cache_dir, find_tool
 
-KERNELS = ("6.12", "6.1")
 RECIPE_DIR = LAB_DIR / "image"
 
 
 @dataclass(frozen=True)
 class Image:
     directory: Path
+    system: System
 
     @property
     def disk(self) -> Path:
@@ -30,12 +31,13 @@ class Image:
         return self.directory / f"initramfs-{series}"
 
 
-def ensure_image() -> Image:
-    directory = cache_dir() / f"image-{_recipe_hash()}"
-    with exclusive(cache_dir() / "build.lock", "another run to build the image"):
+def ensure_image(system: System = DEBIAN_12) -> Image:
+    directory = cache_dir() / f"image-{system.name}-{_recipe_hash()}"
+    with exclusive(cache_dir() / f"build-{system.name}.lock", "another run to build the image"):
         if not directory.exists():
-            _build(directory)
-    return Image(directory)
+            base = ensure_image(system.base).disk if system.base else None
+            _build(system, directory, base)
+    return Image(directory, system)
 
 
 def _recipe_hash() -> str:
@@ -45,8 +47,8 @@ def _recipe_hash() -> str:
     return digest.hexdigest()[:12]
 
 
-def _apt_sources() -> list[str]:
-    """Debian 12's archive and security archive, at the mirrors that this host uses."""
+def _apt_sources(release: str) -> list[str]:
+    """Debian's archive and security archive, at the mirrors that this host uses."""
     listing = subprocess.run(
         [find_tool("apt-get"), "indextargets", "--format", "$(LABEL) $(REPO_URI)"],
         check=True,
@@ -54,29 +56,34 @@ def _apt_sources() -> list[str]:
         text=True,
     ).stdout
     mirrors = dict(line.rsplit(" ", 1) for line in listing.splitlines() if " " in line)
-    suites = {"Debian": "bookworm", "Debian-Security": "bookworm-security"}
+    suites = {"Debian": release, "Debian-Security": f"{release}-security"}
     if not suites.keys() <= mirrors.keys():
         raise LabError(
             "the image needs Debian's archive and its security archive among this host's "
             "apt sources; add them and run `apt-get update`"
         )
+    if release == "bullseye":
+        del suites["Debian-Security"]
     return [f"deb {mirrors[label]} {suite} main" for label, suite in suites.items()]
 
 
-def _build(directory: Path) -> None:
+def _build(system: System, directory: Path, base: Path | None) -> None:
     for tool in ("mmdebstrap", "cpio", "mke2fs", "xz"):
         find_tool(tool)
     partial = directory.with_suffix(".partial")
     log_path = directory.with_suffix(".log")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    print(f"lab: building the guest image, once (a few minutes; log: {log_path})", flush=True)
+    print(
+        f"lab: building the {system.name} image, once (a few minutes; log: {log_path})", flush=True
+    )
 
     as_root = [] if os.geteuid() == 0 else [find_tool("sudo")]
     owner = f"{os.getuid()}:{os.getgid()}"
+    what = [system.suite, system.architecture, str(base or ""), *_apt_sources(system.suite)]
     with log_path.open("w") as log:
         build = subprocess.run(
-            [*as_root, str(RECIPE_DIR / "build"), str(partial), owner, *_apt_sources()],
+            [*as_root, str(RECIPE_DIR / "build"), str(partial), owner, *what],
             check=False,
             stdout=log,
             stderr=subprocess.STDOUT,

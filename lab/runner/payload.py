@@ -13,6 +13,7 @@ from guest.protocol import (
     PACKAGE_FILE,
     PAYLOAD_DIR,
     RELEASED_PACKAGE_FILE,
+    RPM_FILE,
     SCRIPT_FILE,
     Json,
 )
@@ -30,13 +31,14 @@ class Payload:
     package: Path | None = None
     script: Path | None = None
     released_package: Path | None = None
+    rpm: Path | None = None
 
     def __post_init__(self) -> None:
         binaries = [self.bin_dir / name for name in BINARIES] if self.bin_dir else []
         for path in binaries:
             if not path.is_file():
                 raise LabError(f"{path} is missing; run `make build`, or name a --bin-dir")
-        for other in (self.package, self.script, self.released_package):
+        for other in (self.package, self.script, self.released_package, self.rpm):
             if other and not other.is_file():
                 raise LabError(f"{other} is not a file")
 
@@ -44,7 +46,7 @@ class Payload:
         tree, disk = work_dir / "payload", work_dir / "payload.raw"
         (tree / "bin").mkdir(parents=True)
         sources = [LAB_DIR / name for name in ("guest", "scenarios")]
-        sources += [CHECKOUT / name for name in ("policies", "units", "scripts")]
+        sources += [CHECKOUT / name for name in ("ansible", "policies", "units", "scripts")]
         for source in filter(Path.exists, sources):
             shutil.copytree(
                 source, tree / source.name, ignore=shutil.ignore_patterns("__pycache__")
@@ -56,6 +58,8 @@ class Payload:
             shutil.copy(self.package, tree / PACKAGE_FILE)
         if self.released_package:
             shutil.copy(self.released_package, tree / RELEASED_PACKAGE_FILE)
+        if self.rpm:
+            shutil.copy(self.rpm, tree / RPM_FILE)
         if self.script:
             shutil.copy(self.script, tree / SCRIPT_FILE)
         (tree / JOB_FILE).write_text(json.dumps(job))

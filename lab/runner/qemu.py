@@ -16,13 +16,17 @@ from runner.lock import exclusive
 from runner.tools import find_tool
 
 GUEST_LOCK = Path("/tmp/numasteer-lab.lock")
-_EMULATION = ["-accel", "tcg,thread=multi", "-cpu", "Nehalem,+pdpe1gb"]
-_KVM = ["-accel", "kvm", "-cpu", "host"]
+_EMULATION = ["-M", "q35", "-accel", "tcg,thread=multi", "-cpu", "Nehalem,+pdpe1gb"]
+_KVM = ["-M", "q35", "-accel", "kvm", "-cpu", "host"]
 _KVM_PROBE_SECONDS = 3
 _PANIC_CHECK_SECONDS = 2
-_BARE_MACHINE = ["-M", "q35", "-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"]
+_BARE = ["-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"]
+# A server core that has pages of 4, 16 and 64 kB.
+_ARM = ["-M", "virt,gic-version=3", "-accel", "tcg,thread=multi", "-cpu", "neoverse-n1"]
+_VIRTIO_STDIO = ["-device", "virtio-serial-pci", "-chardev", "stdio,id=agent"]
+_VIRTIO_STDIO += ["-device", "virtconsole,chardev=agent"]
 _KERNEL_ARGUMENTS = (
-    "console=ttyS0 quiet mitigations=off cryptomgr.notests"
+    "quiet mitigations=off cryptomgr.notests"
     # A busy host stalls emulated CPUs, which the kernel would take for faulty clocks and lockups.
     " no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1"
     # With the kernel at one address, one list of its symbols serves the meter in every boot.
@@ -59,17 +63,18 @@ def boot(
     image: Image, kernel: str, shape: Shape, payload: Path, console: Path, counts: Path
 ) -> Iterator[Serial]:
     """Runs a guest for the length of the block. Its disks are thrown away afterwards."""
+    is_arm = image.system.is_arm
+    port = "ttyAMA0" if is_arm else "ttyS0"
     command = [
-        find_tool("qemu-system-x86_64"),
-        *_BARE_MACHINE,
-        *(_KVM if not shape.metered and kvm_works(image) else _EMULATION),
+        *_machine(image, shape),
+        *_BARE,
         *(meter.qemu_options(shape, counts) if shape.metered else []),
         *_topology(shape),
         *("-kernel", str(image.kernel(kernel)), "-initrd", str(image.initramfs(kernel))),
-        *("-append", _KERNEL_ARGUMENTS),
+        *("-append", f"console={port} {_KERNEL_ARGUMENTS} {image.system.kernel_arguments}"),
         *_drive(image.disk),
         *_drive(payload),
-        *("-serial", f"file:{console}", "-serial", "stdio"),
+        *("-serial", f"file:{console}", *(_VIRTIO_STDIO if is_arm else ["-serial", "stdio"])),
     ]
     with exclusive(GUEST_LOCK, "another guest to finish"):
         # The parent-death signal keeps a killed runner from leaving a guest outside the lock.
@@ -84,6 +89,13 @@ def boot(
                 yield Serial(qemu.stdout.fileno(), console)
             finally:
                 qemu.kill()
+
+
+def _machine(image: Image, shape: Shape) -> list[str]:
+    if image.system.is_arm:
+        return [find_tool("qemu-system-aarch64"), *_ARM]
+    uses_kvm = not shape.metered and kvm_works(image)
+    return [find_tool("qemu-system-x86_64"), *(_KVM if uses_kvm else _EMULATION)]
 
 
 def _topology(shape: Shape) -> list[str]:
@@ -114,8 +126,15 @@ def kvm_works(image: Image) -> bool:
         return False
     verdict = image.directory / "kvm"
     if not verdict.exists():
-        command = [find_tool("qemu-system-x86_64"), *_BARE_MACHINE, *_KVM, "-no-reboot"]
-        command += ["-m", "256M", "-kernel", str(image.kernel("6.12")), "-serial", "stdio"]
+        command = [find_tool("qemu-system-x86_64"), *_BARE, *_KVM, "-no-reboot"]
+        command += [
+            "-m",
+            "256M",
+            "-kernel",
+            str(image.kernel(image.system.kernels[0])),
+            "-serial",
+            "stdio",
+        ]
         command += ["-append", "console=ttyS0 quiet panic=-1"]
         try:
             console = subprocess.run(

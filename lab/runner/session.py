@@ -60,7 +60,7 @@ def run_steps(
             console, counts = Path(work_dir) / "console", Path(work_dir) / "counts"
             read_window = partial(meter.read_window, counts=counts, symbols=symbols)
             with qemu.boot(image, kernel, shape, disk, console, counts) as serial:
-                print(f"lab: booting Linux {kernel} with {shape}", flush=True)
+                print(f"lab: booting {image.system.name}, Linux {kernel}, {shape}", flush=True)
                 for outcome in _follow(serial, remaining, console, read_window):
                     outcomes.append(outcome)
                     on_outcome(outcome)

@@ -20,5 +20,7 @@ def find_tool(name: str) -> str:
     directories.append(str(cache_dir() / "qemu/usr/bin"))
     path = shutil.which(name, path=os.pathsep.join(directories))
     if path is None:
-        raise LabError(f"{name} is not installed; `scripts/install-packages lab` installs it")
+        raise LabError(
+            f"{name} is not installed; `scripts/install-packages lab arm-lab` installs it"
+        )
     return path

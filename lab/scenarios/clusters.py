@@ -13,7 +13,7 @@ from guest.daemon import STATE_DIR
 from guest.load import Load
 from guest.machine import Guest
 from guest.oracle import Oracle, Reading
-from guest.postgres import SHOP, Cluster, start_debian_cluster
+from guest.postgres import MAJOR, SHOP, Cluster, start_debian_cluster
 from guest.protocol import Json
 from guest.recording import recorded
 from guest.scenario import scenario
@@ -24,7 +24,7 @@ from guest.shell import run
 from scenarios.harmless_common import expect_family_on
 from scenarios.service_common import expect_says
 
-_DEBIAN = "postgresql@15-main"
+_DEBIAN = f"postgresql@{MAJOR}-main"
 _FOLLOWED_SECONDS = 30
 
 

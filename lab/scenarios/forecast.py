@@ -163,7 +163,10 @@ def saturated_database_has_nothing_to_gain(guest: Guest) -> None:
     end, reached = time.monotonic() + 20, oracle.read().remote
     while time.monotonic() < end:
         reached = oracle.read().remote
-    moved, expected = guest.daemon.status()["moved_bytes"] - before, forecast["expected_remote_share"]
+    moved, expected = (
+        guest.daemon.status()["moved_bytes"] - before,
+        forecast["expected_remote_share"],
+    )
     print(f"forecast {expected:.2f} and 0 MB; steering gave {reached:.2f} and {moved} bytes")
     expect(abs(expected - reached) <= _SHARE_TOLERANCE, "the remote share was not foreseen")
     expect_equal(moved, 0, "the bytes that steering moved")

@@ -10,7 +10,15 @@ from guest.check import eventually, expect, expect_equal, wait_until
 from guest.daemon import UNIT, launch_policy
 from guest.machine import Guest
 from guest.oracle import Oracle
-from guest.postgres import BILLING, DEBIAN_DATA_DIR, DEBIAN_UNIT, SHOP, start_debian_cluster
+from guest.postgres import (
+    BILLING,
+    DEBIAN_CONFIG_DIR,
+    DEBIAN_DATA_DIR,
+    DEBIAN_UNIT,
+    MAJOR,
+    SHOP,
+    start_debian_cluster,
+)
 from guest.scenario import scenario
 from guest.scoring import reach_remote_share
 from guest.shell import run, unit_property
@@ -28,8 +36,6 @@ from scenarios.service_common import (
     wait_interleaved,
     wait_pinned,
 )
-
-_CONFIG_DIR = Path("/etc/postgresql/15/main")
 
 
 @scenario(groups=[*GROUPS, "ci"])
@@ -59,7 +65,7 @@ def attach_follows_its_manager(guest: Guest) -> None:
     """A restart and a backend's crash each make a new segment, and a stopped cluster stays down."""
     cluster = attach(guest, placement=INTERLEAVE, pools=RULES)
     wait_interleaved(cluster)
-    run("pg_ctlcluster", "15", "main", "restart")
+    run("pg_ctlcluster", MAJOR, "main", "restart")
     wait_interleaved(cluster)
     expect_equal(guest.daemon.status()["engine"]["pid"], cluster.postmaster_pid(), "the engine")
     crash_a_backend(cluster)
@@ -69,7 +75,7 @@ def attach_follows_its_manager(guest: Guest) -> None:
     guest.finish_loads()
 
     expect_equal(guest.daemon.ctl("engine", "stop", check=False).returncode, 1, "`engine stop`")
-    run("pg_ctlcluster", "15", "main", "stop")
+    run("pg_ctlcluster", MAJOR, "main", "stop")
     eventually(
         "the cluster to stay stopped",
         lambda: expect_equal(guest.daemon.status()["engine"]["state"], "stopped", "the engine"),
@@ -83,7 +89,7 @@ def _relation_names(guest: Guest) -> list[str]:
 
 
 def _allow_first(line: str) -> None:
-    rules = _CONFIG_DIR / "pg_hba.conf"
+    rules = DEBIAN_CONFIG_DIR / "pg_hba.conf"
     rules.write_text(f"{line}\n{rules.read_text()}")
 
 
@@ -91,11 +97,11 @@ def _allow_first(line: str) -> None:
 def attach_needs_no_superuser(guest: Guest) -> None:
     """A role with only pg_read_all_stats is enough for rules and for relations' names."""
     _allow_first("local all watcher peer map=numasteer")
-    (_CONFIG_DIR / "pg_ident.conf").write_text("numasteer postgres watcher\n")
+    (DEBIAN_CONFIG_DIR / "pg_ident.conf").write_text("numasteer postgres watcher\n")
     cluster = start_debian_cluster({"log_connections": "on"})
     cluster.sql("CREATE ROLE watcher LOGIN IN ROLE pg_read_all_stats")
     load_lightly(guest, cluster)
-    log = Path("/var/log/postgresql/postgresql-15-main.log")
+    log = Path(f"/var/log/postgresql/postgresql-{MAJOR}-main.log")
     earlier = len(log.read_text())
     guest.daemon.launch(attach_policy(engine={"sql_user": "watcher"}, pools=RULES))
     wait_pinned(guest)
@@ -132,20 +138,20 @@ def attach_without_sql_uses_address_ranges(guest: Guest) -> None:
 def attach_lists_several_clusters(guest: Guest) -> None:
     """With two clusters and none named it touches neither, until one is."""
     cluster = start_debian_cluster()
-    run("pg_createcluster", "--start", "--port=5433", "15", "second", "--", "--no-sync")
+    run("pg_createcluster", "--start", "--port=5433", MAJOR, "second", "--", "--no-sync")
     guest.daemon.start(attach_policy())
 
     def lists_both() -> None:
         engine = guest.daemon.status()["engine"]
         expect_equal(engine["pid"], None, "the engine")
         for name in ("main", "second"):
-            expect_says(engine["detail"] or "", f"/var/lib/postgresql/15/{name}")
+            expect_says(engine["detail"] or "", f"/var/lib/postgresql/{MAJOR}/{name}")
 
     eventually("both clusters to be listed", lists_both)
     guest.daemon.ctl("set", "engine.data_dir", DEBIAN_DATA_DIR)
     guest.daemon.wait_for_engine()
     expect_equal(guest.daemon.status()["engine"]["pid"], cluster.postmaster_pid(), "the engine")
-    run("pg_dropcluster", "--stop", "15", "second")
+    run("pg_dropcluster", "--stop", MAJOR, "second")
 
 
 @scenario(groups=GROUPS)
@@ -166,7 +172,7 @@ def database_commands_are_never_blocked(guest: Guest) -> None:
         cluster.sql(f"CREATE DATABASE {new} TEMPLATE {old}")
         cluster.sql(f"DROP DATABASE {old}")
     cluster.sql("DROP DATABASE copy5")
-    run("pg_ctlcluster", "--mode=smart", "15", "main", "stop", timeout=30)
+    run("pg_ctlcluster", "--mode=smart", MAJOR, "main", "stop", timeout=30)
     expect(not (DEBIAN_DATA_DIR / "postmaster.pid").exists(), "the server still runs")
 
 
@@ -175,7 +181,9 @@ def launch_finds_debians_configuration(guest: Guest) -> None:
     """A cluster whose configuration is in /etc/postgresql launches, on huge pages too."""
     policy = launch_policy(huge_pages=True, engine={"data_dir": str(DEBIAN_DATA_DIR)})
     cluster = guest.daemon.launch(policy)
-    expect_equal(cluster.sql("SHOW config_file"), [[f"{_CONFIG_DIR}/postgresql.conf"]], "its file")
+    expect_equal(
+        cluster.sql("SHOW config_file"), [[f"{DEBIAN_CONFIG_DIR}/postgresql.conf"]], "its file"
+    )
     expect(guest.daemon.status()["segment"]["huge_pages"], "it is on small pages")
 
 

@@ -5,13 +5,12 @@ from pathlib import Path
 from guest.check import expect, expect_equal, wait_until
 from guest.daemon import POLICY_FILE, UNIT, launch_policy, write_policy
 from guest.machine import Guest
-from guest.postgres import DEBIAN_DATA_DIR, DEBIAN_UNIT, SHOP, Cluster
+from guest.postgres import DEBIAN_CONFIG_DIR, DEBIAN_DATA_DIR, DEBIAN_UNIT, SHOP, Cluster
 from guest.scenario import scenario
 from guest.segment import Segment
 from guest.shell import run, unit_property
 from scenarios.service_common import GROUPS, attach_policy, expect_says
 
-_CONFIG_DIR = Path("/etc/postgresql/15/main")
 _UNITS_DIR = Path("/etc/systemd/system")
 
 
@@ -32,8 +31,8 @@ def boot_tunes_the_host_first(guest: Guest) -> None:
         expect(UNIT in unit_property(name, "After").split(), f"{name} is not ordered after us")
     engine = {"data_dir": str(DEBIAN_DATA_DIR)}
     write_policy(attach_policy(host={"hugepages": "auto"}, engine=engine))
-    (_CONFIG_DIR / "conf.d/huge.conf").write_text("huge_pages = on\n")
-    (_CONFIG_DIR / "start.conf").write_text("auto\n")
+    (DEBIAN_CONFIG_DIR / "conf.d/huge.conf").write_text("huge_pages = on\n")
+    (DEBIAN_CONFIG_DIR / "start.conf").write_text("auto\n")
     run("systemctl", "enable", UNIT, "postgresql.service")
     guest.reboot(then=after_a_tuned_boot)
 
@@ -46,7 +45,7 @@ def after_a_tuned_boot(guest: Guest) -> None:
     expect(0 < ready <= began, f"the daemon was ready at {ready}, and the server began at {began}")
     guest.daemon.wait_for_engine()
 
-    (_CONFIG_DIR / "conf.d/huge.conf").unlink()
+    (DEBIAN_CONFIG_DIR / "conf.d/huge.conf").unlink()
     POLICY_FILE.write_text("version: 1\nhots: {}\n")
     guest.reboot(then=after_a_boot_with_a_bad_policy)
 

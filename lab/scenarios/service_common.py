@@ -21,6 +21,19 @@ RULES = {"rules": [{"database": one.database, "node": node} for one, node in HOM
 INTERLEAVE = {"strategy": "interleave"}
 
 
+def host_settings() -> dict[str, str]:
+    paths = [
+        kernel.BALANCING_FILE,
+        Path("/proc/sys/kernel/sched_autogroup_enabled"),
+        Path("/sys/kernel/mm/transparent_hugepage/enabled"),
+        Path("/proc/sys/vm/nr_hugepages"),
+        Path("/proc/sys/vm/swappiness"),
+        *Path("/proc/sys/vm").glob("dirty_*"),
+        *map(kernel.huge_page_file, kernel.node_cpus()),
+    ]
+    return {str(path): kernel.read_setting(path) for path in paths}
+
+
 def attach_policy(**sections: Json) -> Json:
     engine = {"mode": "attach", **sections.pop("engine", {})}
     return {"version": 1, "extends": "postgres-oltp", "engine": engine, **sections}

@@ -12,7 +12,7 @@ from guest import kernel
 from guest.check import eventually, expect, expect_equal, wait_until
 from guest.daemon import STATE_DIR, UNIT, launch_policy
 from guest.machine import Guest
-from guest.postgres import BILLING, DEBIAN_DATA_DIR, SHOP, Cluster, start_debian_cluster
+from guest.postgres import BILLING, DEBIAN_DATA_DIR, MAJOR, SHOP, Cluster, start_debian_cluster
 from guest.protocol import PACKAGE_FILE, PAYLOAD_DIR
 from guest.scenario import scenario
 from guest.segment import Segment
@@ -220,7 +220,7 @@ def attached_huge_pages_come_back(guest: Guest) -> None:
     _expect_huge_and_interleaved(cluster)
     for _ in range(2):
         cluster.load_together([SHOP])
-        run("pg_ctlcluster", "15", "main", "restart")
+        run("pg_ctlcluster", MAJOR, "main", "restart")
         _expect_huge_and_interleaved(cluster)
         crash_a_backend(cluster)
         _expect_huge_and_interleaved(cluster)

@@ -10,9 +10,10 @@ from guest.check import eventually, expect, expect_equal, wait_until
 from guest.daemon import POLICY_FILE, STATE_DIR, UNIT, launch_policy
 from guest.machine import Guest
 from guest.postgres import start_debian_cluster
-from guest.protocol import PACKAGE_FILE, PAYLOAD_DIR, Json
+from guest.protocol import PACKAGE_FILE, PAYLOAD_DIR, RPM_FILE, Json
 from guest.scenario import scenario
 from guest.shell import run, unit_property
+from guest.system import DEBIAN_13
 from scenarios.service_common import (
     GROUPS,
     INTERLEAVE,
@@ -22,6 +23,7 @@ from scenarios.service_common import (
     checkpointer,
     expect_free,
     expect_says,
+    host_settings,
     load_lightly,
     segment_policy,
     wait_for_new_daemon,
@@ -29,31 +31,50 @@ from scenarios.service_common import (
     wait_pinned,
 )
 
+Options = tuple[str | Path, ...]
+
 _SWAPPINESS = Path("/proc/sys/vm/swappiness")
 _SOCKET = Path("/run/numasteer/control.sock")
 
 
-def host_settings() -> dict[str, str]:
-    paths = [
-        kernel.BALANCING_FILE,
-        Path("/proc/sys/kernel/sched_autogroup_enabled"),
-        Path("/sys/kernel/mm/transparent_hugepage/enabled"),
-        Path("/proc/sys/vm/nr_hugepages"),
-        _SWAPPINESS,
-    ]
-    return {str(path): kernel.read_setting(path) for path in paths}
-
-
 @scenario(groups=GROUPS, package=True, own_boot=True)
 def package_leaves_nothing_behind(guest: Guest) -> None:
-    """Installing and observing change nothing; removal undoes everything, under load."""
+    """Under load: installing changes nothing, an upgrade keeps all, and removal undoes all."""
+    install, remove = ("--install", PAYLOAD_DIR / PACKAGE_FILE), ("--remove", "numasteer")
+    _install_upgrade_and_remove(guest, "dpkg", install, install, remove)
     run("dpkg", "--purge", "numasteer")
+    expect_equal(_files_left(), [], "files left")
+
+
+@scenario(system=DEBIAN_13, groups=["dist"], package=True, own_boot=True)
+def rpm_installs_upgrades_and_removes(guest: Guest) -> None:
+    """The same under rpm, which keeps an edited policy and the state directory."""
+    # This rpm's database knows nothing of what dpkg installed.
+    rpm = ("--nodeps", PAYLOAD_DIR / RPM_FILE)
+    remove = ("--erase", "numasteer")
+    _install_upgrade_and_remove(guest, "rpm", ("--install", *rpm), ("--reinstall", *rpm), remove)
+    kept = ["/etc/numasteer", str(STATE_DIR)]
+    expect_equal(_files_left(), kept, "files left")
+    expect(POLICY_FILE.with_suffix(".yaml.rpmsave").exists(), "the edited policy is gone")
+
+
+def _files_left() -> list[str]:
+    left = run("find", "/etc", "/usr", "/var/lib", "/run", "-name", "*numasteer*").stdout.split()
+    return [path for path in left if not path.startswith("/run/systemd/")]
+
+
+def _install_upgrade_and_remove(
+    guest: Guest, manager: str, install: Options, upgrade: Options, remove: Options
+) -> None:
+    run("dpkg", "--purge", "numasteer")
+    run("groupdel", "numasteer")
     untouched = host_settings()
     cluster = start_debian_cluster()
     load_lightly(guest, cluster)
     postmaster, before = cluster.postmaster_pid(), checkpointer(cluster)
 
-    run("dpkg", "--install", PAYLOAD_DIR / PACKAGE_FILE)
+    run(manager, *install)
+    run("getent", "group", "numasteer")
     states = [unit_property(UNIT, name) for name in ("ActiveState", "UnitFileState")]
     expect_equal(states, ["inactive", "disabled"], "the unit after installing")
     run("systemctl", "enable", "--now", UNIT)
@@ -70,13 +91,17 @@ def package_leaves_nothing_behind(guest: Guest) -> None:
     wait_interleaved(cluster)
     expect(host_settings() != untouched, "the policy changed no setting")
 
-    run("dpkg", "--remove", "numasteer")
+    tuned, policy, old = host_settings(), POLICY_FILE.read_text(), guest.daemon.pid()
+    run(manager, *upgrade)
+    wait_for_new_daemon(guest, old)
+    wait_pinned(guest)
+    expect_equal((host_settings(), POLICY_FILE.read_text()), (tuned, policy), "after an upgrade")
+    expect_equal(unit_property(UNIT, "UnitFileState"), "enabled", "the unit after an upgrade")
+
+    run(manager, *remove)
     expect_equal(host_settings(), untouched, "the settings after removal")
     expect_equal(segment_policy(postmaster), "default", "the segment's policy after removal")
     expect_free(guest)
-    run("dpkg", "--purge", "numasteer")
-    left = run("find", "/etc", "/usr", "/var/lib", "/run", "-name", "*numasteer*").stdout.split()
-    expect_equal([path for path in left if not path.startswith("/run/systemd/")], [], "files left")
     expect_equal(checkpointer(cluster), before, "the checkpointer")
     guest.finish_loads()
 

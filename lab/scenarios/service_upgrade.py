@@ -15,11 +15,11 @@ from scenarios.service_common import (
     HOME_NODES,
     checkpointer,
     expect_free,
+    host_settings,
     load_lightly,
     wait_for_new_daemon,
     wait_pinned,
 )
-from scenarios.service_package import host_settings
 
 
 def _what_must_last(guest: Guest) -> Json:

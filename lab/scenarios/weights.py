@@ -1,5 +1,6 @@
 """Classes and neighbours, judged by the CPU time that each side gets."""
 
+import json
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -7,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from guest.check import eventually, expect, expect_equal, wait_until
-from guest.daemon import STATE_DIR, launch_policy
+from guest.daemon import POLICY_FILE, STATE_DIR, UNIT, launch_policy, write_policy
 from guest.machine import Guest
-from guest.postgres import SHOP, Cluster, start_debian_cluster
+from guest.postgres import DEBIAN_UNIT, SHOP, Cluster, start_debian_cluster
 from guest.protocol import Json
 from guest.scenario import scenario
 from guest.servers import container
@@ -61,6 +62,15 @@ def _priorities(pid: int) -> tuple[int, int]:
     return os.getpriority(os.PRIO_PROCESS, pid), int(group)
 
 
+def _kill_and_start(guest: Guest, policy: Json) -> None:
+    """The whole unit dies at once, before any of it can see the next policy."""
+    run("systemctl", "kill", "--signal=STOP", UNIT)
+    write_policy(policy)
+    run("systemctl", "kill", "--signal=KILL", UNIT, check=False)
+    run("systemctl", "stop", UNIT, check=False)
+    guest.daemon.start()
+
+
 def _weighed(guest: Guest, cluster: Cluster, autogroups: bool, way: str) -> None:
     """The running daemon splits the CPU, and a stop and a kill each restore everything."""
     # Only sessions that start afterwards follow it.
@@ -75,10 +85,10 @@ def _weighed(guest: Guest, cluster: Cluster, autogroups: bool, way: str) -> None
         _expect_split(pids, 0.5, "after a stop")
         guest.daemon.start()
         wait_until("its weight", lambda: _priorities(pids[0]) == (7, 7))
-        guest.daemon.kill()
-        wait_until("its priorities after a kill", lambda: _priorities(pids[0]) == (0, 0), interval=0.05)
-    guest.daemon.stop()
-    guest.daemon.start()
+        policy = json.loads(POLICY_FILE.read_text())
+        _kill_and_start(guest, {**policy, "classes": []})
+        wait_until("its priorities after a kill", lambda: _priorities(pids[0]) == (0, 0))
+    guest.daemon.reload(policy)
 
 
 @scenario()
@@ -135,14 +145,19 @@ def a_neighbour_gives_way(guest: Guest) -> None:
         {"unit": "backup", "weight": 10, "nodes": 0},
         {"unit": "shipper", "weight": 10},
         {"unit": "bakcup", "weight": 10},
-        {"unit": "postgresql@15-main", "weight": 10},
+        {"unit": DEBIAN_UNIT, "weight": 10},
     ]
     with _installed("backup") as backup, _installed("shipper", "CPUWeight=70") as shipper:
         guest.daemon.launch({**_ATTACH, "neighbours": neighbours})
 
         def remarks() -> None:
             reasons = [it["reason"] or "" for it in guest.daemon.status()["neighbours"]]
-            wanted = ["", "keeps the CPUWeight", "did you mean `backup.service`", "holds PostgreSQL"]
+            wanted = [
+                "",
+                "keeps the CPUWeight",
+                "did you mean `backup.service`",
+                "holds PostgreSQL",
+            ]
             has = len(reasons) == 4 and all(map(str.__contains__, reasons, wanted))
             expect(has and not reasons[0], f"they are {reasons}")
 
@@ -152,9 +167,14 @@ def a_neighbour_gives_way(guest: Guest) -> None:
         pid = int(unit_property(backup, "MainPID"))
 
         def is_as_installed() -> bool:
-            is_unset = unit_property(backup, "CPUWeight") == "[not set]"
-            files = [*Path("/run/systemd").glob("system*/*.d/*numasteer*"), *STATE_DIR.glob("neigh*")]
-            return is_unset and not files and os.sched_getaffinity(pid) == {0, 1}
+            expect_equal(unit_property(backup, "CPUWeight"), "[not set]", "its weight")
+            files = [
+                *Path("/run/systemd").glob("system*/*.d/*numasteer*"),
+                *STATE_DIR.glob("neigh*"),
+            ]
+            expect_equal(files, [], "the files left")
+            expect_equal(os.sched_getaffinity(pid), {0, 1}, "its CPUs")
+            return True
 
         expect_equal(os.sched_getaffinity(pid), {0}, "the neighbour's CPUs")
         with _spinning(guest, cluster, "web") as backend:
@@ -169,9 +189,7 @@ def a_neighbour_gives_way(guest: Guest) -> None:
         wait_until("a stop to undo it", is_as_installed, timeout=10)
         guest.daemon.start()
         wait_until("its CPUs", lambda: os.sched_getaffinity(pid) == {0})
-        # Whichever daemon comes next has no neighbours.
-        guest.daemon.kill()
-        guest.daemon.start(_ATTACH)
+        _kill_and_start(guest, _ATTACH)
         wait_until("a kill to be made good", is_as_installed)
         os.sched_setaffinity(pid, {0})
         with _spinning(guest, cluster, "web") as backend:
