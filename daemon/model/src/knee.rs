@@ -28,6 +28,8 @@ pub struct Knee {
     is_settling: bool,
     /// The throughput, and the time, at which the last trial ended.
     known: (f64, Duration),
+    /// A change of load that is yet to be acted on. A trial meanwhile must not hide it.
+    has_changed: bool,
     /// Whether the load has changed since fewer were last found to be too few.
     is_doubtful: bool,
     more: BackOff,
@@ -76,11 +78,11 @@ impl Knee {
 
     fn try_another(&mut self, window: Window, limits: RangeInclusive<u32>, now: Duration) {
         let (rules, (known_tps, known_at)) = (&TUNABLES.admission, self.known);
-        if (window.tps / known_tps).ln().abs() > rules.change.ln() && now >= known_at + rules.rest.0
-        {
+        self.has_changed |= (window.tps / known_tps).ln().abs() > rules.change.ln();
+        if self.has_changed && now >= known_at + rules.rest.0 {
             (self.more, self.fewer, self.known) =
                 (BackOff::default(), BackOff::default(), (window.tps, now));
-            self.is_doubtful = true;
+            (self.has_changed, self.is_doubtful) = (false, true);
         }
         // Too few cost much, so fewer are tried only on a sign that they will do.
         let is_full = window.idle < rules.idle;
@@ -136,13 +138,13 @@ mod tests {
     #[test]
     fn it_follows_the_knee_up_and_down_as_the_load_changes() {
         let [computing, waiting, on_a_row, waiting_again] =
-            sizes([COMPUTES, WAITS, HOT_ROW, WAITS], 150, true);
+            sizes([COMPUTES, WAITS, HOT_ROW, WAITS], 400, true);
         assert_eq!(share_at(&computing, 6..=6), 1.0);
-        for sizes in [waiting, waiting_again] {
-            // The rest are trials of half as many.
-            assert!(share_at(&sizes[30..], 24..=48) > 0.9, "{sizes:?}");
-        }
+        // The rest are trials.
+        assert!(share_at(&waiting[30..], 24..=48) > 0.9, "{waiting:?}");
         assert!(share_at(&on_a_row[40..], 6..=6) > 0.9, "{on_a_row:?}");
+        // This change hardly shows in throughput, so it takes the next trial: 5 minutes at most.
+        assert!(share_at(&waiting_again[160..], 24..=48) > 0.9, "{waiting_again:?}");
     }
 
     #[test]

@@ -301,7 +301,7 @@ tunables! {
         /// The factor in throughput that shows another load.
         change: f64 = 1.5,
         /// The pause after a vain trial: at first, and at most.
-        rest: (Duration, Duration) = (seconds(20), seconds(1200)),
+        rest: (Duration, Duration) = (seconds(20), seconds(300)),
     }
     /// The size of calls that move pages.
     pacing: Pacing {
