@@ -81,10 +81,11 @@ impl Backends {
     }
 
     /// Whether the server has a process that is not known here yet, or is gone itself.
-    pub fn has_newcomer(&self) -> bool {
+    /// `ours` serves the classes, which take a new backend every few seconds.
+    pub fn has_newcomer(&self, ours: Option<Pid>) -> bool {
+        let is_known = |pid: &Pid| self.children.get(pid).is_some_and(|it| it.kind.is_some());
         process::children(self.postmaster)
-            .map_or(true, |alive| alive.iter().any(|&pid| !self.contains(pid)))
-            || self.children.values().any(|child| child.kind.is_none())
+            .map_or(true, |alive| alive.iter().any(|pid| Some(*pid) != ours && !is_known(pid)))
     }
 
     pub fn note_sampled(&mut self, pid: Pid, cpu: CpuId) {

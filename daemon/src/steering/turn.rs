@@ -104,8 +104,7 @@ impl Turns {
     pub fn may_leave_out(&mut self, tick: Duration) -> bool {
         let glance = || {
             let has_same_cpus = self.machine.glance().unwrap_or(false);
-            let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
-            let has_news = !has_same_cpus || servers.any(|it| it.observer.backends.has_newcomer());
+            let has_news = !has_same_cpus || self.steered.values().any(Steered::has_newcomer);
             Glance { idle: self.machine.idle_shares(), has_news }
         };
         let now = self.clock.elapsed();
@@ -308,6 +307,11 @@ impl Turns {
 }
 
 impl Steered {
+    fn has_newcomer(&self) -> bool {
+        let ours = self.classes.own_backend();
+        self.server.as_ref().is_some_and(|it| it.observer.backends.has_newcomer(ours))
+    }
+
     fn new(cluster: &Arc<Cluster>) -> Self {
         let (cluster, poolers) = (cluster.clone(), Poolers::spawn(&cluster.state_dir));
         let (is_paused, classes, server, trouble, moved) = Default::default();

@@ -60,6 +60,10 @@ impl Classes {
         }
     }
 
+    pub fn own_backend(&self) -> Option<Pid> {
+        lock(&self.running.as_ref()?.0).own_backend
+    }
+
     pub fn let_go(&mut self) {
         self.task = None;
         self.running.take().inspect(|(keeper, _)| lock(keeper).end());

@@ -14,6 +14,8 @@ pub struct Family {
     pub members: BTreeMap<Pid, Member>,
     /// Each as this host knows it.
     pub processes: BTreeMap<Pid, Process>,
+    /// Set when a process has ended, for whoever keeps something about it to clear.
+    pub has_shrunk: bool,
     /// From this host's pid to the server's.
     own_pids: BTreeMap<Pid, Pid>,
     /// Those too young to have said what they are.
@@ -25,8 +27,17 @@ pub struct Family {
 impl Family {
     pub fn new(postmaster: Pid) -> Self {
         let in_namespace = process::own_pid(postmaster).is_ok_and(|own| own != postmaster);
-        let (members, processes, own_pids, untitled, children) = Default::default();
-        Self { postmaster, in_namespace, members, processes, own_pids, untitled, children }
+        let (members, processes, has_shrunk, own_pids, untitled, children) = Default::default();
+        Self {
+            postmaster,
+            in_namespace,
+            members,
+            processes,
+            has_shrunk,
+            own_pids,
+            untitled,
+            children,
+        }
     }
 
     /// By this host's pid.
@@ -45,6 +56,7 @@ impl Family {
                 if !stays {
                     self.members.remove(own);
                     self.processes.remove(own);
+                    self.has_shrunk = true;
                 }
                 stays
             });

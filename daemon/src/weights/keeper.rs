@@ -11,9 +11,10 @@ use numasteer_linux::steering::weights::Weights;
 use numasteer_model::Pid;
 use numasteer_model::classes::crowding::Look;
 use numasteer_model::classes::{
-    self, BackendKind, Class, ClassStatus, Contest, NO_CLASS, State, Weigher, Weighing, Weight,
-    WeightsStatus,
+    self, BackendKind, Class, ClassStatus, Contest, Member, NO_CLASS, State, Weigher, Weighing,
+    Weight, WeightsStatus,
 };
+use numasteer_postgres::sql;
 
 use super::family::Family;
 use super::usage::Usage;
@@ -26,6 +27,8 @@ const LOOKS: (Duration, Duration, Duration) =
 /// A parallel worker may live for less than that. While there are some, the list of processes is read
 /// this often, and later by the second for each process.
 const FOR_WORKERS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_micros(100));
+/// Going through all of the processes is put off by this much for each, unless a look shows a new one.
+const ROLL_CALL_EACH: Duration = Duration::from_millis(1);
 const WORKERS_EXPECTED: Duration = Duration::from_secs(30);
 /// After a longer silence the watchdog may have taken the weights back.
 const SILENCE: Duration = Duration::from_secs(6);
@@ -45,6 +48,11 @@ pub struct Keeper {
     usage: Usage,
     /// Those that the last look showed.
     stirring: Vec<Pid>,
+    /// Those that it or the one before showed, or `None` where all are to be weighed.
+    changed: Option<Vec<Pid>>,
+    roll_called_at: Instant,
+    /// The backend that answered the last look, as this host knows it.
+    pub own_backend: Option<Pid>,
     /// Why the server cannot be asked.
     blindness: Option<String>,
     weighing: std::result::Result<Weighing, String>,
@@ -71,6 +79,9 @@ impl Keeper {
             weights: None,
             usage: Usage::new(now),
             stirring: Vec::new(),
+            changed: None,
+            roll_called_at: now,
+            own_backend: None,
             blindness: Some("it has yet to answer".into()),
             weighing: priority::weighing_for(postmaster.pid),
             failure: None,
@@ -110,7 +121,17 @@ impl Keeper {
 
     /// Returns whether it matters who holds which lock.
     pub fn learn(&mut self, look: Look) -> Result<bool> {
-        self.refresh()?;
+        let members = &self.family.members;
+        let is_roll_call = self.roll_called_at.elapsed() >= ROLL_CALL_EACH * members.len() as u32
+            || look.keys().any(|pid| !members.contains_key(pid));
+        if is_roll_call {
+            self.refresh()?;
+            self.roll_called_at = Instant::now();
+        }
+        let own = look.iter().find(|(_, it)| {
+            it.is_vital && it.identity.application.as_deref() == Some(sql::APPLICATION)
+        });
+        self.own_backend = own.and_then(|(pid, _)| Some(self.family.processes.get(pid)?.pid));
         let seen: Vec<Pid> = look.keys().copied().collect();
         let mut changed = std::mem::replace(&mut self.stirring, seen);
         for pid in &changed {
@@ -128,6 +149,7 @@ impl Keeper {
         changed.extend(&self.stirring);
         self.classify(&changed);
         self.usage.expect(&changed);
+        self.changed = Some(changed).filter(|_| !is_roll_call);
         if self.blindness.take().is_some() {
             self.reported_at -= REPORT_EVERY;
         }
@@ -139,7 +161,7 @@ impl Keeper {
     pub fn weigh(&mut self, contests: &[Contest]) -> bool {
         let now = self.clock.elapsed();
         self.weigher.lift_holders(&self.family.members, contests, now);
-        self.give_all();
+        self.give_changed();
         self.usage.measure(&self.family, &self.classes);
         if self.reported_at.elapsed() >= REPORT_EVERY {
             self.weighing = priority::weighing_for(self.postmaster.pid);
@@ -152,7 +174,7 @@ impl Keeper {
     pub fn weigh_again(&mut self, look: Look) -> Result<()> {
         self.learn(look)?;
         self.weigher.lift_suspects(&self.family.members, self.clock.elapsed());
-        self.give_all();
+        self.give_changed();
         Ok(())
     }
 
@@ -203,6 +225,17 @@ impl Keeper {
         self.give(self.family.members.keys().copied().collect());
     }
 
+    /// A weight changes only with what its process does, or with a lift.
+    fn give_changed(&mut self) {
+        let is_up_to_date = self.weights.is_some() && self.failure.is_none();
+        let Some(mut pids) = self.changed.take().filter(|_| is_up_to_date) else {
+            return self.give_all();
+        };
+        pids.extend(self.weigher.ever_lifted());
+        pids.retain(|pid| self.family.members.contains_key(pid));
+        self.give(pids);
+    }
+
     fn give(&mut self, pids: Vec<Pid>) {
         if self.obstacle().is_some() {
             return self.release();
@@ -225,7 +258,9 @@ impl Keeper {
         let open = || Weights::open(&self.cluster.state_dir, self.postmaster.pid);
         let outcome = self.weights.take().map_or_else(open, Ok).and_then(|weights| {
             let weights = self.weights.insert(weights);
-            weights.keep(|pid| self.family.has(pid));
+            if std::mem::take(&mut self.family.has_shrunk) {
+                weights.keep(|pid| self.family.has(pid));
+            }
             change(weights)
         });
         self.failure = outcome.err().map(|why| why.to_string()).or(self.failure.take());
@@ -256,13 +291,12 @@ impl Keeper {
 
     fn count(&self, rows: &mut [ClassStatus]) {
         rows.iter_mut().for_each(|row| row.backends = Some(0));
-        for (&pid, process) in &self.family.processes {
-            let Some(at) = row_of(&self.family, pid, self.classes.len()) else { continue };
+        let Family { members, processes, .. } = &self.family;
+        for ((&pid, member), process) in members.iter().zip(processes.values()) {
+            let Some(at) = row_of(&self.family, member, self.classes.len()) else { continue };
             let has = self.weights.as_ref().map(|weights| weights.of(process.pid));
-            let is_meant = || {
-                self.weigher.weight_of(&self.family.members, pid, self.clock.elapsed())
-                    > rows[at].weight
-            };
+            let is_meant =
+                || self.weigher.weight_of(members, pid, self.clock.elapsed()) > rows[at].weight;
             rows[at].lifted += usize::from(has > Some(rows[at].weight) && is_meant());
             rows[at].backends = rows[at].backends.map(|count| count + 1);
         }
@@ -278,8 +312,12 @@ fn rows(classes: &[Class]) -> Vec<ClassStatus> {
 }
 
 /// Its place in [`rows`].
-pub(super) fn row_of(family: &Family, pid: Pid, classes: usize) -> Option<usize> {
-    let activity = &family.members.get(&pid)?.activity;
-    let is_client = activity.backend == Some(BackendKind::Client) || activity.leader.is_some();
-    Weigher::class_of(&family.members, pid).or(is_client.then_some(classes))
+pub(super) fn row_of(family: &Family, member: &Member, classes: usize) -> Option<usize> {
+    match member.activity.leader {
+        Some(leader) => Weigher::class_of(&family.members, leader).or(Some(classes)),
+        None if member.activity.backend == Some(BackendKind::Client) => {
+            member.class.or(Some(classes))
+        }
+        None => member.class,
+    }
 }

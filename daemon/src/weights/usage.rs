@@ -65,7 +65,8 @@ impl Usage {
         let mut still_working = Vec::new();
         while let Some(pid) = (reads > 0).then(|| self.due.pop_front()).flatten() {
             self.queued.remove(&pid);
-            let Some(row) = row_of(family, pid, classes.len()) else { continue };
+            let Some(member) = family.members.get(&pid) else { continue };
+            let Some(row) = row_of(family, member, classes.len()) else { continue };
             let Ok(times) = process::cpu_times(family.processes[&pid].pid) else { continue };
             let first = if elders.remove(&pid) { times } else { CpuTimes::default() };
             let before = self.last.insert(pid, times).unwrap_or(first);
@@ -76,8 +77,7 @@ impl Usage {
                 times.waited.unwrap_or_default().saturating_sub(before.waited.unwrap_or_default());
             (self.counts_waiting, reads) = (times.waited.is_some(), reads - 1);
             // A worker may end before the next look.
-            let activity = &family.members[&pid].activity;
-            still_working.extend(activity.leader.map(|_| pid));
+            still_working.extend(member.activity.leader.map(|_| pid));
         }
         self.expect(&still_working);
         if self.last.len() > family.members.len() {

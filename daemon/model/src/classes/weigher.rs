@@ -50,6 +50,11 @@ impl Weigher {
         lift.map_or(own, |&(weight, _)| weight.max(own))
     }
 
+    /// Those that have a lift, or have had one.
+    pub fn ever_lifted(&self) -> impl Iterator<Item = Pid> {
+        self.lifts.keys().copied()
+    }
+
     /// Whether it matters who holds which lock.
     pub fn needs_locks(&self, members: &Members, now: Duration) -> bool {
         let waiters = members.iter().filter(|(_, it)| it.activity.wait == Some(Wait::Lock));
