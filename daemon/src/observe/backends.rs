@@ -19,6 +19,8 @@ use super::host::Machine;
 const INFANCY: Duration = Duration::from_millis(950);
 /// How long a backend waits for its names before it is placed without them.
 const NAMING: Duration = Duration::from_secs(5);
+/// Listing the children takes a microsecond for each, so a glance does it this seldom for each.
+const LISTING_EACH: Duration = Duration::from_micros(1500);
 const BUSY_READS: usize = 1000;
 /// The second is for while something works and no samples say what.
 const IDLE_READS: (usize, usize) = (64, 256);
@@ -42,6 +44,7 @@ pub struct Backends {
     postmaster: Pid,
     in_namespace: bool,
     children: BTreeMap<Pid, Child>,
+    listed_at: Instant,
     reaped: Option<(Duration, Instant)>,
     /// CPUs' worth of time used by children that were never measured.
     pub transient_load: f64,
@@ -66,6 +69,7 @@ impl Backends {
             postmaster,
             in_namespace: process::own_pid(postmaster).is_ok_and(|own| own != postmaster),
             children: BTreeMap::new(),
+            listed_at: Instant::now(),
             reaped: None,
             transient_load: 0.0,
             counts_waiting: true,
@@ -82,7 +86,11 @@ impl Backends {
 
     /// Whether the server has a process that is not known here yet, or is gone itself.
     /// `ours` serves the classes, which take a new backend every few seconds.
-    pub fn has_newcomer(&self, ours: Option<Pid>) -> bool {
+    pub fn has_newcomer(&mut self, ours: Option<Pid>) -> bool {
+        if self.listed_at.elapsed() < LISTING_EACH * self.children.len() as u32 {
+            return false;
+        }
+        self.listed_at = Instant::now();
         let is_known = |pid: &Pid| self.children.get(pid).is_some_and(|it| it.kind.is_some());
         process::children(self.postmaster)
             .map_or(true, |alive| alive.iter().any(|pid| Some(*pid) != ours && !is_known(pid)))
@@ -121,6 +129,7 @@ impl Backends {
         now: Instant,
     ) -> numasteer_linux::Result<()> {
         let alive: BTreeSet<Pid> = process::children(self.postmaster)?.into_iter().collect();
+        self.listed_at = now;
         // The kernel's list can skip a child while another exits, so an absence is checked.
         let still_ours =
             |pid: Pid| process::stat(pid).is_ok_and(|stat| stat.parent == self.postmaster);

@@ -104,7 +104,7 @@ impl Turns {
     pub fn may_leave_out(&mut self, tick: Duration) -> bool {
         let glance = || {
             let has_same_cpus = self.machine.glance().unwrap_or(false);
-            let has_news = !has_same_cpus || self.steered.values().any(Steered::has_newcomer);
+            let has_news = !has_same_cpus || self.steered.values_mut().any(Steered::has_newcomer);
             Glance { idle: self.machine.idle_shares(), has_news }
         };
         let now = self.clock.elapsed();
@@ -307,9 +307,9 @@ impl Turns {
 }
 
 impl Steered {
-    fn has_newcomer(&self) -> bool {
+    fn has_newcomer(&mut self) -> bool {
         let ours = self.classes.own_backend();
-        self.server.as_ref().is_some_and(|it| it.observer.backends.has_newcomer(ours))
+        self.server.as_mut().is_some_and(|it| it.observer.backends.has_newcomer(ours))
     }
 
     fn new(cluster: &Arc<Cluster>) -> Self {
