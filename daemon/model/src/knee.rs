@@ -30,7 +30,7 @@ pub struct Knee {
     known: (f64, Duration),
     /// A change of load that is yet to be acted on. A trial meanwhile must not hide it.
     has_changed: bool,
-    /// Whether fewer may do: the load has changed since they were found too few, or it was close.
+    /// Whether the load has changed since fewer were last found to be too few.
     is_doubtful: bool,
     more: BackOff,
     fewer: BackOff,
@@ -66,11 +66,7 @@ impl Knee {
         let needed =
             if is_larger && window.has_queue { 1.0 + rules.gain } else { 1.0 - rules.loss };
         let is_kept = window.tps >= needed * its_tps;
-        self.is_doubtful = match (is_larger, is_kept) {
-            (true, true) => window.tps < (1.0 + rules.clear_gain) * its_tps,
-            (false, false) => false,
-            _ => self.is_doubtful,
-        };
+        self.is_doubtful &= is_kept != is_larger;
         if is_kept {
             opposite.fail(now, rules.rest);
             self.known = (window.tps, now);
@@ -149,29 +145,6 @@ mod tests {
         assert!(share_at(&on_a_row[40..], 6..=6) > 0.9, "{on_a_row:?}");
         // This change hardly shows in throughput, so it takes the next trial: 5 minutes at most.
         assert!(share_at(&waiting_again[160..], 24..=48) > 0.9, "{waiting_again:?}");
-    }
-
-    #[test]
-    fn a_small_gain_is_taken_where_commits_leave_some_cpu_idle() {
-        // As pgbench's read-write load behaves on two cores.
-        let commits: Load = |size| if size < 12.0 { (4400.0, 0.11) } else { (4950.0, 0.07) };
-        let [sizes] = sizes([commits], 400, true);
-        assert!(share_at(&sizes[10..], 12..=12) > 0.9, "{sizes:?}");
-    }
-
-    #[test]
-    fn a_small_gain_that_was_luck_is_given_back() {
-        let (mut knee, mut size, mut was_lucky) = (Knee::default(), 6, false);
-        for at in 0..100 {
-            let is_lucky = !was_lucky && size == 12 && !knee.is_settling;
-            was_lucky |= is_lucky;
-            let (tps, idle) = HOT_ROW(size.into());
-            let tps = if is_lucky { 1.15 * tps } else { tps };
-            let window = Window { tps, has_queue: true, idle };
-            size = knee.next(window, 6..=200, Duration::from_secs(2 * at));
-            assert!(!is_lucky || size == 12);
-        }
-        assert_eq!((was_lucky, size), (true, 6));
     }
 
     #[test]

@@ -293,13 +293,11 @@ tunables! {
     /// The number of transactions that a pooler lets run at once.
     admission: Admission {
         /// What twice as many must add to throughput.
-        gain: f64 = 0.06,
-        /// A smaller gain than this may be noise, so the size before is tried once more.
-        clear_gain: f64 = 0.2,
+        gain: f64 = 0.2,
         /// What half as many may take from it.
-        loss: f64 = 0.04,
+        loss: f64 = 0.07,
         /// With less of the CPUs idle, more cannot help.
-        idle: f64 = 0.08,
+        idle: f64 = 0.2,
         /// The factor in throughput that shows another load.
         change: f64 = 1.5,
         /// The pause after a vain trial: at first, and at most.
