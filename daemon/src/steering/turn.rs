@@ -156,8 +156,8 @@ impl Turns {
     pub fn let_go(&mut self) {
         self.servers().for_each(Server::let_go);
         self.steered.values_mut().for_each(|steered| steered.classes.let_go());
-        self.neighbours.let_go();
         Poolers::let_go(self.steered.values().map(|steered| &steered.poolers));
+        self.neighbours.let_go();
         self.watchdog.dismiss();
     }
 

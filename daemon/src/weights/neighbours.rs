@@ -16,6 +16,8 @@ use crate::threads::{self, Shared};
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 /// It is well within the watchdog's.
 const PATIENCE: Duration = Duration::from_secs(4);
+/// Taking CPUs back has systemd reload twice. The unit allows a stop 25 s.
+const PATIENCE_AT_A_STOP: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Wishes {
@@ -50,21 +52,21 @@ impl Neighbours {
             threads::spawn("neighbours", move || keep(&state_dir, &inbox, &seen));
             orders
         });
-        self.tell(wishes);
+        self.tell(wishes, PATIENCE);
     }
 
     pub fn let_go(&mut self) {
-        self.tell(Wishes::default());
+        self.tell(Wishes::default(), PATIENCE_AT_A_STOP);
     }
 
-    fn tell(&mut self, wishes: Wishes) {
+    fn tell(&mut self, wishes: Wishes, patience: Duration) {
         let (done, finished) = mpsc::channel();
         let is_taking_back = !self.told.is_void() && wishes.is_void();
         self.told = wishes.clone();
         let is_sent =
             self.orders.as_ref().is_some_and(|orders| orders.send((wishes, done)).is_ok());
         if is_sent && is_taking_back {
-            let _ = finished.recv_timeout(PATIENCE);
+            let _ = finished.recv_timeout(patience);
         }
     }
 }
