@@ -95,6 +95,15 @@ fn plan_apply_verify_and_rollback_agree() {
 }
 
 #[test]
+fn a_plan_says_where_pools_go_by_cache() {
+    let dir = with_snapshot();
+    for (by, line) in [("node", "Pools:      node"), ("cache", "each last-level cache of node")] {
+        fs::write(dir.path().join("p.yaml"), format!("pools: {{by: {by}}}")).unwrap();
+        assert!(ctl(&dir, "--root host plan p.yaml").stdout.contains(line));
+    }
+}
+
+#[test]
 fn a_bad_policy_exits_2_and_shows_its_line() {
     let dir = with_snapshot();
     fs::write(dir.path().join("typo.yaml"), "host:\n  swapiness: 3\n").unwrap();

@@ -1,9 +1,10 @@
 //! `plan`
 
 use anyhow::Result;
+use numasteer_model::ClusterName;
 use numasteer_model::host::Plan;
 use numasteer_model::host::report::Effect;
-use numasteer_model::policy::{EngineMode, Policies, Strategy};
+use numasteer_model::policy::{EngineMode, Policies, PoolsBy, Strategy};
 use numasteer_postgres::lineup::{self, Known, Member, Presence};
 
 use super::render::{self, NotedTable, wrapped};
@@ -18,13 +19,14 @@ pub fn run(session: &Session, source: &str) -> Result<bool> {
     plan.warnings.extend(replacing::consequences(session, source));
     let mut modes = policies.each().map(|policy| policy.engine.mode);
     let engine = modes.find(|mode| *mode != EngineMode::None).unwrap_or_default();
+    let pools_by = policies.options_of(&ClusterName::default()).pools_by;
     output::show(session.options, &plan, |plan| {
-        text(plan, engine) + &clusters(session, &policies)
+        text(plan, engine, pools_by) + &clusters(session, &policies)
     })?;
     Ok(plan.refusals.is_empty())
 }
 
-fn text(plan: &Plan, engine: EngineMode) -> String {
+fn text(plan: &Plan, engine: EngineMode, pools_by: PoolsBy) -> String {
     let rows = [&plan.changes, &plan.unchanged, &plan.unsupported]
         .map(|rows| render::folded(rows))
         .concat();
@@ -54,7 +56,7 @@ fn text(plan: &Plan, engine: EngineMode) -> String {
     table.render()
         + &wrapped("Host:       ", &(counts + &unknown))
         + &huge_pages(plan)
-        + &layout(plan, engine)
+        + &layout(plan, engine, pools_by)
         + &render::each("Warning:    ", &plan.warnings)
         + &render::each("Refused:    ", &plan.refusals)
 }
@@ -90,7 +92,7 @@ fn huge_pages(plan: &Plan) -> String {
     wrapped("Huge pages: ", &(size + &restart))
 }
 
-fn layout(Plan { pools, placement, .. }: &Plan, engine: EngineMode) -> String {
+fn layout(Plan { pools, placement, .. }: &Plan, engine: EngineMode, by: PoolsBy) -> String {
     let pool = |(node, cpus)| match pools.memory_node.get(node).filter(|memory| *memory != node) {
         Some(memory) => format!("node {node} (CPUs {cpus}; memory of node {memory})"),
         None => format!("node {node} (CPUs {cpus})"),
@@ -101,5 +103,7 @@ fn layout(Plan { pools, placement, .. }: &Plan, engine: EngineMode) -> String {
         _ if engine == EngineMode::None => "none, since the policy has no engine".into(),
         strategy => format!("{strategy:?}, on nodes {}", placement.nodes).to_lowercase(),
     };
-    wrapped("Pools:      ", &pools.join(", ")) + &wrapped("Placement:  ", &placement)
+    let scope = if by == PoolsBy::Cache { "one for each last-level cache of " } else { "" };
+    wrapped("Pools:      ", &format!("{scope}{}", pools.join(", ")))
+        + &wrapped("Placement:  ", &placement)
 }
