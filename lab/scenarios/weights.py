@@ -166,8 +166,13 @@ def a_neighbour_gives_way(guest: Guest) -> None:
         run("systemctl", "start", backup)
         pid = int(unit_property(backup, "MainPID"))
 
+        def weight() -> int:
+            file = Path("/sys/fs/cgroup/system.slice", backup, "cpu.weight")
+            return int(file.read_text()) if file.exists() else 100
+
         def is_as_installed() -> bool:
             expect_equal(unit_property(backup, "CPUWeight"), "[not set]", "its weight")
+            expect_equal(weight(), 100, "its cgroup's weight")
             files = [
                 *Path("/run/systemd").glob("system*/*.d/*numasteer*"),
                 *STATE_DIR.glob("neigh*"),
@@ -182,9 +187,9 @@ def a_neighbour_gives_way(guest: Guest) -> None:
         print(guest.daemon.ctl("status").stdout)
         for end, again in (("pause", "resume"), ("rollback", "reload")):
             guest.daemon.ctl(end)
-            wait_until(f"{end} to undo it", is_as_installed, timeout=10)
+            wait_until(f"{end} to undo it", is_as_installed, timeout=20)
             guest.daemon.ctl(again)
-            wait_until("its CPUs", lambda: os.sched_getaffinity(pid) == {0})
+            wait_until("its limits", lambda: os.sched_getaffinity(pid) == {0} and weight() == 10)
         guest.daemon.stop()
         wait_until("a stop to undo it", is_as_installed, timeout=10)
         guest.daemon.start()

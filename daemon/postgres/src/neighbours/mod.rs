@@ -146,7 +146,7 @@ fn install(state_dir: &Path, texts: &BTreeMap<String, String>) -> Result<bool> {
             let _kept_unless_empty = fs::remove_dir(dir);
         }
     }
-    units::reload()?;
+    units::reload(both.units.iter())?;
     match after.units.is_empty() {
         true => durable::remove(&path)?,
         false => durable::store(&path, VERSION, &after)?,
@@ -157,19 +157,19 @@ fn install(state_dir: &Path, texts: &BTreeMap<String, String>) -> Result<bool> {
 /// The kernel refuses to empty the cpuset of a cgroup with members, so one that systemd is merely
 /// told to forget would stay as it is.
 fn widen<'a>(units: impl Iterator<Item = &'a String>) -> Result<()> {
-    let narrowed = units.map(|unit| drop_in(unit)).filter_map(|file| {
-        let text = fs::read_to_string(&file).ok()?;
-        Some((file, text.split_once(CPUS)?.0.to_owned()))
+    let narrowed = units.filter_map(|unit| {
+        let text = fs::read_to_string(drop_in(unit)).ok()?;
+        Some((unit, text.split_once(CPUS)?.0.to_owned()))
     });
     let narrowed: Vec<_> = narrowed.collect();
     if narrowed.is_empty() {
         return Ok(());
     }
     let all = load::possible_cpus()?;
-    for (file, start) in narrowed {
-        durable::write(&file, format!("{start}{CPUS}{all}\n").as_bytes())?;
+    for (unit, start) in &narrowed {
+        durable::write(&drop_in(unit), format!("{start}{CPUS}{all}\n").as_bytes())?;
     }
-    units::reload()
+    units::reload(narrowed.iter().map(|(unit, _)| *unit))
 }
 
 fn drop_in(unit: &str) -> PathBuf {

@@ -98,8 +98,19 @@ pub fn all() -> Result<Vec<String>> {
     Ok(names)
 }
 
-pub fn reload() -> Result<()> {
-    output_of(Command::new("systemctl").arg("daemon-reload")).map(drop)
+/// Has systemd read the files of these units, and bring the cgroups of those that run in line.
+pub fn reload<'a>(names: impl Iterator<Item = &'a String>) -> Result<()> {
+    output_of(Command::new("systemctl").arg("daemon-reload"))?;
+    let list = ["list-units", "--plain", "--no-legend", "--full", "--"];
+    let patterns = names.map(|name| name.replace("@.", "@*."));
+    for line in output_of(Command::new("systemctl").args(list).args(patterns))?.lines() {
+        // systemd 257 leaves a cgroup as it is until a property is set. This one changes nothing
+        // and writes no file. A systemd that lacks it (before 248) has done the work in the reload.
+        let mut nudge = Command::new("systemctl");
+        nudge.args(["set-property", "--runtime", "--"]).args(line.split_whitespace().next());
+        let _unknown_or_stopped = output_of(nudge.arg("Markers="));
+    }
+    Ok(())
 }
 
 #[cfg(test)]
