@@ -31,6 +31,12 @@ def _what_must_last(guest: Guest) -> Json:
     return {"poolers": poolers, "engine": engine, "set": [status["overrides"], status["pins"]]}
 
 
+def _tuning() -> dict[str, str]:
+    """Without each node's count of huge pages, which the kernel shifts with a page that moves."""
+    shifting = {str(kernel.huge_page_file(node)) for node in kernel.node_cpus()}
+    return {path: value for path, value in host_settings().items() if path not in shifting}
+
+
 @scenario(groups=GROUPS, package=True, own_boot=True)
 def upgrade_adopts_everything(guest: Guest) -> None:
     """The server, poolers, clients, overrides and pins all last; a rollback is then exact."""
@@ -51,7 +57,7 @@ def upgrade_adopts_everything(guest: Guest) -> None:
         guest.daemon.ctl("pin", "--database", tenant.database, "--node", HOME_NODES[tenant])
     load_lightly(guest, cluster)
     wait_pinned(guest)
-    before, tuned = wait_until("the poolers", lambda: _what_must_last(guest)), host_settings()
+    before, tuned = wait_until("the poolers", lambda: _what_must_last(guest)), _tuning()
     helper, old_daemon = checkpointer(cluster), guest.daemon.pid()
 
     with wait_until("a pooled client", lambda: cluster.connect("shop", **login)) as pooled:
@@ -62,7 +68,7 @@ def upgrade_adopts_everything(guest: Guest) -> None:
         after = wait_until("the adoption", lambda: _what_must_last(guest), in_a_row=10)
         expect_equal(after, before, "the processes, overrides and pins")
         expect_equal(pooled.value("SELECT 1"), "1", "the pooled client's answer")
-    expect_equal((checkpointer(cluster), host_settings()), (helper, tuned), "the server and host")
+    expect_equal((checkpointer(cluster), _tuning()), (helper, tuned), "the server and host")
 
     guest.daemon.ctl("pause")
     expect_free(guest)
