@@ -187,7 +187,7 @@ def a_neighbour_gives_way(guest: Guest) -> None:
         print(guest.daemon.ctl("status").stdout)
         for end, again in (("pause", "resume"), ("rollback", "reload")):
             guest.daemon.ctl(end)
-            wait_until(f"{end} to undo it", is_as_installed, timeout=20)
+            wait_until(f"{end} to undo it", is_as_installed, timeout=10)
             guest.daemon.ctl(again)
             wait_until("its limits", lambda: os.sched_getaffinity(pid) == {0} and weight() == 10)
         guest.daemon.stop()
