@@ -43,7 +43,7 @@ else
 endif
 
 test: build
-	@scripts/install-packages engine pooler lab
+	@scripts/install-packages engine pooler metrics lab
 	scripts/with-postgresql-versions cargo test --workspace --locked
 	@# Those that show as ignored above run here, where both of their versions could be had.
 	scripts/with-postgresql-versions sh -c 'if [ "$$NUMASTEER_TEST_PG14_BIN" ] && [ "$$NUMASTEER_TEST_PG18_BIN" ]; \
