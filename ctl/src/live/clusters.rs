@@ -2,10 +2,9 @@
 
 use numasteer_model::protocol::{Backends, ClusterStatus};
 use numasteer_model::status::{NodeStatus, Report, Shape};
-use numasteer_model::text::printable;
 use numasteer_model::{Bytes, NodeId};
 
-use super::wording::{self, UNKNOWN, cpus, known, labelled, percent};
+use super::wording::{self, UNKNOWN, cpus, known, percent};
 
 pub const HEADINGS: [&str; 7] =
     ["CLUSTER", "ENGINE", ">PORT", "PLACEMENT", ">SEGMENT", ">RUNNING", ">REMOTE"];
@@ -61,25 +60,9 @@ pub fn remarks(ClusterStatus { name, pins, report, .. }: &ClusterStatus) -> Vec<
     let pins =
         pins.iter().map(|pin| format!("{} is pinned to node {}", Backends::from(pin), pin.node));
     let remarks = (report.engine.detail.clone().into_iter())
-        .chain(report.poolers.iter().filter_map(wording::pooler_trouble))
+        .chain(report.poolers.iter().filter_map(super::poolers::trouble))
         .chain(wording::pending_restart(&report.engine.pending_restart))
         .chain(report.limitations.iter().cloned())
         .chain(pins);
     remarks.map(|remark| format!("{name}: {remark}")).collect()
-}
-
-/// Nothing unless it is one.
-pub fn standby(cluster: &ClusterStatus) -> String {
-    let Some(standby) = &cluster.standby else { return String::new() };
-    let lag = match (standby.lag_seconds, standby.lag_bytes) {
-        (Some(seconds), Some(bytes)) => format!("{seconds:.0} s and {} behind", bytes.human()),
-        _ => "lag unavailable".into(),
-    };
-    let readers = match &standby.reason {
-        None => "takes readers; reads may be stale".into(),
-        Some(why) => format!("takes no readers: {why}"),
-    };
-    let reads = standby.reads.iter().map(|reads| format!("{}\n", printable(reads)));
-    labelled("Standby", &format!("{} of {}: {lag}; {readers}", cluster.name, standby.of))
-        + &reads.map(|line| format!("{:11}{line}", "Reads")).collect::<String>()
 }

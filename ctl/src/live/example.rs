@@ -1,7 +1,8 @@
 //! An imaginary host for the tests of what is shown.
 
+use numasteer_model::poolers::PoolerStatus;
 use numasteer_model::protocol::Status;
-use numasteer_model::status::{Access, NodeStatus, PoolStatus, PoolerStatus, RelationStatus};
+use numasteer_model::status::{Access, NodeStatus, PoolStatus, RelationStatus};
 use numasteer_model::{Bytes, CpuId, CpuSet, NodeId, Pid};
 
 pub fn status(nodes: u32) -> Status {

@@ -7,6 +7,8 @@ mod clusters;
 #[cfg(test)]
 mod example;
 pub(crate) mod history;
+mod poolers;
+mod standby;
 mod status;
 mod top;
 pub(crate) mod wording;

@@ -1,13 +1,13 @@
 //! `status`: one screen on the daemon, its engine and where things are.
 
+use numasteer_model::Bytes;
 use numasteer_model::protocol::{
     Backends, ClientStatus, ClusterStatus, HostState, HostStatus, Overview, Request, Status,
 };
 use numasteer_model::status::Report;
-use numasteer_model::{Bytes, NodeId};
 
-use super::wording::{self, UNKNOWN, cpus, known, labelled, percent, unavailable};
-use super::{classes, client, clusters};
+use super::wording::{self, UNKNOWN, cpus, known, labelled, percent, table, unavailable};
+use super::{classes, client, clusters, poolers, standby};
 use crate::CommonOptions;
 use crate::output::{self, Table};
 use crate::past::{Past, time};
@@ -41,10 +41,10 @@ fn clusters_of(overview: &Overview) -> String {
         [only] => {
             let name = overview.has_clusters.then(|| labelled("Cluster", only.name.as_str()));
             name.unwrap_or_default()
-                + &clusters::standby(only)
+                + &standby::lines(only)
                 + &render(&overview.status)
                 + &clients(only)
-                + &admission(only)
+                + &poolers::admission(only)
         }
         _ if !overview.has_clusters => render(&overview.status),
         _ => render_all(overview),
@@ -97,8 +97,7 @@ fn render_all(Overview { status, clusters, .. }: &Overview) -> String {
     let parts = [
         Some(head),
         Some(rows.map_or("No cluster is running.\n".into(), |rows| rows + hint)),
-        Some(clusters.iter().map(clusters::standby).collect::<String>())
-            .filter(|it| !it.is_empty()),
+        Some(clusters.iter().map(standby::lines).collect::<String>()).filter(|it| !it.is_empty()),
         nodes,
         Some(attention(&all)).filter(|text| !text.is_empty()),
     ];
@@ -112,7 +111,7 @@ fn render(status: &Status) -> String {
         nodes(report),
         accesses(report),
         tenants(report),
-        poolers(report),
+        poolers::rows(report),
         relations(report),
         Some(attention(status)).filter(|text| !text.is_empty()),
     ];
@@ -193,17 +192,6 @@ fn floor(report: &Report) -> String {
     why.map_or(floor.clone(), |why| format!("{floor}: {why}"))
 }
 
-fn table<const N: usize>(
-    headings: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> Option<String> {
-    let mut rows = rows.into_iter().peekable();
-    rows.peek()?;
-    let mut table = Table::new(headings);
-    rows.for_each(|row| table.row(row));
-    Some(table.to_string())
-}
-
 fn nodes(report: &Report) -> Option<String> {
     let headings =
         ["NODE", ">BUSY", ">FREE", ">SEGMENT", "POOL CPUS", ">BACKENDS", ">RUNNING", ">WAITING"];
@@ -253,29 +241,6 @@ fn clients(cluster: &ClusterStatus) -> String {
     let rows =
         table(["PINNED CLIENT", ">PID", "CPUS"], cluster.clients.iter().take(LISTED).map(row));
     rows.map(|rows| format!("\n{rows}")).unwrap_or_default()
-}
-
-fn admission(ClusterStatus { pool_sizes, .. }: &ClusterStatus) -> String {
-    let sizes: Vec<_> =
-        pool_sizes.iter().map(|it| format!("{} on node {}", it.backends, it.node)).collect();
-    let line = format!("backends for each database: {}", sizes.join(", "));
-    if sizes.is_empty() { String::new() } else { format!("\n{}", labelled("Admission", &line)) }
-}
-
-fn poolers(report: &Report) -> Option<String> {
-    let rows = report.poolers.iter().map(|pooler| {
-        let state = match (pooler.pid, &pooler.reason) {
-            (Some(pid), None) => format!("running, pid {pid}"),
-            (Some(pid), Some(reason)) => {
-                format!("running, pid {pid}, but lets no new client in: {reason}")
-            }
-            (None, Some(reason)) => format!("down: {reason}"),
-            (None, None) => "down".into(),
-        };
-        let NodeId(node) = pooler.node;
-        [format!("node {node}"), pooler.port.to_string(), pooler.restarts.to_string(), state]
-    });
-    table(["POOLER", ">PORT", ">RESTARTS", "STATE"], rows)
 }
 
 fn relations(report: &Report) -> Option<String> {

@@ -3,11 +3,12 @@
 use numasteer_model::policy::EngineMode;
 use numasteer_model::protocol::Status;
 use numasteer_model::status::{
-    EngineState, EngineStatus, NodeStatus, Pinning, PoolStatus, PoolerStatus, RelationStatus,
-    Report, Shape,
+    EngineState, EngineStatus, NodeStatus, Pinning, PoolStatus, RelationStatus, Report, Shape,
 };
 use numasteer_model::{NodeId, NodeSet};
 use unicode_width::UnicodeWidthStr;
+
+use crate::output::Table;
 
 pub const REMOTE_CAVEAT: &str = "estimates time spent on pages, not DRAM traffic";
 pub const UNKNOWN: &str = "-";
@@ -104,15 +105,16 @@ pub fn floor_below_share(report: &Report) -> Option<f64> {
     (floor < share && percent(floor) != percent(share)).then_some(floor)
 }
 
-/// What keeps clients from a pooler, which may well be running.
-pub fn pooler_trouble(pooler: &PoolerStatus) -> Option<String> {
-    let state = match (pooler.pid, &pooler.reason) {
-        (Some(_), None) => return None,
-        (Some(_), Some(why)) => format!("lets no new client in: {why}"),
-        (None, Some(why)) => format!("is down: {why}"),
-        (None, None) => "is down".into(),
-    };
-    Some(format!("the pooler of node {} {state}", pooler.node))
+/// Nothing if there are no rows.
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Option<String> {
+    let mut rows = rows.into_iter().peekable();
+    rows.peek()?;
+    let mut table = Table::new(headings);
+    rows.for_each(|row| table.row(row));
+    Some(table.to_string())
 }
 
 fn nodes(set: &NodeSet) -> String {

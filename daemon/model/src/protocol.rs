@@ -13,10 +13,12 @@ use serde::{Deserialize, Serialize};
 use crate::analysis::effect::Effects;
 use crate::classes::{ClassStatus, NeighbourStatus, WeightsStatus};
 use crate::policy::Rule;
+use crate::poolers::PoolSize;
 use crate::recording::{Frame, Topic};
+use crate::standby::StandbyStatus;
 use crate::status::{Decision, Report};
 use crate::trial::Step;
-use crate::{Bytes, ClusterName, CpuSet};
+use crate::{ClusterName, CpuSet};
 
 pub const VERSION: u32 = 1;
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
@@ -230,34 +232,11 @@ pub struct ClusterStatus {
     pub report: Report,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct StandbyStatus {
-    pub of: ClusterName,
-    /// Whether new connections through `reads` reach it, rather than the primary.
-    pub takes_readers: bool,
-    /// Why it takes none.
-    pub reason: Option<String>,
-    /// For how long it has lacked something that the primary had. Unknown unless it streams.
-    pub lag_seconds: Option<f64>,
-    /// The WAL that it has yet to replay.
-    pub lag_bytes: Option<Bytes>,
-    /// The libpq connection string for readers on its node.
-    pub reads: Option<String>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClientStatus {
     pub pid: crate::Pid,
     pub program: String,
     pub cpus: CpuSet,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PoolSize {
-    pub node: crate::NodeId,
-    /// The server connections that its pooler may have to one database.
-    pub backends: u32,
 }
 
 /// The observations from the one asked for, as far as the daemon still has them.

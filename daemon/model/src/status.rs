@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::{EngineMode, Strategy};
+use crate::poolers::PoolerStatus;
 use crate::{Bytes, CpuSet, NodeId, NodeSet, Pid};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -169,17 +170,6 @@ pub struct PoolStatus {
     pub running: Option<f64>,
     /// CPUs' worth of time that they waited to run.
     pub waiting: Option<f64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PoolerStatus {
-    pub node: NodeId,
-    pub port: u16,
-    /// Set while it runs.
-    pub pid: Option<Pid>,
-    /// Why it does not run.
-    pub reason: Option<String>,
-    pub restarts: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

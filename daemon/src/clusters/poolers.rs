@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use numasteer_model::policy::{EngineMode, Policy};
-use numasteer_model::status::PoolerStatus;
+use numasteer_model::poolers::PoolerStatus;
 use numasteer_model::topology::Topology;
 use numasteer_model::{NodeId, Pid, bounds};
 use numasteer_postgres::discover::{Phase, Postmaster};

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use numasteer_model::policy::{EngineMode, nearest};
-use numasteer_model::protocol::{
-    ClusterStatus, JudgedHistory, Overview, PoolSize, Refusal, RefusalKind,
-};
+use numasteer_model::poolers::PoolSize;
+use numasteer_model::protocol::{ClusterStatus, JudgedHistory, Overview, Refusal, RefusalKind};
 use numasteer_model::{ClusterName, Pid};
 
 use super::Daemon;

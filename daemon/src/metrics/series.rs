@@ -313,7 +313,7 @@ impl Collector for Encoded {
 
 #[cfg(test)]
 mod tests {
-    use numasteer_model::status::PoolerStatus;
+    use numasteer_model::poolers::PoolerStatus;
 
     use super::*;
 

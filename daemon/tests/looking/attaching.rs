@@ -1,10 +1,8 @@
 //! Which cluster is attached when the policy names none. An enclosure hides the machine's own.
 
 use nix::sys::signal::Signal;
+use numasteer_testkit::{Cluster, Enclosure, Place, Site};
 use serde_json::{Value, json};
-
-use crate::cluster::{Cluster, Enclosure, Place};
-use crate::harness::Site;
 
 const POLICY: &str = "version: 1\nengine: {mode: attach}\nhost: {hugepages: auto}\n";
 

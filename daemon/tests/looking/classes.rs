@@ -7,10 +7,8 @@ use std::process::{Child, Command, Stdio};
 use nix::sys::signal::Signal;
 use numasteer_linux::steering::process;
 use numasteer_model::Pid;
+use numasteer_testkit::{Cluster, PLAIN, Place, Site, assert_fails, run, send, wait_until};
 use serde_json::{Value, json};
-
-use crate::cluster::{Cluster, Place, run};
-use crate::harness::{PLAIN, Site, assert_fails, send, wait_until};
 
 const REPORTS: &str = "[{name: reports, application: reports, weight: 1}]";
 

@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 
 use nix::sys::signal::Signal;
+use numasteer_testkit::{Cluster, Enclosure, Place, Site, assert_fails, run, send};
 use serde_json::{Value, json};
-
-use crate::cluster::{Cluster, Enclosure, Place, run};
-use crate::harness::{Site, assert_fails, send};
 
 const ALL: &str = "version: 1\nclusters: all\n";
 

@@ -9,10 +9,8 @@ use nix::sys::signal::Signal;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::{affinity, process};
 use numasteer_model::{CpuSet, Pid};
+use numasteer_testkit::{Cluster, PLAIN, Place, Site, complaint};
 use serde_json::json;
-
-use crate::cluster::{Cluster, Place};
-use crate::harness::{PLAIN, Site, complaint};
 
 /// Each file's inode and time of last change. A directory's also shows a file that came and went.
 type Files = BTreeMap<PathBuf, (u64, i64, i64)>;

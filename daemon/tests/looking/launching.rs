@@ -4,10 +4,10 @@ use std::fs;
 use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
+use numasteer_testkit::{
+    Cluster, Enclosure, PLAIN, Place, Site, assert_fails, programs_of, run, wait_until,
+};
 use serde_json::{Value, json};
-
-use crate::cluster::{Cluster, Enclosure, Place, programs_of, run};
-use crate::harness::{PLAIN, Site, assert_fails, wait_until};
 
 fn write_policy(site: &Site, cluster: &Cluster) {
     let policy = json!({"version": 1, "engine": cluster.policy("launch")["engine"]});
@@ -45,7 +45,7 @@ pub fn a_server_without_its_lock_file_is_not_launched_over() {
     let mut site = Site::new(PLAIN);
     let cluster = Cluster::running(&site, Place::Host);
     // Frozen, it cannot notice the loss and shut down.
-    let signal = |signal| crate::harness::send(cluster.pid().0.into(), signal);
+    let signal = |signal| numasteer_testkit::send(cluster.pid().0.into(), signal);
     signal(Signal::SIGSTOP);
     let (path, aside) = (cluster.data_dir.join("postmaster.pid"), site.path("aside"));
     fs::rename(&path, &aside).unwrap();

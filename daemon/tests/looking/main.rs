@@ -3,23 +3,17 @@
 
 mod attaching;
 mod classes;
-mod cluster;
 mod clusters;
 mod harmless;
-#[path = "../service/harness.rs"]
-#[expect(dead_code, reason = "the service's tests use the rest")]
-mod harness;
 mod launching;
 mod recording;
 mod sizing;
-mod standby;
 
 use std::path::Path;
 use std::process::Command;
 
 use libtest_mimic::{Arguments, Trial};
-
-use crate::cluster::{Place, programs_of};
+use numasteer_testkit::{Place, programs_of};
 
 /// Each test, named by its path and its arguments, and whether it can run.
 macro_rules! trials {
@@ -80,10 +74,6 @@ fn main() {
         sizing::large_wal_segments_are_counted => pool,
         sizing::other_versions_are_sized_running_and_stopped[14] => pool && has_14,
         sizing::other_versions_are_sized_running_and_stopped[18] => pool && has_18,
-        standby::no_kill_or_restart_loses_a_commit_and_removal_leaves_no_slot => true,
-        standby::one_that_lags_or_hangs_takes_no_readers_and_one_left_behind_is_copied_again => true,
-        standby::it_gives_way_where_it_could_harm_the_primary => true,
-        standby::a_directory_that_is_not_its_own_is_left_alone => true,
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

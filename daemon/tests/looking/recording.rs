@@ -4,11 +4,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use numasteer_testkit::{Enclosure, PLAIN, Place, Site, assert_fails, run, wait_until};
 use serde_json::Value;
 
-use crate::cluster::{Enclosure, Place, run};
 use crate::clusters::start;
-use crate::harness::{PLAIN, Site, assert_fails, wait_until};
 
 pub fn a_recording_replays_for_anyone_and_can_leave_names_out() {
     let (site, enclosure) = (Site::new(PLAIN), Enclosure::new());

@@ -2,10 +2,8 @@
 
 use numasteer_linux::steering::maps::Segment;
 use numasteer_model::Bytes;
+use numasteer_testkit::{Cluster, PLAIN, Place, Site, complaint, programs_of};
 use serde_json::Value;
-
-use crate::cluster::{Cluster, Place, programs_of};
-use crate::harness::{PLAIN, Site, complaint};
 
 /// Plans for this machine, whose pool is only read. It may be too small to go ahead.
 fn plan(site: &Site, cluster: &Cluster, mode: &str) -> Value {

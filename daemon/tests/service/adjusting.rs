@@ -2,9 +2,8 @@ use std::fs::{self, File};
 use std::io::Write;
 
 use nix::sys::signal::Signal;
+use numasteer_testkit::{PLAIN, Site, assert_fails};
 use serde_json::json;
-
-use crate::harness::{PLAIN, Site, assert_fails};
 
 fn with_strategy(strategy: &str) -> String {
     format!("version: 1\nplacement:\n  strategy: {strategy}\n")

@@ -2,9 +2,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
+use numasteer_testkit::{PLAIN, Site, complaint, wait_until};
 use serde_json::Value;
-
-use crate::harness::{PLAIN, Site, complaint, wait_until};
 
 fn connect(site: &Site) -> UnixStream {
     UnixStream::connect(site.path("socket")).unwrap()

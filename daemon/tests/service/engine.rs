@@ -5,9 +5,8 @@ use numasteer_model::policy::EnginePolicy;
 use numasteer_postgres::account::Account;
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::install::Installation;
+use numasteer_testkit::{PLAIN, Site, assert_fails, complaint, send};
 use serde_json::json;
-
-use crate::harness::{PLAIN, Site, assert_fails, complaint, send};
 
 fn running_pid(site: &Site, unlike: u64) -> u64 {
     let status = site.wait_for("the engine runs", |status| {

@@ -3,7 +3,6 @@
 mod adjusting;
 mod control;
 mod engine;
-mod harness;
 mod metrics;
 mod past;
 mod starting;

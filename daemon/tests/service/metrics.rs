@@ -5,9 +5,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use numasteer_testkit::{PLAIN, Site, complaint};
 use serde_json::{Value, json};
-
-use crate::harness::{PLAIN, Site, complaint};
 
 fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
     get_accepting(address, path, "*/*")

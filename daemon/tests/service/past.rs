@@ -10,9 +10,8 @@ use nix::sys::signal::Signal;
 use nix::unistd::Uid;
 use numasteer_model::policy::EnginePolicy;
 use numasteer_postgres::account::Account;
+use numasteer_testkit::{PLAIN, Site, assert_fails, wait_until};
 use serde_json::Value;
-
-use crate::harness::{PLAIN, Site, assert_fails, wait_until};
 
 const HOSTILE: &str = "<img src=x>'&";
 

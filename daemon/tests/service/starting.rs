@@ -4,8 +4,7 @@ use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-
-use crate::harness::{PLAIN, Site, assert_fails};
+use numasteer_testkit::{PLAIN, Site, assert_fails};
 
 #[test]
 fn a_bad_policy_exits_2_and_leaves_nothing() {

@@ -1,8 +1,7 @@
 //! Changes that are carried out, but may not do what the operator meant.
 
 use numasteer_postgres::discover::Postmaster;
-
-use crate::harness::{PLAIN, Site};
+use numasteer_testkit::{PLAIN, Site};
 
 const ATTACH: &str = "version: 1\nengine: {mode: attach, data_dir: /nonexistent/numasteer}\n";
 const LAUNCH: &str = "version: 1\nengine: {mode: launch, settings: {shared_buffers: 16MB}}\n";

@@ -155,7 +155,7 @@ fn clipped(text: &str, room: usize) -> String {
 fn warning(status: &Status) -> Option<String> {
     let engine = &status.report.engine;
     (engine.detail.clone().filter(|_| engine.pid.is_none()))
-        .or_else(|| status.report.poolers.iter().find_map(wording::pooler_trouble))
+        .or_else(|| status.report.poolers.iter().find_map(crate::live::poolers::trouble))
         .or_else(|| warning_of_host(status))
         .or_else(|| wording::pending_restart(&engine.pending_restart))
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use numasteer_linux::Context;
 use numasteer_model::layout::{Layout, Pool};
 use numasteer_model::policy::PoolerPolicy;
-use numasteer_model::status::PoolerStatus;
+use numasteer_model::poolers::PoolerStatus;
 use numasteer_model::text::printable;
 use numasteer_model::topology::Topology;
 use numasteer_model::{NodeId, Pid};

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use numasteer_linux::steering::affinity;
 use numasteer_model::layout::{Layout, Pool};
 use numasteer_model::policy::{EnginePolicy, PoolerPolicy};
-use numasteer_model::status::PoolerStatus;
+use numasteer_model::poolers::PoolerStatus;
 use numasteer_model::topology::Topology;
 use numasteer_model::{CpuSet, NodeId, Pid};
 use numasteer_postgres::account::Account;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use numasteer_model::back_off::BackOff;
 use numasteer_model::policy::Policy;
-use numasteer_model::protocol::StandbyStatus;
+use numasteer_model::standby::StandbyStatus;
 use numasteer_model::status::EngineState;
 use numasteer_model::{Bytes, ClusterName, NodeId};
 use numasteer_postgres::discover::{Phase, Postmaster};

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::process::Process;
-use numasteer_model::protocol::StandbyStatus;
+use numasteer_model::standby::StandbyStatus;
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::sql::Endpoint;
 use numasteer_postgres::standby::{Lag, Limits, Reading};

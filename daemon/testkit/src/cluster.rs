@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use nix::sys::signal::Signal;
 use numasteer_linux::steering::process;
@@ -12,7 +12,7 @@ use numasteer_postgres::account::Account;
 use numasteer_postgres::install::Installation;
 use serde_json::{Value, json};
 
-use crate::harness::{Site, complaint, send, wait_until};
+use crate::{Site, run, send, wait_until};
 
 /// Left alone, such a server writes nothing.
 const QUIET: &str = "listen_addresses = ''\nfsync = off\nautovacuum = off\nwal_level = minimal\n\
@@ -54,13 +54,6 @@ pub struct Cluster {
 
 pub fn programs_of(major: u32) -> Option<PathBuf> {
     std::env::var_os(format!("NUMASTEER_TEST_PG{major}_BIN")).map(PathBuf::from)
-}
-
-#[track_caller]
-pub fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", complaint(&output));
-    String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
 impl Cluster {
@@ -205,53 +198,5 @@ impl Drop for Cluster {
         if self.child.as_mut().is_some_and(|child| child.try_wait().unwrap().is_none()) {
             self.stop();
         }
-    }
-}
-
-/// A pid namespace in which commands see only each other. They all end with it.
-pub struct Enclosure {
-    unshare: Child,
-    init: Pid,
-}
-
-impl Enclosure {
-    pub fn new() -> Self {
-        // A shell that waits also reaps the orphans that it is given.
-        let init = ["sh", "-c", "sleep infinity & wait"];
-        let mut command = Command::new("unshare");
-        command.stderr(Stdio::null());
-        let unshare =
-            command.args(["-pf", "--mount-proc", "--kill-child"]).args(init).spawn().unwrap();
-        let first_child = |pid| process::children(pid).ok()?.first().copied();
-        let parent = Pid(unshare.id());
-        wait_until("the namespace is ready", || {
-            first_child(parent).and_then(first_child).is_some()
-        });
-        Self { unshare, init: first_child(parent).unwrap() }
-    }
-
-    pub fn enter(&self) -> Command {
-        let mut nsenter = Command::new("nsenter");
-        nsenter.args(["-p", "-m", "-t", &self.init.to_string()]);
-        nsenter
-    }
-
-    pub fn around(&self, command: &Command) -> Command {
-        let mut nsenter = self.enter();
-        nsenter.args(["env", "-C"]).arg(command.get_current_dir().unwrap());
-        nsenter.arg(command.get_program()).args(command.get_args());
-        nsenter
-    }
-
-    /// Signals one of its processes, by the pid that it has inside.
-    pub fn kill(&self, signal: &str, pid: &Value) {
-        run(self.enter().args(["sh", "-c", &format!("kill -{signal} {pid}")]));
-    }
-}
-
-impl Drop for Enclosure {
-    fn drop(&mut self) {
-        send(self.init.0.into(), Signal::SIGKILL);
-        self.unshare.wait().unwrap();
     }
 }

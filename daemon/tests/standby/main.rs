@@ -6,10 +6,8 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use numasteer_linux::steering::process;
 use numasteer_model::Pid;
+use numasteer_testkit::{Cluster, Place, Site, assert_fails, run, send, wait_until};
 use serde_json::{Value, json};
-
-use crate::cluster::{Cluster, Place, run};
-use crate::harness::{Site, assert_fails, send, wait_until};
 
 const REPLICATING: &str = "wal_level = replica\nmax_wal_senders = 4\nmax_wal_size = 64MB\n\
     min_wal_size = 32MB\nshared_buffers = 16MB";
@@ -108,7 +106,8 @@ fn signal_family(postmaster: Pid, signal: Signal) {
     }
 }
 
-pub fn no_kill_or_restart_loses_a_commit_and_removal_leaves_no_slot() {
+#[test]
+fn no_kill_or_restart_loses_a_commit_and_removal_leaves_no_slot() {
     let mut pair = Pair::new();
     let first = pair.serving();
     let reads = first["standby"]["reads"].as_str().unwrap();
@@ -151,7 +150,8 @@ pub fn no_kill_or_restart_loses_a_commit_and_removal_leaves_no_slot() {
     assert_eq!(pair.read_through(reads, "SELECT pg_is_in_recovery()").unwrap(), "f");
 }
 
-pub fn one_that_lags_or_hangs_takes_no_readers_and_one_left_behind_is_copied_again() {
+#[test]
+fn one_that_lags_or_hangs_takes_no_readers_and_one_left_behind_is_copied_again() {
     let mut pair = Pair::new();
     pair.serving();
     run(pair.on_port("psql", PORT).args(["-Xc", "SELECT pg_wal_replay_pause()"]));
@@ -179,7 +179,8 @@ pub fn one_that_lags_or_hangs_takes_no_readers_and_one_left_behind_is_copied_aga
     pair.serving();
 }
 
-pub fn it_gives_way_where_it_could_harm_the_primary() {
+#[test]
+fn it_gives_way_where_it_could_harm_the_primary() {
     let mut pair = Pair::new();
     pair.serving();
     pair.primary.alter(&[("synchronous_standby_names", "*")]);
@@ -198,7 +199,8 @@ pub fn it_gives_way_where_it_could_harm_the_primary() {
     pair.serving();
 }
 
-pub fn a_directory_that_is_not_its_own_is_left_alone() {
+#[test]
+fn a_directory_that_is_not_its_own_is_left_alone() {
     let mut pair = Pair::new();
     pair.serving();
     run(pair.on_port("psql", PORT).args(["-Xc", "SELECT pg_promote()"]));

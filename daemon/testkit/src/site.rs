@@ -1,16 +1,17 @@
+//! A daemon in a directory of its own. It always runs with `--no-host`.
+
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Output};
-use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use numasteer_postgres::discover::Postmaster;
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const DAEMON: &str = env!("CARGO_BIN_EXE_numasteerd");
+use crate::{complaint, program, send, wait_until};
+
 pub const PLAIN: &str = "version: 1\n";
 
 /// A directory with a policy, and the daemon that runs there. Dropping it ends the daemon and
@@ -48,18 +49,17 @@ impl Site {
     }
 
     pub fn daemon_command(&self) -> Command {
-        let mut command = self.command(Path::new(DAEMON));
+        let mut command = self.command("numasteerd");
         command.args(["--no-host", "--policy", "policy.yaml"]);
         command
     }
 
     pub fn ctl_command(&self) -> Command {
-        self.command(&Path::new(DAEMON).with_file_name("numasteerctl"))
+        self.command("numasteerctl")
     }
 
-    fn command(&self, program: &Path) -> Command {
-        assert!(program.exists(), "{} is not built: test with --workspace", program.display());
-        let mut command = Command::new(program);
+    fn command(&self, name: &str) -> Command {
+        let mut command = Command::new(program(name));
         command.current_dir(self.dir.path()).args(["--state-dir", "state", "--socket", "socket"]);
         command
     }
@@ -144,28 +144,5 @@ impl Drop for Site {
                 wait_until("the server has ended", || !server.process.is_alive());
             }
         }
-    }
-}
-
-pub fn send(pid: u64, signal: Signal) {
-    let _ = kill(Pid::from_raw(pid.try_into().unwrap()), signal);
-}
-
-pub fn complaint(output: &Output) -> String {
-    String::from_utf8_lossy(&output.stderr).into()
-}
-
-#[track_caller]
-pub fn assert_fails(output: &Output, status: i32, words: &str) {
-    assert_eq!(output.status.code(), Some(status), "{}", complaint(output));
-    assert!(complaint(output).contains(words), "no {words:?} in: {}", complaint(output));
-}
-
-#[track_caller]
-pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(90);
-    while !holds() {
-        assert!(Instant::now() < deadline, "waited in vain until: {what}");
-        std::thread::sleep(Duration::from_millis(100));
     }
 }

@@ -1,0 +1,21 @@
+use serde::{Deserialize, Serialize};
+
+use crate::{NodeId, Pid};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolerStatus {
+    pub node: NodeId,
+    pub port: u16,
+    /// Set while it runs.
+    pub pid: Option<Pid>,
+    /// Why it does not run.
+    pub reason: Option<String>,
+    pub restarts: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolSize {
+    pub node: NodeId,
+    /// The server connections that its pooler may have to one database.
+    pub backends: u32,
+}
