@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Parser;
@@ -40,4 +41,10 @@ pub struct Cli {
     /// Be the process that adds what is on its standard input to the history
     #[arg(long, hide = true)]
     pub(crate) store: bool,
+    /// Be the process that guards a standby
+    #[arg(long, hide = true, num_args = 0.., allow_hyphen_values = true)]
+    pub(crate) guard_standby: Option<Vec<OsString>>,
+    /// Be the process that keeps the poolers' rules
+    #[arg(long, hide = true, num_args = 0.., allow_hyphen_values = true)]
+    pub(crate) keep_poolers: Option<Vec<OsString>>,
 }

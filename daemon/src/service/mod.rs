@@ -20,7 +20,7 @@ use crate::config::files::FileWatch;
 use crate::config::{self, Config};
 use crate::daemon::Daemon;
 use crate::execute::watchdog;
-use crate::{Cli, control, past, state_dir};
+use crate::{Cli, control, past, pooler_keeper, standby_guard, state_dir};
 
 /// The exit status that Rust gives a panic of the main thread.
 const PANICKED: u8 = 101;
@@ -38,6 +38,8 @@ pub fn main() -> ExitCode {
         Cli { store: true, .. } => {
             return past::store_standard_input(&cli.state_dir, control::readers_group());
         }
+        Cli { guard_standby: Some(arguments), .. } => standby_guard::run(&cli.state_dir, arguments),
+        Cli { keep_poolers: Some(arguments), .. } => pooler_keeper::run(&cli.state_dir, arguments),
         Cli { release: true, .. } => release(&cli),
         _ => run(cli),
     };

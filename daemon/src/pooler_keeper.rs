@@ -1,0 +1,8 @@
+//! `numasteerd --keep-poolers`.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+pub fn run(_state_dir: &Path, _arguments: Vec<OsString>) -> anyhow::Result<()> {
+    anyhow::bail!("--keep-poolers is not built yet")
+}
