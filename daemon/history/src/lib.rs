@@ -25,7 +25,6 @@ pub const VERSION: u32 = 1;
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error("no history is stored in {}", .0.display())]
     Empty(PathBuf),

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::statvfs;
 use nix::unistd::Gid;
-use numasteer_model::Bytes;
-use numasteer_model::past::{Batch, Moment, compact_json};
+use numasteer_model::past::{Batch, Figures, Moment, Reading, compact_json};
+use numasteer_model::{Bytes, ClusterName};
 use rusqlite::config::DbConfig;
 use rusqlite::types::Value;
 use rusqlite::{Connection, OpenFlags, TransactionBehavior, params, params_from_iter};
@@ -133,6 +133,7 @@ impl Writer {
                 params![span.since, span.until, figures, rows::pack(status)?],
             )?;
         }
+        add_late(&change, &batch.late)?;
         for event in &batch.events {
             let cluster = event.cluster.as_ref().map_or("", |name| name.as_str());
             let json = compact_json(event).map_err(io::Error::from)?;
@@ -178,6 +179,34 @@ impl Writer {
             let _as_far_as_it_goes = copy(table, "ASC").or_else(|_| copy(table, "DESC"));
         }
     }
+}
+
+/// Goes back from the newest record as far as they follow each other: before a step of the clock,
+/// the same times are other moments.
+fn add_late(database: &Connection, readings: &[(ClusterName, Reading)]) -> Result<()> {
+    let earliest = readings.iter().map(|(_, it)| it.since).fold(f64::INFINITY, f64::min);
+    let sql = "SELECT id, since, until, figures FROM moments ORDER BY id DESC";
+    let mut newest = database.prepare(sql)?;
+    let mut newest = newest.query([])?;
+    let (mut changed, mut next_since) = (Vec::<(i64, Figures)>::new(), None);
+    while let Some(row) = newest.next()? {
+        let span = rows::span(row)?;
+        let is_adjacent = next_since.replace(span.since).is_none_or(|since| since == span.until);
+        if !is_adjacent || span.until as f64 <= earliest {
+            break;
+        }
+        if let Some(mut figures) = rows::unpack::<Figures>(row, "figures")
+            && figures.add_readings(readings, span)
+        {
+            changed.push((row.get("id")?, figures));
+        }
+    }
+    drop(newest);
+    for (id, figures) in changed {
+        let figures = rows::pack(&compact_json(&figures).map_err(io::Error::from)?)?;
+        database.execute("UPDATE moments SET figures = ?2 WHERE id = ?1", params![id, figures])?;
+    }
+    Ok(())
 }
 
 fn is_count(value: &Value) -> bool {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::unistd::Gid;
 use numasteer_history::{Error, Reader, Writer, size_on_disk, store};
 use numasteer_model::past::{
-    self, Batch, ClusterFigures, Event, EventKind, Figures, Mean, Moment, Span,
+    self, Batch, ClusterFigures, Event, EventKind, Figures, Mean, Moment, Reading, Span,
 };
 use numasteer_model::{Bytes, ClusterName};
 use tempfile::TempDir;
@@ -25,8 +25,7 @@ fn moment(until: u64, seconds: u64, weight: usize) -> Moment {
     let noise =
         std::iter::successors(Some(until), |it| Some(it.wrapping_mul(0x5851_f42d_4c95_7f2d) | 1));
     let noise: String = noise.take(weight / 4).map(|it| format!("{:08x}", it >> 32)).collect();
-    let mut figures = ClusterFigures::default();
-    figures.moved = Mean::of(1.0, seconds as f64);
+    let figures = ClusterFigures { moved: Mean::of(1.0, seconds as f64), ..Default::default() };
     Moment {
         span: Span { since: until - seconds, until },
         figures: Figures([(ClusterName::default(), figures)].into()),
@@ -204,4 +203,20 @@ fn whichever_page_is_damaged_writing_goes_on_and_most_of_the_past_is_read() {
     }
     // All is lost only with the header, or the root of the table.
     assert!(kept.iter().filter(|count| **count <= 20).count() <= 2, "{kept:?}");
+}
+
+#[test]
+fn a_late_reading_goes_to_the_time_that_it_covers_and_to_no_other() {
+    // The clock was set back once, so the first 40 seconds came twice.
+    let figures = ClusterFigures { tps: Mean::of(1000.0, 15.0), ..Default::default() };
+    let reading = Reading { since: (START + 15) as f64, until: (START + 30) as f64, figures };
+    let late = vec![(ClusterName::default(), reading)];
+    let site = Site::with([run(0, 4, 0), run(0, 4, 0), Batch { late, ..run(40, 1, 0) }]);
+    let mut counted = Vec::new();
+    let take = |span: Span, figures: Figures| {
+        let total = figures.0[&ClusterName::default()].tps.total();
+        counted.extend(total.map(|total| (span.since - START, total)));
+    };
+    Reader::open(site.0.path()).unwrap().figures(ALWAYS, take).unwrap();
+    assert_eq!(counted, [(10, 5000.0), (20, 10_000.0)]);
 }

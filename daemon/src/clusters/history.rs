@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use numasteer_model::analysis::effect::{Effects, Readings};
+use numasteer_model::past;
 use numasteer_model::placement::{Event, EventKind};
 use numasteer_model::protocol::JudgedDecision;
 use numasteer_model::status::{Decision, Measures};
@@ -15,7 +16,7 @@ const SAME_TICK: Duration = Duration::from_millis(500);
 const EFFECT_AFTER: (Duration, Duration) = (Duration::from_secs(8), Duration::from_secs(120));
 /// How long the readings on each side of a decision are gathered.
 const WATCHED: Duration = Duration::from_secs(120);
-/// The longest that throughput goes without a new reading.
+/// A reading of throughput is withdrawn sooner than this, so the same value is then a new one.
 const TPS_RENEWAL: Duration = Duration::from_secs(35);
 
 struct Entry {
@@ -45,6 +46,8 @@ pub struct History {
     /// Those of the last [`WATCHED`], the oldest first.
     readings: VecDeque<Reading>,
     last_tps: Option<(f64, Instant)>,
+    /// What the stored history has yet to take, which it does every second.
+    unstored: Vec<past::Reading>,
 }
 
 impl History {
@@ -106,6 +109,14 @@ impl History {
         self.readings.retain(|old| now <= old.at + WATCHED);
         self.readings.push_back(reading);
         reading
+    }
+
+    pub fn add_unstored(&mut self, readings: Vec<past::Reading>) {
+        self.unstored.extend(readings);
+    }
+
+    pub fn take_unstored(&mut self) -> Vec<past::Reading> {
+        std::mem::take(&mut self.unstored)
     }
 
     /// The oldest first.

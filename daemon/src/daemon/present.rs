@@ -39,8 +39,10 @@ impl Daemon {
     }
 
     fn present(&self) -> Present {
-        let mut decisions = Vec::new();
+        let (mut decisions, mut readings) = (Vec::new(), Vec::new());
         for cluster in self.clusters(None).into_iter().map(|engine| engine.cluster) {
+            let taken = cluster.history.with(|history| history.take_unstored());
+            readings.extend(taken.into_iter().map(|reading| (cluster.name.clone(), reading)));
             for mut judged in cluster.history.with(|history| history.take_news()) {
                 judged.cluster = cluster.label.get();
                 decisions.push(Event::of_decision(cluster.name.clone(), judged));
@@ -49,7 +51,8 @@ impl Daemon {
         Present {
             overview: self.overview(None),
             policies: self.steering.clusters.policies(),
-            observed: (self.silence() <= WORRYING_SILENCE).then(|| self.steering.observed()),
+            is_stuck: self.silence() > WORRYING_SILENCE,
+            readings,
             decisions,
         }
     }

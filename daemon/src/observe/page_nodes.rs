@@ -2,6 +2,7 @@
 //! The cost is the same for a terabyte as for a gigabyte, and a small segment is counted whole.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::maps::Segment;
 use numasteer_model::{Bytes, NodeId};
@@ -12,12 +13,15 @@ use super::touches::SegmentMap;
 const MOST_PARTS: u64 = 256;
 const RUN: u64 = 16;
 const PARTS_A_TICK: usize = 32;
+/// Where ticks are rare, a round that has lasted this long is finished at once.
+const LONGEST_ROUND: Duration = Duration::from_secs(100);
 pub const TICKS_A_ROUND: u64 = MOST_PARTS / PARTS_A_TICK as u64;
 
 #[derive(Default)]
 pub struct PageNodes {
     parts: Vec<BTreeMap<NodeId, Bytes>>,
     next: usize,
+    round_began: Option<Instant>,
     draws: Draws,
 }
 
@@ -35,13 +39,18 @@ impl PageNodes {
             nodes.into_iter().flatten().for_each(|node| *found.entry(node).or_default() += each);
             Ok(found)
         };
+        let is_overdue =
+            self.round_began.get_or_insert_with(Instant::now).elapsed() > LONGEST_ROUND;
         if self.parts.is_empty() {
             self.parts = (0..parts).map(&mut look_at).collect::<anyhow::Result<_>>()?;
             return Ok(());
         }
-        for _ in 0..PARTS_A_TICK.min(parts) {
+        for _ in 0..if is_overdue { parts - self.next } else { PARTS_A_TICK.min(parts) } {
             self.parts[self.next] = look_at(self.next)?;
             self.next = (self.next + 1) % parts;
+            if self.next == 0 {
+                self.round_began = Some(Instant::now());
+            }
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! How much of the backends' private memory is on the node that they run on, from a bounded sample.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::private_pages::{self, PageMap};
 use numasteer_linux::steering::{nodes_of, process};
@@ -13,11 +14,13 @@ use super::host::Machine;
 const MOST_STRETCHES: usize = 96;
 const MOST_PAGES: usize = 128;
 const LOOKS_KEPT: usize = 12;
+/// Older looks say little of the backends that run now.
+const OLDEST_LOOK: Duration = Duration::from_secs(150);
 
 #[derive(Default)]
 pub struct PrivateLocality {
-    /// Local pages, and all pages, at each of the last looks.
-    looks: VecDeque<(usize, usize)>,
+    /// The time of each of the last looks, with its local pages and all its pages.
+    looks: VecDeque<(Instant, (usize, usize))>,
     failure: Option<String>,
     draws: Draws,
 }
@@ -25,6 +28,7 @@ pub struct PrivateLocality {
 impl PrivateLocality {
     /// Looks at one backend, a busy one if there is any.
     pub fn advance(&mut self, backends: &[Backend], machine: &Machine) {
+        self.failure = None;
         let mut candidates: Vec<Pid> =
             backends.iter().filter(|one| one.load.running > 0.0).map(|one| one.pid).collect();
         if candidates.is_empty() {
@@ -36,15 +40,15 @@ impl PrivateLocality {
         match look(pid, machine) {
             Ok(counts) => {
                 self.looks.truncate(LOOKS_KEPT - 1);
-                self.looks.push_front(counts);
+                self.looks.push_front((Instant::now(), counts));
             }
             Err(why) => self.failure = Some(why.to_string()),
         }
     }
 
     pub fn share(&self) -> Result<f64, String> {
-        let (local, all) =
-            self.looks.iter().fold((0, 0), |sum, look| (sum.0 + look.0, sum.1 + look.1));
+        let recent = self.looks.iter().filter(|(at, _)| at.elapsed() <= OLDEST_LOOK);
+        let (local, all) = recent.fold((0, 0), |sum, (_, look)| (sum.0 + look.0, sum.1 + look.1));
         match all {
             0 => Err(self.failure.clone().unwrap_or_else(|| "no client is connected".into())),
             _ => Ok(local as f64 / all as f64),

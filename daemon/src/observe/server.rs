@@ -1,12 +1,14 @@
 //! One observation a second of one server.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::ops::Range;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::Result;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::sampler::Sample;
 use numasteer_model::observation::Cluster;
+use numasteer_model::past::{ClusterFigures, Mean, Reading};
 use numasteer_model::placement::{Accesses, Activity, Relation, Subject, Touch};
 use numasteer_model::policy::{Assign, Options, Policy};
 use numasteer_model::status::Pace;
@@ -40,6 +42,8 @@ pub struct Observer {
     pub private: PrivateLocality,
     pub activity: Activity,
     pub clients: Clients,
+    /// Those of the last observation, for the history.
+    pub readings: Vec<Reading>,
     /// As of the last decision. Whatever we read of a busy server crosses nodes too, so while no
     /// decision is near, all that only `status` needs is read seldom.
     pub is_steady: bool,
@@ -77,6 +81,7 @@ impl Observer {
             private: PrivateLocality::default(),
             activity: Activity::default(),
             clients: Clients::default(),
+            readings: Vec::new(),
             is_steady: false,
             endpoint: server.endpoint(),
             pages_failure: None,
@@ -110,7 +115,14 @@ impl Observer {
         let (running, transient_load) = (self.backends.running(), self.backends.transient_load);
         self.activity.observe(running, transient_load, around.at);
         let several_nodes = machine.topology.nodes.len() > 1;
-        self.ask(around.policy);
+        // Our own sessions are load too, and must not bring about more of them.
+        let load = if self.activity.is_idle() { 0.0 } else { running + transient_load };
+        let load_has_changed = self.sql.note_load(load);
+        self.ask(around.policy, load, load_has_changed);
+        if load_has_changed {
+            // Another load touches other pages.
+            self.note_moves();
+        }
 
         let pages_every = match (several_nodes, self.activity.is_idle()) {
             _ if self.ticks < self.moving_until => 1,
@@ -127,6 +139,9 @@ impl Observer {
         // Every new process reads the catalogs first, and so do autovacuum and our own sessions.
         touches.retain(|touch| placeable(touch.pid) || !touch.target.is_catalog());
         self.accesses.add(&touches, elapsed, around.pace);
+        if self.activity.is_idle() {
+            self.accesses = Accesses::default();
+        }
         // To the controller, helpers and backends that are only too new would be short connections.
         touches.retain(|touch| placeable(touch.pid) || !self.backends.contains(touch.pid));
         let private_every = if self.is_steady { STEADY_LOOK_EVERY } else { PRIVATE_LOOK_EVERY };
@@ -137,7 +152,7 @@ impl Observer {
         let client_of = self.clients.look(&backends, &around.options.clients);
         self.ticks += 1;
         let nodes = machine.topology.nodes.iter();
-        Ok(Cluster {
+        let seen = Cluster {
             backends,
             census: if several_nodes && !touches.is_empty() && wants_census {
                 self.map.census(segment, &mut self.draws)
@@ -160,7 +175,22 @@ impl Observer {
             wal_helpers: self.backends.wal_helpers(),
             client_of,
             ..Cluster::default()
-        })
+        };
+        self.take_readings(&seen, now - elapsed..now);
+        Ok(seen)
+    }
+
+    fn take_readings(&mut self, seen: &Cluster, covers: Range<Instant>) {
+        let seconds = |covers: &Range<Instant>| (covers.end - covers.start).as_secs_f64();
+        let mut load = ClusterFigures::load(seen, seconds(&covers));
+        if !self.backends.counts_waiting {
+            load.waiting = Mean::default();
+        }
+        self.readings = vec![dated(load, covers)];
+        if let Some((tps, covers)) = self.sql.take_rate() {
+            let tps = Mean::of(tps, seconds(&covers));
+            self.readings.push(dated(ClusterFigures { tps, ..ClusterFigures::default() }, covers));
+        }
     }
 
     /// Whether it has had the answers that it asked for.
@@ -220,7 +250,7 @@ impl Observer {
         self.map = map;
     }
 
-    fn ask(&mut self, policy: &Policy) {
+    fn ask(&mut self, policy: &Policy, load: f64, load_has_changed: bool) {
         let pools = &policy.pools;
         // A session can change its application name at any time; its other names it cannot.
         let by_application = pools.assign == Assign::Application
@@ -248,6 +278,12 @@ impl Observer {
             relations,
         };
         let guarding = !self.is_steady && !self.activity.is_idle();
-        self.rename_all &= !self.sql.offer(question, guarding);
+        self.rename_all &= !self.sql.offer(question, load, guarding || load_has_changed);
     }
+}
+
+fn dated(figures: ClusterFigures, covers: Range<Instant>) -> Reading {
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+    let [since, until] = [covers.start, covers.end].map(|at| now - at.elapsed().as_secs_f64());
+    Reading { since, until, figures }
 }

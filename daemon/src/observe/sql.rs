@@ -5,10 +5,12 @@
 mod names;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use numasteer_model::Pid;
+use numasteer_model::analysis::throughput::{Rate, Throughput};
 use numasteer_model::ids::Oid;
 use numasteer_model::placement::Relation;
 use numasteer_postgres::buffers::SegmentLayout;
@@ -19,7 +21,7 @@ use self::names::RelationNames;
 
 /// Each session is a fork and perhaps a log line, so they are as few as the need allows.
 const FOR_NAMES: Duration = Duration::from_millis(1900);
-const FOR_THE_GUARD: Duration = Duration::from_millis(4900);
+const FOR_TPS: Duration = Duration::from_millis(4900);
 const AT_REST: Duration = Duration::from_secs(120);
 /// After a few failures, and after many.
 const AFTER_FAILURE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(30));
@@ -55,8 +57,10 @@ pub struct Sql {
     failures: u32,
     pub databases: BTreeMap<Oid, String>,
     relations: RelationNames,
-    transactions: Option<(u64, Instant)>,
-    tps: Option<f64>,
+    clock: Instant,
+    throughput: Throughput,
+    /// The newest rate, until it is taken for the history.
+    unstored: Option<Rate>,
     blocks: Option<Blocks>,
     reads_files: bool,
 }
@@ -79,28 +83,35 @@ impl Sql {
             failures: 0,
             databases: BTreeMap::new(),
             relations: RelationNames::new(Instant::now()),
-            transactions: None,
-            tps: None,
+            clock: Instant::now(),
+            throughput: Throughput::default(),
+            unstored: None,
             blocks: None,
             reads_files: false,
         }
     }
 
-    /// Sends the question if one is due, and returns whether it did. `guarding` says that throughput matters now.
-    pub fn offer(&mut self, mut question: Question, guarding: bool) -> bool {
+    /// Returns true if the backends' `load` has changed much since the last question.
+    pub fn note_load(&mut self, load: f64) -> bool {
+        self.throughput.note_load(load)
+    }
+
+    /// Sends the question if one is due, and returns whether it did.
+    pub fn offer(&mut self, mut question: Question, load: f64, wants_tps: bool) -> bool {
         let now = Instant::now();
         question.relations = self.relations.worth_asking(&question.relations, now);
         let curious =
             question.wants_layout || !question.pids.is_empty() || !question.relations.is_empty();
         let interval = match self.failures {
             0..=2 if curious => FOR_NAMES,
-            0..=2 if guarding => FOR_THE_GUARD,
+            0..=2 if wants_tps => FOR_TPS,
             0 => AT_REST,
             1..=8 => AFTER_FAILURE.0,
             _ => AFTER_FAILURE.1,
         };
         let due = !self.waiting && self.asked_at.is_none_or(|at| at.elapsed() >= interval);
         if due {
+            self.throughput.note_asked(load);
             self.relations.note_asked(&question.relations, now);
             (self.waiting, self.asked_at) = (self.questions.send(question).is_ok(), Some(now));
         }
@@ -112,11 +123,12 @@ impl Sql {
         (self.waiting, self.failure) = (false, outcome.as_ref().err().cloned());
         self.failures = if outcome.is_ok() { 0 } else { self.failures + 1 };
         let mut answer = outcome.ok()?;
-        let count = answer.databases.transactions;
-        // The count falls when a database is dropped or the statistics are reset.
-        self.tps = (self.transactions.replace((count, answer.at))).and_then(|(before, then)| {
-            Some(count.checked_sub(before)? as f64 / (answer.at - then).as_secs_f64())
-        });
+        // A database that is dropped takes its transactions out of the count.
+        if self.databases.keys().any(|oid| !answer.databases.names.contains_key(oid)) {
+            self.throughput.restart();
+        }
+        self.unstored =
+            self.throughput.count(answer.databases.transactions, answer.at - self.clock);
         if let Some(share) =
             self.blocks.replace(answer.blocks).and_then(|it| answer.blocks.miss_share_since(it))
         {
@@ -134,7 +146,13 @@ impl Sql {
     }
 
     pub fn tps(&self) -> Option<f64> {
-        self.tps.filter(|_| self.failure().is_none())
+        self.throughput.current(self.clock.elapsed()).filter(|_| self.failure().is_none())
+    }
+
+    /// Each rate once, with the time that it covers.
+    pub fn take_rate(&mut self) -> Option<(f64, Range<Instant>)> {
+        let Rate { tps, covers } = self.unstored.take()?;
+        Some((tps, self.clock + covers.start..self.clock + covers.end))
     }
 
     pub fn is_waiting(&self) -> bool {

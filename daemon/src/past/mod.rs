@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use numasteer_model::past::{
-    self, Batch, ClusterFigures, Event, EventKind, Figures, Moment, Tick, Timeline, Watcher,
+    self, Batch, ClusterFigures, Event, EventKind, Figures, Moment, Reading, Tick, Timeline,
+    Watcher,
 };
 use numasteer_model::policy::Policies;
 use numasteer_model::protocol::Overview;
@@ -28,8 +29,10 @@ pub struct Past {
 pub struct Present {
     pub overview: Overview,
     pub policies: Arc<Policies>,
-    /// From the last observation; `None` while steering is stuck, when the rest is old too.
-    pub observed: Option<Figures>,
+    /// While steering is stuck, the overview has no figures.
+    pub is_stuck: bool,
+    /// Those that were taken since the last call.
+    pub readings: Vec<(ClusterName, Reading)>,
     /// Those that are new, or whose effect is.
     pub decisions: Vec<Event>,
 }
@@ -38,6 +41,8 @@ struct Gathered {
     timeline: Timeline,
     watcher: Watcher,
     figures: Figures,
+    /// They are shared out when the open span ends.
+    readings: Vec<(ClusterName, Reading)>,
     moved: BTreeMap<ClusterName, Bytes>,
 }
 
@@ -61,7 +66,7 @@ impl Past {
     }
 
     fn gather(&mut self, present: &Present, last_words: Option<&str>) {
-        let Present { overview, policies, observed, decisions } = present;
+        let Present { overview, policies, is_stuck, readings, decisions } = present;
         if self.has_ended {
             return;
         } else if !policies.history.is_on {
@@ -74,12 +79,14 @@ impl Past {
             events.push(remark(format!("numasteerd {} began recording", overview.status.version)));
             Gathered::new(Timeline::new(at, wall), overview)
         });
+        open.readings.extend_from_slice(readings);
         match open.timeline.tick(at, wall) {
-            Tick::After(passed) => open.add(passed, overview, observed.as_ref()),
-            Tick::Stalled => open.figures = Figures::default(),
+            Tick::After(passed) if *is_stuck || passed.is_zero() => {}
+            Tick::After(passed) => open.add(passed, overview),
+            Tick::Stalled => open.discard_figures(),
             Tick::ClockStepped(by) => {
                 events.push(remark(format!("the clock was set by {by:+} s")));
-                open.figures = Figures::default();
+                open.discard_figures();
             }
         }
         events.extend(open.watcher.news(overview, policies, wall.as_secs()));
@@ -87,33 +94,53 @@ impl Past {
         // Whoever made a change may look for it next. Engines and decisions are many, and can wait.
         let is_urgent = events.iter().any(|event| event.kind != EventKind::Engine);
         events.extend_from_slice(decisions);
-        let moment = (is_urgent || open.timeline.is_due()).then(|| Moment {
-            span: open.timeline.close(),
-            figures: std::mem::take(&mut open.figures),
-            status: past::status_json(overview.clone()).unwrap_or_default(),
-        });
         let (policy, steady_for) = (policies.history, open.timeline.steady_for());
-        self.outbox.add(Batch { policy, steady_for, moments: Vec::from_iter(moment), events });
+        let mut batch = Batch { policy, steady_for, events, ..Batch::default() };
+        if is_urgent || open.timeline.is_due() {
+            open.close_span(overview, &mut batch);
+        }
+        self.outbox.add(batch);
     }
 }
 
 impl Gathered {
     fn new(timeline: Timeline, overview: &Overview) -> Self {
-        let (watcher, figures) = Default::default();
-        Self { timeline, watcher, figures, moved: moved_so_far(overview) }
+        Self {
+            timeline,
+            watcher: Watcher::default(),
+            figures: Figures::default(),
+            readings: Vec::new(),
+            moved: moved_so_far(overview),
+        }
     }
 
-    fn add(&mut self, passed: Duration, overview: &Overview, observed: Option<&Figures>) {
-        let Some(observed) = observed.filter(|_| !passed.is_zero()) else { return };
-        let (before, unseen) = (&self.moved, ClusterFigures::default());
+    fn add(&mut self, passed: Duration, overview: &Overview) {
         for status in &overview.clusters {
-            let before = before.get(&status.name).copied().unwrap_or_default();
+            let before = self.moved.get(&status.name).copied().unwrap_or_default();
             let moved = status.report.moved_bytes.saturating_sub(before);
-            let seen = observed.0.get(&status.name).unwrap_or(&unseen);
             *self.figures.0.entry(status.name.clone()).or_default() +=
-                &seen.lasting(passed.as_secs_f64(), status, moved);
+                &ClusterFigures::of_status(status, moved, passed.as_secs_f64());
         }
         self.moved = moved_so_far(overview);
+    }
+
+    fn discard_figures(&mut self) {
+        self.figures = Figures::default();
+        self.readings.clear();
+    }
+
+    /// A reading may reach back into spans that are closed, and a little into the next one.
+    fn close_span(&mut self, overview: &Overview, batch: &mut Batch) {
+        let span = self.timeline.close();
+        let mut figures = std::mem::take(&mut self.figures);
+        figures.add_readings(&self.readings, span);
+        for (name, reading) in std::mem::take(&mut self.readings) {
+            let part = |since, until| Some((name.clone(), reading.between(since, until)?));
+            batch.late.extend(part(0.0, span.since as f64));
+            self.readings.extend(part(span.until as f64, f64::INFINITY));
+        }
+        let status = past::status_json(overview.clone()).unwrap_or_default();
+        batch.moments.push(Moment { span, figures, status });
     }
 }
 

@@ -19,6 +19,7 @@ use crate::threads::{self, Shared};
 
 /// What waits for a slow disk. The oldest give way.
 const MOST_MOMENTS: usize = 4;
+const MOST_READINGS: usize = 1024;
 const MOST_EVENTS: usize = 2048;
 const WORRYING_WAIT: Duration = Duration::from_secs(30);
 
@@ -102,10 +103,12 @@ impl Outbox {
     }
 }
 
-fn append(all: &mut Batch, Batch { policy, steady_for, moments, events }: Batch) {
+fn append(all: &mut Batch, Batch { policy, steady_for, moments, late, events }: Batch) {
     (all.policy, all.steady_for) = (policy, steady_for);
     all.moments.extend(moments);
     all.moments.drain(..all.moments.len().saturating_sub(MOST_MOMENTS));
+    all.late.extend(late);
+    all.late.drain(..all.late.len().saturating_sub(MOST_READINGS));
     for event in events {
         all.events.retain(|earlier| !earlier.is_same_as(&event));
         all.events.push(event);

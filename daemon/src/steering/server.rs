@@ -223,11 +223,18 @@ impl Server {
     }
 
     /// Puts this turn's decisions into words, for the log and for `history`.
-    pub fn record(&self, cluster: &Cluster, desired: &DesiredCluster, seen: &observation::Cluster) {
+    pub fn record(
+        &mut self,
+        cluster: &Cluster,
+        desired: &DesiredCluster,
+        seen: &observation::Cluster,
+    ) {
         let waiting = seen.backends.iter().map(|backend| backend.load.waiting).sum();
         let cpu_wait = self.observer.backends.counts_waiting.then_some(waiting);
         let measures = Measures { remote_share: seen.remote_share, tps: seen.tps, cpu_wait };
         cluster.history.with(|history| history.measure(measures, seen.is_settled, Instant::now()));
+        let readings = std::mem::take(&mut self.observer.readings);
+        cluster.history.with(|history| history.add_unstored(readings));
         for event in desired.changes.iter().map(Event::from) {
             let (action, reason) = (printable(&event.action), printable(&event.reason));
             log::info!(

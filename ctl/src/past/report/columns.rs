@@ -32,13 +32,23 @@ impl Columns {
         past.reader.figures(within, |span, figures| {
             spans.push(span);
             let reached = column(span.since)..=column(span.until.saturating_sub(1).max(span.since));
+            // A record that reaches over an edge counts for its share of the time.
+            let share_in = |since: u64, until: u64| match span.seconds() {
+                0 => 1.0,
+                all => {
+                    until.min(span.until).saturating_sub(since.max(span.since)) as f64 / all as f64
+                }
+            };
             for (name, figures) in figures.0.into_iter().filter(|(name, _)| past.is_about(name)) {
                 let series = clusters.entry(name).or_insert_with(|| Series {
                     whole: ClusterFigures::default(),
                     columns: vec![ClusterFigures::default(); count],
                 });
-                series.whole += &figures;
-                series.columns[reached.clone()].iter_mut().for_each(|column| *column += &figures);
+                series.whole += &figures.scaled(share_in(within.since, within.until));
+                for at in reached.clone() {
+                    let left = within.since + at as u64 * width;
+                    series.columns[at] += &figures.scaled(share_in(left, left + width));
+                }
             }
         })?;
         Ok(Self { within, width, gaps: past::gaps(spans, within), clusters })

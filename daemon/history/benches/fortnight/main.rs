@@ -13,7 +13,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use numasteer_history::{Reader, Writer, size_on_disk};
 use numasteer_model::Bytes;
-use numasteer_model::past::{self, Batch, Figures, Moment, Span, Watcher};
+use numasteer_model::past::{self, Batch, ClusterFigures, Figures, Moment, Reading, Span, Watcher};
 use rusqlite::Connection;
 
 const HOUR: u64 = 3600;
@@ -39,15 +39,21 @@ fn batch(until: u64, watcher: &mut Watcher) -> (Batch, Duration) {
         watcher.news(&overview, &policies, until);
         for status in &overview.clusters {
             let moved = host::moved(until, status);
-            *figures.0.entry(status.name.clone()).or_default() +=
-                &observed.0[&status.name].lasting(1.0, status, moved);
+            let its = figures.0.entry(status.name.clone()).or_default();
+            *its += &observed.0[&status.name];
+            *its += &ClusterFigures::of_status(status, moved, 1.0);
         }
     }
     let status = past::status_json(overview.clone()).unwrap();
     let span = Span { since: until - SPAN, until };
     let (moments, events) = (vec![Moment { span, figures, status }], host::decisions(span));
+    // The first reading of a span begins in the one before.
+    let [since, until] = [span.since - 1, span.since].map(|time| time as f64);
+    let late =
+        observed.0.into_iter().map(|(name, figures)| (name, Reading { since, until, figures }));
+    let late = late.collect();
     let batch =
-        Batch { moments, events, steady_for: Duration::from_secs(HOUR), ..Batch::default() };
+        Batch { moments, late, events, steady_for: Duration::from_secs(HOUR), ..Batch::default() };
     (batch, cpu_time() - started)
 }
 

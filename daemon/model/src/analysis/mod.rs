@@ -10,5 +10,6 @@ pub mod live;
 pub mod ratio;
 pub mod runs;
 pub mod sweep;
+pub mod throughput;
 pub mod wait_class;
 pub mod waits;

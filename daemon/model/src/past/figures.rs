@@ -5,6 +5,7 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
+use super::Span;
 use crate::classes::ClassStatus;
 use crate::observation::{self, Observation};
 use crate::placement::Load;
@@ -21,7 +22,6 @@ pub struct Figures(pub BTreeMap<ClusterName, ClusterFigures>);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct ClusterFigures {
     /// CPUs' worth of time that backends ran, and waited to run.
     pub running: Mean,
@@ -33,6 +33,28 @@ pub struct ClusterFigures {
     pub lag_seconds: Mean,
     /// Each class's `running` and `waiting`.
     pub classes: BTreeMap<String, [Mean; 2]>,
+}
+
+/// Figures that were measured over a stretch of time, and are known only at its end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    /// Unix seconds.
+    pub since: f64,
+    pub until: f64,
+    pub figures: ClusterFigures,
+}
+
+impl Reading {
+    /// The part of it that lies between two times.
+    pub fn between(&self, since: f64, until: f64) -> Option<Self> {
+        let (since, until) = (since.max(self.since), until.min(self.until));
+        let share = (until - since) / (self.until - self.since);
+        (until > since).then(|| Self { since, until, figures: self.figures.scaled(share) })
+    }
+
+    pub fn within(&self, span: Span) -> Option<ClusterFigures> {
+        Some(self.between(span.since as f64, span.until as f64)?.figures)
+    }
 }
 
 impl Mean {
@@ -65,41 +87,60 @@ impl AddAssign for Mean {
 }
 
 impl Figures {
-    /// One second of what an observation has and a status lacks.
+    /// One second of the load in an observation.
     pub fn observed(Observation { clusters, .. }: &Observation) -> Self {
-        Self(
-            clusters
-                .iter()
-                .map(|(name, it)| (name.clone(), ClusterFigures::observed(it)))
-                .collect(),
-        )
+        let of = |(name, it): (&ClusterName, _)| (name.clone(), ClusterFigures::load(it, 1.0));
+        Self(clusters.iter().map(of).collect())
+    }
+
+    /// Adds the part of each reading that lies in `span`. Returns true if there was any.
+    pub fn add_readings(&mut self, readings: &[(ClusterName, Reading)], span: Span) -> bool {
+        let mut has_added = false;
+        for (name, reading) in readings {
+            if let Some(part) = reading.within(span) {
+                *self.0.entry(name.clone()).or_default() += &part;
+                has_added = true;
+            }
+        }
+        has_added
     }
 }
 
 impl ClusterFigures {
-    fn observed(seen: &observation::Cluster) -> Self {
+    /// The backends' load in the `seconds` before they were `seen`.
+    pub fn load(seen: &observation::Cluster, seconds: f64) -> Self {
         let Load { running, waiting } = seen.backends.iter().map(|backend| backend.load).sum();
         Self {
-            running: Mean::of(running + seen.transient_load, 1.0),
-            waiting: Mean::of(waiting, 1.0),
-            tps: Mean::of(seen.tps, 1.0),
+            running: Mean::of(running + seen.transient_load, seconds),
+            waiting: Mean::of(waiting, seconds),
             ..Self::default()
         }
     }
 
-    /// `seconds` in which the cluster was as last [observed](Figures::observed), and as `status` says.
-    pub fn lasting(&self, seconds: f64, status: &ClusterStatus, moved: Bytes) -> Self {
+    /// `seconds` in which the cluster was as `status` says, and `moved` this much.
+    pub fn of_status(status: &ClusterStatus, moved: Bytes, seconds: f64) -> Self {
         let of = |reading: Option<f64>| Mean::of(reading, seconds);
         let class = |it: &ClassStatus| (it.name.clone(), [it.running, it.waiting].map(of));
-        let counts_waiting = status.report.pools.iter().any(|pool| pool.waiting.is_some());
         Self {
-            running: of(self.running.mean()),
-            waiting: of(self.waiting.mean().filter(|_| counts_waiting)),
-            tps: of(self.tps.mean()),
             remote_share: of(status.report.remote_share),
             moved: of(Some(moved.0 as f64 / seconds)),
             lag_seconds: of(status.standby.as_ref().and_then(|standby| standby.lag_seconds)),
             classes: status.classes.iter().map(class).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// The same means and peaks, for a `share` of the time.
+    pub fn scaled(&self, share: f64) -> Self {
+        let scale = |Mean(mean, peak, seconds)| Mean(mean, peak, seconds * share);
+        Self {
+            running: scale(self.running),
+            waiting: scale(self.waiting),
+            tps: scale(self.tps),
+            remote_share: scale(self.remote_share),
+            moved: scale(self.moved),
+            lag_seconds: scale(self.lag_seconds),
+            classes: self.classes.iter().map(|(name, it)| (name.clone(), it.map(scale))).collect(),
         }
     }
 }

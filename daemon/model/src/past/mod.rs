@@ -12,9 +12,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::events::{Event, EventKind, Watcher};
-pub use self::figures::{ClusterFigures, Figures, Mean};
+pub use self::figures::{ClusterFigures, Figures, Mean, Reading};
 pub use self::status::{compact_json, status_json};
 pub use self::timeline::{LONGEST_SPAN, Span, Tick, Timeline, gaps};
+use crate::ClusterName;
 use crate::policy::HistoryPolicy;
 
 /// A stretch of time in which the daemon ran.
@@ -33,6 +34,8 @@ pub struct Batch {
     /// For how long the clock has been seen to run evenly. A wrong one must not expire the past.
     pub steady_for: Duration,
     pub moments: Vec<Moment>,
+    /// They cover time that was written already, and are added to the records of that time.
+    pub late: Vec<(ClusterName, Reading)>,
     /// Each replaces an earlier one with the same time, cluster and text.
     pub events: Vec<Event>,
 }
