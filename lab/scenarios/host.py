@@ -185,7 +185,7 @@ def doctor_finds_what_was_planted(guest: Guest) -> None:
     """A slow clock, zone reclaim, numad and a badly set server are each found."""
     clock = Path("/sys/devices/system/clocksource/clocksource0/current_clocksource")
     usual_clock = clock.read_text()
-    start_debian_cluster({"track_counts": "off", "wal_buffers": "64kB", "max_connections": "500"})
+    start_debian_cluster({"track_counts": "off", "wal_buffers": "64kB"})
     Path("/proc/sys/vm/zone_reclaim_mode").write_text("1")
     run("systemctl", "start", "numad")
     clock.write_text("acpi_pm")
@@ -195,7 +195,7 @@ def doctor_finds_what_was_planted(guest: Guest) -> None:
     finally:
         clock.write_text(usual_clock)
     planted = {"clocksource", "zone_reclaim", "rival_tuner", "track_counts", "wal_buffers"}
-    usual = {"numa_balancing", "transparent_hugepages", "huge_pages", "connections"}
+    usual = {"numa_balancing", "transparent_hugepages", "huge_pages"}
     expect_equal((planted | usual) - found, set(), "what doctor missed")
 
 

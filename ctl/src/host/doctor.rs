@@ -9,31 +9,41 @@ use numasteer_linux::steering::{affinity, features};
 use numasteer_linux::tuning::evidence;
 use numasteer_model::Bytes;
 use numasteer_model::classes::{Weight, crowding};
-use numasteer_model::host::doctor::{Checkpoints, Review, ServerEvidence, Severity, Unavailable};
+use numasteer_model::host::doctor::{
+    Checkpoints, Review, ServerEvidence, Severity, Steered, Unavailable, WalWritten,
+};
+use numasteer_model::policy::EngineMode;
 use numasteer_model::protocol::{Overview, Request};
 use numasteer_model::text::printable;
 use numasteer_postgres::activity;
 use numasteer_postgres::discover::{self, Postmaster};
-use numasteer_postgres::sql::policy_role;
+use numasteer_postgres::sql::{self, Endpoint, policy_role};
+use postgres::Client;
 
 use super::Session;
 use super::render::wrapped;
 use crate::live::client;
 use crate::output;
 
+/// System V memory takes no huge pages. A session that sleeps or waits for its client is not active.
 const SERVER: &str = "
-    SELECT current_setting('huge_pages') AS huge_pages,
+    SELECT CASE current_setting('shared_memory_type') WHEN 'mmap' THEN current_setting('huge_pages')
+           ELSE 'off' END AS huge_pages,
            current_setting('track_counts')::bool AS track_counts,
            current_setting('server_version_num')::int8 AS version,
-           current_setting('max_connections')::int8 AS max_connections,
+           pg_size_bytes(current_setting('shared_buffers')) AS shared_buffers,
            pg_size_bytes(current_setting('wal_buffers')) AS wal_buffers,
            pg_size_bytes(current_setting('max_wal_size')) AS max_wal_size,
            extract(epoch FROM current_setting('checkpoint_timeout')::interval)::int8 AS timeout,
+           current_setting('checkpoint_completion_target')::float8 AS completion_target,
+           array(SELECT name FROM pg_settings WHERE source = 'command line') AS on_command_line,
            pg_has_role('pg_read_all_stats', 'USAGE') AS sees_all, connections, active
-    FROM (SELECT count(*) AS connections, count(*) FILTER (WHERE state = 'active') AS active
+    FROM (SELECT count(*) AS connections,
+                 count(*) FILTER (WHERE state = 'active' AND coalesce(wait_event_type, '')
+                                  NOT IN ('Client', 'Extension', 'Timeout')) AS active
           FROM pg_stat_activity
-          WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()) AS clients";
-const WAL: &str = "SELECT wal_buffers_full, wal_records FROM pg_stat_wal";
+          WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
+            AND application_name <> $1) AS clients";
 const COUNTED_FOR: &str =
     "extract(epoch FROM now() - coalesce(stats_reset, pg_postmaster_start_time()))::int8";
 
@@ -56,11 +66,13 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
     for server in &servers {
         let role =
             policy_role(server, daemon.as_ref().map(|it| &it.status), &session.options.state_dir);
-        match examine(server, role.as_deref(), &mut gaps) {
+        let endpoint = server.endpoint().with_role(role.as_deref());
+        match examine(server, &endpoint, &mut gaps) {
             Ok(evidence) => {
-                let endpoint = server.endpoint().with_role(role.as_deref());
-                studies.push((server, std::thread::spawn(|| activity::study(endpoint))));
-                examined.push(evidence);
+                let studied = endpoint.clone();
+                studies.push((server, endpoint, std::thread::spawn(|| activity::study(studied))));
+                examined
+                    .push(ServerEvidence { steered: steered(daemon.as_ref(), server), ..evidence });
             }
             Err(error) => missing(server.data_dir.display().to_string(), format!("{error:#}")),
         }
@@ -71,20 +83,29 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
             if live { "no server runs that this user can see" } else { "the host is a capture" };
         missing("host".into(), reason.into());
     }
+    let mut crowdings = Vec::new();
+    for ((server, endpoint, study), evidence) in studies.into_iter().zip(&mut examined) {
+        let looks = study.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        if let Some(wal) = &mut evidence.wal {
+            let later = endpoint.connect_briefly().map_err(Into::into);
+            let later = later.and_then(|mut client| wal_written(&mut client));
+            wal.buffers_still_fill = later.is_ok_and(|it| it.buffers_full > wal.buffers_full);
+        }
+        crowdings.push(looks.and_then(|looks| {
+            let cpus = affinity::get(server.pid)?.len();
+            let found = crowding::find(&looks, cpus);
+            Ok((found.filter(|_| !has_low_class_at_work(daemon.as_ref(), server)), cpus))
+        }));
+    }
     let mut review = Review::of(&host, &examined);
     if session.root.is_live() {
         review.add_kernel(&features::missing());
     }
-    for (server, study) in studies {
-        let looks = study.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        let subject = server.data_dir.display().to_string();
-        match looks.and_then(|looks| Ok((looks, affinity::get(server.pid)?.len()))) {
-            Ok((looks, cpus)) => {
-                let found = crowding::find(&looks, cpus)
-                    .filter(|_| !has_low_class_at_work(daemon.as_ref(), server));
-                review.add_crowding(&subject, found.as_ref(), cpus);
-            }
+    for (evidence, crowding) in examined.iter().zip(crowdings) {
+        match crowding {
+            Ok((found, cpus)) => review.add_crowding(evidence, found.as_ref(), cpus),
             Err(why) => {
+                let subject = evidence.name.clone();
                 gaps.push(Unavailable { check: "crowding", subject, reason: why.to_string() })
             }
         }
@@ -92,6 +113,17 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
     gaps.into_iter().for_each(|gap| review.withdraw(gap));
     review.unavailable.extend(unavailable);
     Ok(output::show(session.options, &review, text)?)
+}
+
+fn steered(daemon: Option<&Overview>, server: &Postmaster) -> Option<Steered> {
+    let Overview { clusters, has_clusters, .. } = daemon?;
+    let cluster = clusters.iter().find(|it| it.report.engine.pid == Some(server.pid))?;
+    Some(Steered {
+        cluster: has_clusters.then(|| cluster.name.clone()),
+        is_launched: cluster.report.engine.mode == EngineMode::Launch,
+        has_classes: !cluster.classes.is_empty(),
+        pooler_port: cluster.report.poolers.first().map(|pooler| pooler.port),
+    })
 }
 
 /// Whether the daemon holds most of a server's CPU time down already.
@@ -112,12 +144,12 @@ fn has_low_class_at_work(daemon: Option<&Overview>, server: &Postmaster) -> bool
 /// Adds to `gaps` the checks for which this server or this role has too little to show.
 fn examine(
     server: &Postmaster,
-    role: Option<&str>,
+    endpoint: &Endpoint,
     gaps: &mut Vec<Unavailable>,
 ) -> Result<ServerEvidence> {
     let name = server.data_dir.display().to_string();
-    let mut client = server.endpoint().with_role(role).connect_briefly()?;
-    let row = client.query_one(SERVER, &[])?;
+    let mut client = endpoint.connect_briefly()?;
+    let row = client.query_one(SERVER, &[&sql::APPLICATION])?;
     let number = |name: &str| row.try_get::<_, i64>(name).map(i64::unsigned_abs);
     let query = match number("version")? {
         170_000.. => {
@@ -129,18 +161,10 @@ fn examine(
     };
     let checkpoints = client.query_one(&query, &[])?;
     let counted = |column: usize| checkpoints.try_get::<_, i64>(column).map(i64::unsigned_abs);
-    let mut lacks = |check, reason: &str| {
-        gaps.push(Unavailable { check, subject: name.clone(), reason: reason.into() });
-    };
-    let (wal_buffers_full, wal_records): (i64, i64) = if number("version")? >= 140_000 {
-        let wal = client.query_one(WAL, &[])?;
-        (wal.try_get(0)?, wal.try_get(1)?)
-    } else {
-        lacks("wal_buffers", "how often they fill is counted from PostgreSQL 14 on");
-        (0, 0)
-    };
+    let wal = (number("version")? >= 140_000).then(|| wal_written(&mut client)).transpose()?;
     if !row.try_get("sees_all")? {
-        lacks("connections", "this role cannot see other sessions: grant it pg_read_all_stats");
+        let reason = "this role cannot see other sessions: grant it pg_read_all_stats".into();
+        gaps.push(Unavailable { check: "connections", subject: name.clone(), reason });
     }
     Ok(ServerEvidence {
         name,
@@ -148,18 +172,35 @@ fn examine(
         huge_pages: row.try_get("huge_pages")?,
         connections: number("connections")?,
         active_connections: number("active")?,
-        max_connections: number("max_connections")?,
+        shared_buffers: Bytes(number("shared_buffers")?),
         wal_buffers: Bytes(number("wal_buffers")?),
-        wal_buffers_full: wal_buffers_full.unsigned_abs(),
-        wal_records: wal_records.unsigned_abs(),
+        wal,
         checkpoints: Checkpoints {
             timed: counted(0)?,
             requested: counted(1)?,
             counted_for: Duration::from_secs(counted(2)?),
             timeout: Duration::from_secs(number("timeout")?),
+            completion_target: row.try_get("completion_target")?,
         },
         max_wal_size: Bytes(number("max_wal_size")?),
         track_counts: row.try_get("track_counts")?,
+        on_command_line: row.try_get("on_command_line")?,
+        steered: None,
+    })
+}
+
+fn wal_written(client: &mut Client) -> Result<WalWritten> {
+    let query = format!(
+        "SELECT wal_bytes::int8, wal_records, wal_buffers_full, {COUNTED_FOR} FROM pg_stat_wal"
+    );
+    let row = client.query_one(&query, &[])?;
+    let number = |column: usize| row.try_get::<_, i64>(column).map(i64::unsigned_abs);
+    Ok(WalWritten {
+        bytes: Bytes(number(0)?),
+        records: number(1)?,
+        buffers_full: number(2)?,
+        buffers_still_fill: false,
+        counted_for: Duration::from_secs(number(3)?),
     })
 }
 
@@ -170,7 +211,11 @@ fn text(review: &Review) -> String {
         text += &format!("{severity}  {} ({})\n", finding.check, printable(&finding.subject));
         text += &wrapped("  ", finding.summary);
         text += &wrapped("  Evidence: ", &finding.evidence);
-        text += &(wrapped("  Remedy:   ", &finding.remedy) + "\n");
+        let mut remedy = finding.remedy.lines();
+        text += &wrapped("  Remedy:   ", remedy.next().unwrap_or_default().trim_end());
+        // Neither wrapped nor indented, so that they can be pasted into a shell or a YAML file.
+        text.extend(remedy.map(|line| printable(line) + "\n"));
+        text += "\n";
     }
     for Unavailable { check, subject, reason } in &review.unavailable {
         text += &wrapped("Not checked: ", &format!("{check} ({subject}): {reason}"));

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use numasteer_model::host::doctor::{Checkpoints, HostEvidence, Review, ServerEvidence};
+use numasteer_model::host::doctor::{
+    Checkpoints, HostEvidence, Review, ServerEvidence, WalWritten,
+};
 use numasteer_model::host::tuned::{self, Profile};
 use numasteer_model::policy::{self, Document, Draft, Facts, Policy, PolicyError, shipped};
 use numasteer_model::status::SegmentStatus;
@@ -145,19 +147,36 @@ fn doctor_finds_each_fault_of_a_server_and_none_of_a_sound_one() {
         })
     };
     let (counted_for, timeout) = (Duration::from_secs(3600), Duration::from_secs(300));
+    let checkpoints = |timed, requested| Checkpoints {
+        timed,
+        requested,
+        counted_for,
+        timeout,
+        completion_target: 0.9,
+    };
+    let wal = |bytes, buffers_still_fill| {
+        Some(WalWritten {
+            bytes,
+            records: 1_000_000,
+            buffers_full: 90_000,
+            buffers_still_fill,
+            counted_for,
+        })
+    };
+    // It has had a bulk load, and many base backups.
     let sound = ServerEvidence {
         name: "/srv/pg".into(),
         segment: segment(true),
         huge_pages: "try".into(),
         connections: 60,
         active_connections: 20,
-        max_connections: 100,
+        shared_buffers: Bytes::gib(32),
         wal_buffers: Bytes::mib(16),
-        wal_buffers_full: 12,
-        wal_records: 1_000_000,
-        checkpoints: Checkpoints { timed: 11, requested: 1, counted_for, timeout },
+        wal: wal(Bytes::gib(3), false),
+        checkpoints: checkpoints(11, 30),
         max_wal_size: Bytes::gib(1),
         track_counts: true,
+        ..ServerEvidence::default()
     };
     assert_eq!(Review::of(&host, std::slice::from_ref(&sound)).findings, []);
 
@@ -165,8 +184,9 @@ fn doctor_finds_each_fault_of_a_server_and_none_of_a_sound_one() {
     let faulty = ServerEvidence {
         segment: segment(false),
         connections: 384,
-        wal_buffers_full: 90_000,
-        checkpoints: Checkpoints { timed: 2, requested: 88, counted_for, timeout },
+        active_connections: 300,
+        wal: wal(Bytes::gib(46), true),
+        checkpoints: checkpoints(2, 88),
         track_counts: false,
         ..sound
     };

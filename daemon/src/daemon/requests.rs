@@ -1,5 +1,7 @@
 //! The answer to each request.
 
+mod no_effect;
+
 use numasteer_model::ClusterName;
 use numasteer_model::policy::{EngineMode, Rule};
 use numasteer_model::protocol::{
@@ -10,6 +12,7 @@ use numasteer_postgres::launch::Launch;
 use serde::Serialize;
 use serde_json::Value;
 
+use self::no_effect::why_no_effect;
 use super::{Daemon, survey};
 use crate::clusters::known_names;
 use crate::config::saved::{Adjustments, Saved};
@@ -130,6 +133,9 @@ impl Daemon {
         notes.extend(own.map(|name| {
             format!("the cluster {name} keeps its own value; set that with --cluster")
         }));
+        let restraint = self.steering.clusters.restraint.get();
+        let why = why_no_effect(key, &policies, restraint);
+        notes.extend(why.map(|why| format!("this has no effect {why}")));
         self.done_steering(&format!("{key} = {value}, until `numasteerctl reset`"), notes)
     }
 

@@ -11,7 +11,10 @@ const CLOCKS: &str = "sys/devices/system/clocksource/clocksource0";
 pub fn gather(root: &Root) -> Result<HostEvidence> {
     let topology = topology::read(root)?;
     let value = |path: &str| files::value(root, path).ok();
-    let free = |id| Some((id, topology::meminfo(root, id).remove("MemFree")?));
+    let free = |id| {
+        let mut memory = topology::meminfo(root, id);
+        Some((id, memory.remove("MemFree")? + memory.remove("Inactive(file)").unwrap_or_default()))
+    };
     let rivals = Rivals::find(root);
     let clocks = value(&format!("{CLOCKS}/available_clocksource")).unwrap_or_default();
     Ok(HostEvidence {

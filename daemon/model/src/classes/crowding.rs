@@ -77,11 +77,18 @@ pub fn find(looks: &[Look], cpus: usize) -> Option<Crowding> {
     Some(Crowding { long_queries, short_sessions: turns.len(), class })
 }
 
-/// The line for a policy. JSON's strings are YAML's too.
+impl Suggestion {
+    /// As one of a policy's `classes`. JSON's strings are YAML's too.
+    pub fn entry(&self) -> String {
+        let name = serde_json::Value::from(&*self.name);
+        format!("{{name: long-queries, {}: {name}, weight: 1}}", self.key)
+    }
+}
+
+/// The line for a policy.
 impl fmt::Display for Suggestion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = serde_json::Value::from(&*self.name);
-        write!(f, "classes: [{{name: long-queries, {}: {name}, weight: 1}}]", self.key)
+        write!(f, "classes: [{}]", self.entry())
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::Outcome;
 use super::Severity::{Advice, Warning};
+use super::{Outcome, set};
 use crate::host::hugepages::{Pools, total};
 use crate::topology::Topology;
 use crate::{Bytes, NodeId};
@@ -17,6 +17,7 @@ pub struct HostEvidence {
     pub zone_reclaim: Option<String>,
     pub clocksource: Option<String>,
     pub other_clocksources: Vec<String>,
+    /// With the page cache that nothing has used lately, which costs little to give up.
     pub free: BTreeMap<NodeId, Bytes>,
     pub pools: Pools,
     /// Pages of the default size that the kernel's command line or a sysctl.d file asks for,
@@ -54,11 +55,12 @@ fn numa_balancing(host: &HostEvidence) -> Outcome {
     let nodes = host.topology.nodes.len();
     match host.numa_balancing.as_deref() {
         None => lacks("kernel.numa_balancing"),
-        Some("0") => Outcome::Passed,
+        // Mode 2 only promotes pages out of slow memory.
+        Some("0" | "2") => Outcome::Passed,
         Some(mode) => if nodes > 1 { Warning } else { Advice }.found(
             "The kernel's NUMA balancing unmaps and moves shared buffers under running backends.",
             format!("kernel.numa_balancing is {mode}; nodes: {nodes}"),
-            "Set `host.numa_balancing: off`, as the policy postgres-oltp does.",
+            set("host.numa_balancing off"),
         ),
     }
 }
@@ -69,7 +71,7 @@ fn transparent_hugepages(host: &HostEvidence) -> Outcome {
         Some("always") => Warning.found(
             "Transparent huge pages stall backends in compaction, and bloat their heaps.",
             "/sys/kernel/mm/transparent_hugepage/enabled is always".into(),
-            "Set `host.transparent_hugepages: never`, and `host.hugepages: auto` for the segment.",
+            set("host.transparent_hugepages never"),
         ),
         Some(_) => Outcome::Passed,
     }
@@ -82,7 +84,7 @@ fn zone_reclaim(host: &HostEvidence) -> Outcome {
         Some(mode) => Warning.found(
             "Zone reclaim drops page cache while other nodes have free memory.",
             format!("vm.zone_reclaim_mode is {mode}"),
-            "Set `host.zone_reclaim: 0`.",
+            set("host.zone_reclaim 0"),
         ),
     }
 }
@@ -116,7 +118,7 @@ fn smt(host: &HostEvidence) -> Outcome {
     Advice.found(
         "SMT is on: it adds throughput to most loads, and spinners to contended locks.",
         format!("{cpus} CPUs on {} cores", host.cores()),
-        "Size connection pools by cores. Try `host.smt: off` with `numasteerctl bench compare`.",
+        "Size connection pools by cores. To see whether SMT costs here, give `numasteerctl bench compare` your policy and a copy with `host: {smt: off}`.",
     )
 }
 
@@ -136,7 +138,10 @@ fn free_memory(host: &HostEvidence) -> Outcome {
             .found(
                 "Free memory is lopsided: one node reclaims or swaps while another lies unused.",
                 format!("{full}; {empty}"),
-                "Spread the segment with `placement.strategy: adaptive` or `interleave`.",
+                format!(
+                    "`numastat -m` shows what fills the node. If it is the server's shared memory, spread that. {}",
+                    set("placement.strategy adaptive")
+                ),
             ),
         _ => Outcome::Passed,
     }
@@ -154,7 +159,10 @@ fn hugepage_pool(host: &HostEvidence) -> Outcome {
     Warning.found(
         "The huge page pool is smaller than was asked for.",
         format!("{by} asks for {asked} pages; {}", by_node.join(", ")),
-        "Set `host.hugepages: auto` instead, and let the service apply it at boot.",
+        format!(
+            "Take that request out of {by}, and have the pool sized for the servers. {}",
+            set("host.hugepages auto")
+        ),
     )
 }
 

@@ -5,7 +5,6 @@ use super::Severity::Advice;
 
 /// Each is found by trying it, since distributions add features to old versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Feature {
     CgroupV2,
     PidfdGetfd,

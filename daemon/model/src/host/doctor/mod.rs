@@ -7,7 +7,7 @@ mod server;
 pub use host::HostEvidence;
 pub use kernel::Feature;
 use serde::Serialize;
-pub use server::{Checkpoints, ServerEvidence};
+pub use server::{Checkpoints, ServerEvidence, Steered, WalWritten};
 
 use crate::classes::crowding::Crowding;
 
@@ -28,6 +28,7 @@ pub struct Finding {
     pub severity: Severity,
     pub summary: &'static str,
     pub evidence: String,
+    /// A sentence. Any further lines are to be run, or added to the policy, exactly as they are.
     pub remedy: String,
 }
 
@@ -82,12 +83,14 @@ impl Review {
     }
 
     /// `None` where long queries crowd nobody out.
-    pub fn add_crowding(&mut self, subject: &str, crowding: Option<&Crowding>, cpus: usize) {
-        self.add(
-            "crowding",
-            subject,
-            crowding.map_or(Outcome::Passed, |it| server::crowding(it, cpus)),
-        );
+    pub fn add_crowding(
+        &mut self,
+        server: &ServerEvidence,
+        crowding: Option<&Crowding>,
+        cpus: usize,
+    ) {
+        let outcome = crowding.map_or(Outcome::Passed, |it| server::crowding(it, server, cpus));
+        self.add("crowding", &server.name, outcome);
     }
 
     pub fn add_kernel(&mut self, missing: &[Feature]) {
@@ -107,4 +110,9 @@ impl Review {
             }
         }
     }
+}
+
+/// A remedy that is one key of the policy. `set` works whatever the policy's files say.
+fn set(key_and_value: &str) -> String {
+    format!("With numasteerd running:\nnumasteerctl set {key_and_value}")
 }

@@ -1,0 +1,37 @@
+//! When a key that `set` accepts does nothing, and what would make it act.
+
+use numasteer_model::ClusterName;
+use numasteer_model::policy::{EngineMode, Policies, Policy, Strategy};
+
+use crate::clusters::Restraint;
+
+/// Words to follow "this has no effect".
+pub fn why_no_effect(key: &str, policies: &Policies, restraint: Restraint) -> Option<&'static str> {
+    let (clusters, key): (Vec<&Policy>, _) = match ClusterName::split_key(key) {
+        Some((name, key)) => (vec![policies.of(&name.parse().ok()?)?], key?),
+        None => (policies.each().collect(), key),
+    };
+    let all = |holds: fn(&Policy) -> bool| {
+        !clusters.is_empty() && clusters.iter().all(|policy| holds(policy))
+    };
+    let section = key.split('.').next().unwrap_or(key);
+    Some(match section {
+        "classes" | "neighbours" if policies.withholds_weights => {
+            "while the policy has `weights: off`; run `numasteerctl set weights on`"
+        }
+        "classes" | "neighbours" | "weights" if restraint.is_rolled_back => {
+            "after a rollback, until `numasteerctl reload`"
+        }
+        "neighbours" if restraint.has_no_host => "while the daemon runs with --no-host",
+        "classes" | "pools" | "placement" if all(|it| it.engine.mode == EngineMode::None) => {
+            "while the policy names no server; run `numasteerctl set engine.mode attach`"
+        }
+        "placement"
+            if key == "placement.move_budget"
+                && all(|it| it.placement.strategy == Strategy::Off) =>
+        {
+            "while no page is moved; run `numasteerctl set placement.strategy adaptive`"
+        }
+        _ => return None,
+    })
+}
