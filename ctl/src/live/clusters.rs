@@ -8,7 +8,7 @@ use super::wording::{self, UNKNOWN, cpus, known, percent};
 
 pub const HEADINGS: [&str; 7] =
     ["CLUSTER", "ENGINE", ">PORT", "PLACEMENT", ">SEGMENT", ">RUNNING", ">REMOTE"];
-pub const NODE_HEADINGS: [&str; 5] = ["NODE", ">BUSY", ">FREE", ">SEGMENTS", "CLUSTERS"];
+pub const NODE_HEADINGS: [&str; 5] = ["NODE", ">BUSY", ">FREE", ">RESIDENT", "CLUSTERS"];
 
 pub fn row(ClusterStatus { name, paused, report, .. }: &ClusterStatus) -> [String; 7] {
     let placement = &report.placement;

@@ -132,7 +132,14 @@ fn summary(status: &Status) -> String {
         let kind = if segment.huge_pages { "huge pages" } else { "pages" };
         let (size, page) = (segment.size_bytes.human(), segment.page_size_bytes);
         let moved = report.moved_bytes.human();
-        text += &labelled("Segment", &format!("{size} on {page} {kind}; {moved} moved so far"));
+        // The kernel gives a page its memory, and a node, only when it is first used.
+        let resident: Option<Vec<Bytes>> = report.nodes.iter().map(|it| it.segment_bytes).collect();
+        let resident =
+            resident.filter(|parts| !parts.is_empty()).map_or_else(String::new, |parts| {
+                format!(", {} of it resident", parts.into_iter().sum::<Bytes>().human())
+            });
+        let line = format!("{size} on {page} {kind}{resident}; {moved} moved so far");
+        text += &labelled("Segment", &line);
     }
     text + &locality(report)
 }
@@ -194,7 +201,7 @@ fn floor(report: &Report) -> String {
 
 fn nodes(report: &Report) -> Option<String> {
     let headings =
-        ["NODE", ">BUSY", ">FREE", ">SEGMENT", "POOL CPUS", ">BACKENDS", ">RUNNING", ">WAITING"];
+        ["NODE", ">BUSY", ">FREE", ">RESIDENT", "POOL CPUS", ">BACKENDS", ">RUNNING", ">WAITING"];
     let rows = wording::nodes_with_pools(report).map(|(node, pool)| {
         [
             node.id.to_string(),

@@ -1,6 +1,6 @@
 //! Phrases and figures that `status`, `top` and `history` share.
 
-use numasteer_model::policy::EngineMode;
+use numasteer_model::policy::{EngineMode, Strategy};
 use numasteer_model::protocol::Status;
 use numasteer_model::status::{
     EngineState, EngineStatus, NodeStatus, Pinning, PoolStatus, RelationStatus, Report, Shape,
@@ -61,10 +61,13 @@ pub fn placement(status: &Status) -> String {
         return "paused until `numasteerctl resume`".into();
     }
     let placement = &status.report.placement;
+    if placement.strategy == Strategy::Off {
+        return "off: the policy moves no page".into();
+    }
     let nodes = nodes(&placement.nodes);
     let progress = if placement.settled { "settled" } else { "settling" };
     let shape = match placement.shape {
-        Shape::Unmanaged => "pages stay where they are".into(),
+        Shape::Unmanaged => "none".into(),
         Shape::Interleaved => format!("interleaved over {nodes}, {progress}"),
         Shape::Confined => format!("confined to {nodes}, {progress}"),
         Shape::Partitioned => format!("partitioned over {nodes}, {progress}"),

@@ -1,15 +1,17 @@
 //! Times as people type them, and as they are shown: in this host's zone.
 
+use std::collections::BTreeMap;
+
 use anyhow::bail;
 use jiff::civil::{DateTime, Time};
-use jiff::tz::TimeZone;
+use jiff::tz::{self, Offset, TimeZone};
 use jiff::{Timestamp, ZonedDateTime};
 use numasteer_model::past::{self, Span};
 
 use crate::failure::BadInput;
 
-pub const HELP: &str = "A time is RFC 3339, a local time such as 03:10 or '2026-03-01 03:10', or \
-    an age such as 2h.";
+pub const HELP: &str = "A time is RFC 3339, a local time such as 03:10 or '2026-03-01 03:10', one \
+    with a zone as in the server's log, or an age such as 2h.";
 
 /// For clap. Gives Unix seconds.
 pub fn parse(text: &str) -> Result<u64, String> {
@@ -17,7 +19,8 @@ pub fn parse(text: &str) -> Result<u64, String> {
 }
 
 fn parse_at(text: &str, now: &ZonedDateTime) -> Result<u64, String> {
-    let second = read(&text.trim().to_lowercase(), now)
+    let second = (read_with_zone(text.trim(), now)?)
+        .or_else(|| read(&text.trim().to_lowercase(), now))
         .or_else(|| age(text.trim(), now))
         .ok_or("give a time such as 03:10 or 2026-03-01T03:10:00Z, or an age such as 2h")?;
     if second > now.timestamp().as_second() + 1 {
@@ -32,12 +35,57 @@ fn age(text: &str, now: &ZonedDateTime) -> Option<i64> {
     Some(now.timestamp().as_second().saturating_sub(age))
 }
 
+/// As PostgreSQL's log has it: a time, a space, and a zone such as `CET` or `+04`.
+fn read_with_zone(text: &str, now: &ZonedDateTime) -> Result<Option<i64>, String> {
+    let Some((time, name)) = text.rsplit_once(' ').filter(|(time, _)| time.contains(':')) else {
+        return Ok(None);
+    };
+    let read_in = |zone| read(&time.trim().to_lowercase(), &now.with_time_zone(zone));
+    let Some(roughly) = read_in(TimeZone::UTC) else { return Ok(None) };
+    let zone = match (numeric_offset(name), name.to_uppercase().as_str()) {
+        (Some(offset), _) => Some(TimeZone::fixed(offset)),
+        (_, "UTC" | "GMT" | "Z") => Some(TimeZone::UTC),
+        (_, name) if name.contains('/') => TimeZone::get(name).ok(),
+        (_, name) => abbreviated(name, roughly, now.time_zone())?.map(TimeZone::fixed),
+    };
+    Ok(zone.and_then(read_in))
+}
+
+fn numeric_offset(name: &str) -> Option<Offset> {
+    let utc = |text: String| text.parse::<Timestamp>().ok();
+    let epoch_there =
+        utc(format!("1970-01-01T00:00:00{name}")).filter(|_| name.starts_with(['+', '-']))?;
+    Offset::from_seconds((-epoch_there.as_second()).try_into().ok()?).ok()
+}
+
+/// What an abbreviation meant at about that time: in this host's zone, or else in all that use it.
+fn abbreviated(name: &str, roughly: i64, host: &TimeZone) -> Result<Option<Offset>, String> {
+    const DAY: i64 = 86_400;
+    let meaning_in = |zone: &TimeZone| {
+        [roughly - DAY, roughly + DAY].into_iter().find_map(|second| {
+            let info = zone.to_offset_info(Timestamp::from_second(second).ok()?);
+            info.abbreviation().eq_ignore_ascii_case(name).then(|| info.offset())
+        })
+    };
+    if let Some(offset) = meaning_in(host) {
+        return Ok(Some(offset));
+    }
+    let mut meanings = BTreeMap::new();
+    for place in tz::db().available() {
+        if let Some(offset) = TimeZone::get(place.as_str()).ok().as_ref().and_then(meaning_in) {
+            meanings.entry(offset).or_insert_with(|| format!("{offset} as in {place}"));
+        }
+    }
+    if meanings.len() > 1 {
+        let choices = Vec::from_iter(meanings.into_values()).join(", or ");
+        return Err(format!("the zone {name} is ambiguous; in its place give {choices}"));
+    }
+    Ok(meanings.into_keys().next())
+}
+
 fn read(text: &str, now: &ZonedDateTime) -> Option<i64> {
     if text == "now" {
         return Some(now.timestamp().as_second());
-    } else if let Some(text) = text.strip_suffix(" utc") {
-        // As PostgreSQL's log has it.
-        return read(text, &now.with_time_zone(TimeZone::UTC));
     } else if let Ok(exact) = text.parse::<Timestamp>() {
         return Some(exact.as_second());
     }
@@ -100,6 +148,9 @@ mod tests {
             (&["03:10", "3:10", " 3:10:00 ", "1:10 UTC", "5h50m", "350 min ago"][..], "29T01:10"),
             (&["2026-03-29 03:10", "2026-03-29T01:10:00Z", "2026-03-29 04:10:00.5+03"], "29T01:10"),
             (&["2026-03-29 01:10:00.123 UTC", "2026-03-29t03:10:00+02:00"], "29T01:10"),
+            (&["2026-03-29 03:10:00 CEST", "2026-03-29 02:10:00 CET", "01:10 gmt"], "29T01:10"),
+            (&["2026-03-29 05:10:00.5 +04", "2026-03-29 06:40:00 +0530", "22:10 -03"], "29T01:10"),
+            (&["2026-03-29 10:10:00 JST", "2026-03-29 10:10 Asia/Tokyo"], "29T01:10"),
             (&["23:30"], "28T22:30"),
             (&["2026-03-28"], "27T23:00"),
             (&["now", "0s", "09:00"], "29T07:00"),
@@ -117,6 +168,8 @@ mod tests {
         {
             assert!(parsed(text).unwrap_err().contains("such as"), "{text}");
         }
+        let why = parsed("2026-03-01 03:10:02 IST").unwrap_err();
+        assert!(why.contains("IST is ambiguous") && why.contains("+05:30 as in Asia/"), "{why}");
         assert_eq!(parsed("2026-03-29 09:05"), Err("that is in the future".into()));
     }
 }

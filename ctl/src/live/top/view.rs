@@ -243,7 +243,7 @@ fn node_table(report: &Report) -> Table<'static> {
     let columns = [
         ("NODE", Length(4)),
         ("BUSY", Length(15)),
-        (">SEGMENT", Length(9)),
+        (">RESIDENT", Length(9)),
         ("POOL CPUS", Fill(1)),
         (">BACKENDS", Length(8)),
         (">RUNNING", Length(7)),
