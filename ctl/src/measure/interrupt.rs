@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use numasteer_linux::steering::identity;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-const GLANCE: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Default)]
 pub struct Interrupt(Arc<AtomicBool>);
@@ -41,20 +42,21 @@ impl Interrupt {
         loop {
             self.check()?;
             match ready()? {
-                None if began.elapsed() < patience => std::thread::sleep(GLANCE),
+                None if began.elapsed() < patience => std::thread::sleep(POLL_INTERVAL),
                 outcome => return Ok(outcome),
             }
         }
     }
 }
 
-/// A child that ends when this is dropped.
+/// A child that ends when this is dropped, or when this process is killed.
 pub struct Supervised(pub Child);
 
 impl Supervised {
     /// It gets its own process group, so that the terminal's Ctrl-C reaches only us.
     pub fn spawn(command: &mut Command) -> anyhow::Result<Self> {
         std::os::unix::process::CommandExt::process_group(command, 0);
+        identity::end_with_parent(command);
         let child = command.stdin(Stdio::null()).spawn();
         child.map(Self).with_context(|| command.get_program().display().to_string())
     }

@@ -17,12 +17,14 @@ pub(crate) mod progress;
 mod render;
 mod results;
 mod sampler;
+pub(crate) mod save;
 mod scratch;
 mod series;
 mod sweep;
 mod switcher;
 mod target;
 mod waits;
+pub(crate) mod worker;
 
 use std::process::ExitCode;
 
@@ -58,9 +60,9 @@ pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode
         bail!(BadInput("only the live host can be measured: leave out --root".into()));
     }
     match command {
-        Command::Bench(Bench::Sweep(args)) => sweep::run(&args, options),
-        Command::Bench(Bench::Compare(args)) => compare::run(&args, options),
-        Command::Bench(Bench::Commit(args)) => commit::run(&args, options),
+        Command::Bench(Bench::Sweep(args)) => worker::run(|| sweep::run(&args, options)),
+        Command::Bench(Bench::Compare(args)) => worker::run(|| compare::run(&args, options)),
+        Command::Bench(Bench::Commit(args)) => worker::run(|| commit::run(&args, options)),
         Command::Bench(Bench::Report(args)) => results::run(&args, options),
         Command::Waits(args) => waits::run(&args, options),
     }

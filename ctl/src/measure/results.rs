@@ -5,16 +5,17 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, bail};
-use numasteer_linux::durable;
+use anyhow::bail;
 use numasteer_model::analysis::sweep::{Findings, ReadError, Sweep};
 use serde::Serialize;
 
 use super::render;
+use super::save::{directory_of, holds_other_than, save, save_page};
 use crate::failure::BadInput;
 use crate::{CommonOptions, output};
 
 const LARGEST_RESULT: u64 = 64 << 20;
+const MODE: u32 = 0o644;
 
 #[derive(clap::Args)]
 #[group(id = "report")]
@@ -38,7 +39,7 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let not_one = || BadInput(format!("{}: {}", args.result.display(), ReadError::NotASweep));
     let sweep = load(&args.result)?.ok_or_else(not_one)?;
     if let Some(page) = &args.html {
-        fs::write(page, render::page::page(&sweep)?).with_context(|| page.display().to_string())?;
+        save_page(page, &render::page::page(&sweep)?, MODE)?;
     }
     show(&sweep, options)?;
     Ok(ExitCode::SUCCESS)
@@ -78,7 +79,16 @@ impl Destination {
         {
             bail!(BadInput(format!("{}: name a file such as sweep.json", json.display())));
         }
-        let dir = json.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let is_result = || load(&json).is_ok_and(|sweep| sweep.is_some());
+        let other = [
+            (&json, fs::metadata(&json).is_ok_and(|it| it.len() > 0) && !is_result()),
+            (&page, holds_other_than(&page, "<title>PostgreSQL client sweep: ")),
+        ];
+        if let Some((file, _)) = other.into_iter().find(|(_, is_other)| *is_other) {
+            let file = file.display();
+            bail!(BadInput(format!("{file} exists and is not a sweep's: give another --output")));
+        }
+        let dir = directory_of(&json);
         tempfile::tempfile_in(dir)
             .map_err(|why| BadInput(format!("cannot save in {}: {why}", dir.display())))?;
         Ok(Self { json, page })
@@ -86,7 +96,7 @@ impl Destination {
 
     pub fn save(&self, sweep: &Sweep) -> anyhow::Result<()> {
         let document = Document { sweep, findings: sweep.findings() };
-        durable::write(&self.json, &serde_json::to_vec_pretty(&document)?)?;
-        Ok(durable::write(&self.page, render::page::page(sweep)?.as_bytes())?)
+        save(&self.json, &serde_json::to_vec_pretty(&document)?, MODE)?;
+        save(&self.page, render::page::page(sweep)?.as_bytes(), MODE)
     }
 }

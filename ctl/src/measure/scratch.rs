@@ -1,5 +1,6 @@
 //! The database that a benchmark makes for itself.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
@@ -10,7 +11,6 @@ use super::target::Target;
 use crate::failure::BadInput;
 
 const PREFIX: &str = "numasteer_bench_";
-const MARK: &str = "Scratch database of numasteerctl bench; safe to drop";
 
 /// For pgbench and psql, which would otherwise take the server's and the role's defaults. Set for
 /// the role in this database, they outrank those, hold through a pooler, and go with the database.
@@ -41,7 +41,8 @@ impl<'a> Scratch<'a> {
                 "this server is a standby, where no scratch database can be made".into()
             ));
         }
-        drop_abandoned(&mut session)?;
+        let mark = mark()?;
+        drop_abandoned(&mut session, &mark)?;
         let name = format!("{PREFIX}{}_{}", std::process::id(), UNIX_EPOCH.elapsed()?.as_millis());
         // Nobody can be connected to template0, so copying it waits for no one.
         (session.batch_execute(&format!("CREATE DATABASE {name} TEMPLATE template0")))
@@ -49,7 +50,7 @@ impl<'a> Scratch<'a> {
         let scratch = Self { target, name };
         let name = &scratch.name;
         session.batch_execute(&format!(
-            "COMMENT ON DATABASE {name} IS '{MARK}'; REVOKE ALL ON DATABASE {name} FROM PUBLIC"
+            "COMMENT ON DATABASE {name} IS '{mark}'; REVOKE ALL ON DATABASE {name} FROM PUBLIC"
         ))?;
         let major = "SELECT current_setting('server_version_num')::int / 10000";
         let major: i32 = session.query_one(major, &[])?.try_get(0)?;
@@ -80,13 +81,19 @@ impl Drop for Scratch<'_> {
     }
 }
 
+/// The pid in a database's name means something only in the namespace that this names.
+fn mark() -> std::io::Result<String> {
+    let namespace = std::fs::metadata("/proc/self/ns/pid")?.ino();
+    Ok(format!("Scratch database of numasteerctl bench (pid namespace {namespace}); safe to drop"))
+}
+
 /// Those of benchmarks that were killed outright: ours by name and mark, their process gone.
-fn drop_abandoned(session: &mut postgres::Client) -> anyhow::Result<()> {
+fn drop_abandoned(session: &mut postgres::Client, mark: &str) -> anyhow::Result<()> {
     let query = "SELECT datname::text FROM pg_database d
                   WHERE datname ~ $1 AND shobj_description(oid, 'pg_database') = $2
                     AND pg_get_userbyid(datdba) = current_user
                     AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE datid = d.oid)";
-    for row in session.query(query, &[&format!("^{PREFIX}[0-9]+_[0-9]+$"), &MARK])? {
+    for row in session.query(query, &[&format!("^{PREFIX}[0-9]+_[0-9]+$"), &mark])? {
         let name: &str = row.try_get(0)?;
         let pid = name[PREFIX.len()..].split('_').next().unwrap_or_default();
         if !Path::new("/proc").join(pid).exists() {

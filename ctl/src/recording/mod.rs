@@ -9,6 +9,7 @@ mod watch;
 use std::process::ExitCode;
 
 use crate::CommonOptions;
+use crate::measure::worker;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,10 +26,10 @@ pub enum Command {
 }
 
 pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode> {
+    let done = |()| ExitCode::SUCCESS;
     match command {
-        Command::Forecast(args) => forecast::run(&args, options),
-        Command::Record(args) => record::run(&args, options),
-        Command::Replay(args) => replay::run(&args, options),
+        Command::Forecast(args) => worker::run(|| forecast::run(&args, options).map(done)),
+        Command::Record(args) => worker::run(|| record::run(&args, options).map(done)),
+        Command::Replay(args) => replay::run(&args, options).map(done),
     }
-    .map(|()| ExitCode::SUCCESS)
 }

@@ -3,6 +3,8 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
+use numasteer_linux::steering::process::{self, Process};
+use numasteer_model::Pid;
 
 use crate::site::{CLUSTER, LAUNCH, POOLER, Site, assert_says, ended, signal, wait_until};
 
@@ -53,7 +55,10 @@ fn the_scratch_database_goes_after_a_failure_ctrl_c_and_a_kill() {
     assert_eq!((site.scratch_databases(), site.count(clients)), (0, 0));
 
     let mut running = endless(2);
-    running.kill().and_then(|()| running.wait()).unwrap();
+    // With its worker gone, nothing is left to drop the database.
+    let worker = process::children(Pid(running.id())).unwrap()[0];
+    Process::find(worker).unwrap().signal(Signal::SIGKILL).unwrap();
+    running.wait().unwrap();
     wait_until("its pgbench ends", || {
         site.count("pg_stat_activity WHERE datname LIKE 'numa%'") == 0
     });

@@ -4,6 +4,8 @@ use std::fs;
 use std::process::Child;
 
 use nix::sys::signal::Signal;
+use numasteer_linux::steering::process::{self, Process};
+use numasteer_model::Pid;
 use serde_json::{Value, json};
 
 use crate::site::{CLUSTER, LAUNCH, POOLER, Site, assert_says, ended, signal};
@@ -55,7 +57,9 @@ fn a_killed_comparisons_policy_is_saved_nowhere_and_lapses() {
     for file in ["session.json", "overrides.json"] {
         assert!(!site.path("state").join(file).exists(), "{file}");
     }
-    comparing.kill().and_then(|()| comparing.wait()).unwrap();
+    let worker = process::children(Pid(comparing.id())).unwrap()[0];
+    Process::find(worker).unwrap().signal(Signal::SIGKILL).unwrap();
+    comparing.wait().unwrap();
     site.wait_for("the lease has lapsed", is_original);
 }
 

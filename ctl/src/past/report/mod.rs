@@ -5,18 +5,15 @@ mod columns;
 mod html;
 mod page;
 
-use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use numasteer_model::past::Span;
 use serde_json::json;
 
 use self::columns::Columns;
 use super::{Past, time};
-use crate::failure::BadInput;
+use crate::measure::save::save_page;
 use crate::{CommonOptions, output};
 
 #[derive(clap::Args)]
@@ -46,25 +43,10 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     let events = past.events(within)?;
     let columns = Columns::read(&past, within)?;
     let page = page::page(&columns, &events, past.reader.damaged() > 0)?;
-    save(&args.html, &page).with_context(|| args.html.display().to_string())?;
+    // The page has names in it, so a new one is for its owner alone.
+    save_page(&args.html, &page, 0o600)?;
     past.warn_of_damage();
     let done = json!({"html": args.html.to_string_lossy(), "since": since, "until": within.until});
     let path = numasteer_model::text::printable(&args.html.to_string_lossy());
     Ok(output::show(options, &done, |_| format!("wrote {path}"))?)
-}
-
-/// The page has names in it, so a new one is for its owner alone. An old one stays whole on failure.
-fn save(path: &Path, page: &str) -> anyhow::Result<()> {
-    let existing = fs::symlink_metadata(path).ok();
-    if existing.as_ref().is_some_and(|it| it.is_dir()) {
-        bail!(BadInput("it is a directory; give the name of a file".into()));
-    } else if existing.as_ref().is_some_and(|it| !it.is_file()) {
-        return Ok(fs::write(path, page)?);
-    }
-    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    draft.write_all(page.as_bytes())?;
-    let mode = existing.map_or(Permissions::from_mode(0o600), |it| it.permissions());
-    draft.as_file().set_permissions(mode)?;
-    Ok(draft.persist(path).map(drop)?)
 }

@@ -4,9 +4,10 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use nix::sys::prctl::set_pdeathsig;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{SigSet, SigmaskHow, sigprocmask};
-use nix::unistd::{Gid, Uid, setgid, setgroups, setsid, setuid};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, sigprocmask};
+use nix::unistd::{Gid, Uid, getpid, getppid, setgid, setgroups, setsid, setuid};
 
 use crate::{Context, Result};
 
@@ -30,6 +31,18 @@ pub fn detach(command: &mut Command) {
     };
     // SAFETY: between fork and exec the closure makes two system calls and does not allocate.
     unsafe { command.pre_exec(leave) };
+}
+
+/// Has the kernel send `command` SIGTERM when the thread that spawns it ends, even by SIGKILL.
+/// A change of user clears that, so call this after [`run_as`].
+pub fn end_with_parent(command: &mut Command) {
+    let parent = getpid();
+    let bind = move || {
+        set_pdeathsig(Signal::SIGTERM)?;
+        if getppid() == parent { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ESRCH)) }
+    };
+    // SAFETY: between fork and exec the closure makes two system calls and does not allocate.
+    unsafe { command.pre_exec(bind) };
 }
 
 /// Gives `command` the descriptors and locked memory that a server on io_uring needs, as far as
