@@ -10,7 +10,7 @@ use super::wording::{labelled, table};
 pub fn admission(ClusterStatus { pool_sizes, .. }: &ClusterStatus) -> String {
     let sizes: Vec<_> =
         pool_sizes.iter().map(|it| format!("{} on node {}", it.backends, it.node)).collect();
-    let line = format!("backends for each database: {}", sizes.join(", "));
+    let line = format!("backends for each database and role: {}", sizes.join(", "));
     if sizes.is_empty() { String::new() } else { format!("\n{}", labelled("Admission", &line)) }
 }
 

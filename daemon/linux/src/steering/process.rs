@@ -1,5 +1,7 @@
 //! What /proc says about one process.
 
+pub mod lifeline;
+
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
 use std::path::PathBuf;

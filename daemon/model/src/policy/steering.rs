@@ -62,6 +62,15 @@ pub struct PoolerPolicy {
     /// Server connections for each database and role in each pooler; by default sized by cores.
     pub pool_size: Option<u32>,
     pub max_clients: Option<u32>,
+    /// Whether a backend goes to its next client without being reset.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_session_state: bool,
+}
+
+impl Default for PoolerPolicy {
+    fn default() -> Self {
+        Self { port: PGBOUNCER_PORT, pool_size: None, max_clients: None, keep_session_state: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -146,6 +155,8 @@ struct PoolerKeys {
     pool_size: Key<Count<1, 1_000_000>>,
     /// Client connections that each pooler admits.
     max_clients: Key<Count<1, 1_000_000>>,
+    /// Skips the reset after each transaction, so a role's clients see each other's session state.
+    keep_session_state: Key<bool>,
 }
 
 impl PoolsKeys {
@@ -161,12 +172,11 @@ impl PoolsKeys {
             Key::Absent => {}
             Key::Null | Key::Given(Pooler(None)) => pools.pooler = None,
             Key::Given(Pooler(Some(keys))) => {
-                let plain =
-                    PoolerPolicy { port: PGBOUNCER_PORT, pool_size: None, max_clients: None };
-                let pooler = pools.pooler.get_or_insert(plain);
+                let pooler = pools.pooler.get_or_insert_default();
                 keys.port.lay_or(&mut pooler.port, PGBOUNCER_PORT);
                 keys.pool_size.lay(&mut pooler.pool_size);
                 keys.max_clients.lay(&mut pooler.max_clients);
+                keys.keep_session_state.lay(&mut pooler.keep_session_state);
             }
         }
     }

@@ -8,7 +8,7 @@ pub struct PoolerStatus {
     pub port: u16,
     /// Set while it runs.
     pub pid: Option<Pid>,
-    /// Why it does not run.
+    /// Why it does not run, or lets no new client in.
     pub reason: Option<String>,
     pub restarts: u32,
 }
@@ -16,6 +16,6 @@ pub struct PoolerStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PoolSize {
     pub node: NodeId,
-    /// The server connections that its pooler may have to one database.
+    /// The server connections that its pooler may have for each database and role.
     pub backends: u32,
 }

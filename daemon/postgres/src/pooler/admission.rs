@@ -25,6 +25,8 @@ const NO_PASSWORD: &str = "SCRAM-SHA-256$4096:AAAAAAAAAAAAAAAAAAAAAA==$\
 
 /// The key of PgBouncer's entry for the databases that have none of their own.
 const FALLBACK: &str = "*";
+const CONSOLE: &str = "pgbouncer";
+const MOST_NAMED: usize = 3;
 
 #[derive(Debug, PartialEq)]
 pub struct Admission {
@@ -34,6 +36,8 @@ pub struct Admission {
     pub users: BString,
     /// By the key of each entry under `[databases]`.
     pub paths: BTreeMap<String, Path>,
+    /// Whom it refuses though the server would not, and why.
+    pub left_out: Vec<String>,
 }
 
 /// From a pooler to the engine.
@@ -65,12 +69,12 @@ impl Admission {
         let roles = facts.roles.iter().filter(|role| is_writable(&role.name)).collect();
         let planner = Planner { rules, roles, system_user };
 
-        // "pgbouncer" is its console, and its settings file has no quoting for other names.
+        // Its settings file has no quoting for unusual names.
         let mut entries: BTreeMap<&str, Vec<&Database>> = BTreeMap::new();
         for database in &facts.databases {
             let is_plain =
                 |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-            if database.name != "pgbouncer" && is_writable(&database.name) {
+            if database.name != CONSOLE && is_writable(&database.name) {
                 let key = database.name.to_str().ok().filter(is_plain).unwrap_or(FALLBACK);
                 entries.entry(key).or_default().push(database);
             }
@@ -87,8 +91,24 @@ impl Admission {
             paths.insert(key.to_owned(), path);
             served.extend(databases.into_iter().map(|it| (it, planner.served(path, it))));
         }
-        Self { hba: planner.hba(&served), users: planner.users(), paths }
+        let mut left_out = unusable_names(facts);
+        left_out.extend(planner.without_a_path(&served));
+        Self { hba: planner.hba(&served), users: planner.users(), paths, left_out }
     }
+}
+
+fn unusable_names(facts: &Facts) -> Vec<String> {
+    let databases = facts.databases.iter().map(|it| ("database", &it.name));
+    let roles = facts.roles.iter().map(|it| ("role", &it.name));
+    let explain = |(kind, name): (&str, &BString)| {
+        let why = match kind {
+            "database" if name == CONSOLE => "PgBouncer keeps that name for its console",
+            _ if !is_writable(name) => "PgBouncer's files cannot hold a control character",
+            _ => return None,
+        };
+        Some(format!("the {kind} {name:?}: {why}"))
+    };
+    databases.chain(roles).filter_map(explain).collect()
 }
 
 impl Planner<'_> {
@@ -130,6 +150,43 @@ impl Planner<'_> {
             };
         let allowed = self.roles.iter().enumerate().filter(|(_, role)| database.lets_in(role));
         allowed.filter_map(|(index, role)| Some((index, needs(role)?))).collect()
+    }
+
+    /// The roles that can log in to the server over TCP, but as whom the pooler cannot.
+    fn without_a_path(&self, served: &[(&Database, Served)]) -> Option<String> {
+        let over_tcp = || self.rules.iter().filter(|rule| rule.origin != Origin::Socket);
+        let mut pairs = Vec::new();
+        for (database, served) in served {
+            let can_log_in = |role: &Role| {
+                over_tcp().any(|rule| match rule.decides(&database.name, role) {
+                    Some(Method::Trust) => true,
+                    Some(Method::Scram) => has_scram(role),
+                    Some(Method::Md5 | Method::Password) => role.secret.is_some(),
+                    _ => false,
+                })
+            };
+            let is_rejected = |role: &Role| {
+                over_tcp().find_map(|it| it.decides(&database.name, role)) == Some(Method::Reject)
+            };
+            for (index, role) in self.roles.iter().enumerate() {
+                let is_served = served.binary_search_by_key(&index, |(role, _)| *role).is_ok();
+                if !is_served
+                    && role.name != self.system_user
+                    && database.lets_in(role)
+                    && can_log_in(role)
+                    && !is_rejected(role)
+                {
+                    pairs.push((&role.name, &database.name));
+                }
+            }
+        }
+        let name = |(role, database): &(_, _)| format!("{role:?} in {database:?}");
+        let mut named = Vec::from_iter(pairs.iter().take(MOST_NAMED).map(name)).join(", ");
+        if pairs.len() > MOST_NAMED {
+            named += &format!(" and {} more", pairs.len() - MOST_NAMED);
+        }
+        let why = "pg_hba.conf does not let the pooler itself log in as that role from this host";
+        (!pairs.is_empty()).then(|| format!("the role {named}: {why}"))
     }
 
     /// For each rule, one line for the databases that share a method and a list of roles.
@@ -259,5 +316,20 @@ host "own" "postgres" 127.0.0.1 255.255.255.255 scram-sha-256
         assert_eq!(plan.hba, "local \"a = b\" \"all\",\"x\"\" trust\" trust\n");
         assert_eq!(plan.paths.keys().collect::<Vec<_>>(), [FALLBACK]);
         assert_eq!(plan.users.lines().count(), 2);
+        let named = Vec::from_iter(plan.left_out.iter().map(|it| it.split(": ").next().unwrap()));
+        let expected = [
+            r#"the database "c\n[pgbouncer]""#,
+            r#"the database "pgbouncer""#,
+            r#"the role "y\nz""#,
+        ];
+        assert_eq!(named, expected);
+    }
+
+    #[test]
+    fn a_role_that_may_come_only_from_other_hosts_is_named() {
+        let remote = "local all all peer\nhost all all 10.0.0.0/8 scram-sha-256";
+        let left_out = |hba| plan(hba, &["app", "postgres"], &[("shop", None)]).left_out;
+        assert!(left_out(remote)[0].starts_with(r#"the role "app" in "shop": "#));
+        assert_eq!(left_out(DEBIAN), [""; 0]);
     }
 }

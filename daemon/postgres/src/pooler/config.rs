@@ -3,6 +3,7 @@
 use std::path::{Path as FilePath, PathBuf};
 
 use numasteer_model::policy::PoolerPolicy;
+use numasteer_model::poolers::limits::IDLE_TIMEOUT;
 
 use super::admission::{Admission, Path};
 use super::facts::Facts;
@@ -19,8 +20,13 @@ pub const MOST_PROCESSES: usize = 8;
 /// Followed by their number, in the file of one of several processes.
 pub const ONE_OF: &str = "; Processes on this port: ";
 const DEFAULT_MAX_CLIENTS: u32 = 10_000;
-/// Time for the daemon to notice a reload of the server, even on a busy host.
-const GRACE_SECONDS: u32 = 15;
+
+/// What `DISCARD ALL` does, but it keeps the plans of functions and foreign keys. PgBouncer would
+/// hand on a backend whose reset has failed, as by a client's `statement_timeout`, so an error
+/// ends the backend.
+const RESET: &str = "SET exit_on_error = on; CLOSE ALL; RESET SESSION AUTHORIZATION; RESET ROLE; \
+    DEALLOCATE ALL; UNLISTEN *; SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; \
+    DISCARD SEQUENCES; RESET ALL";
 
 /// What the poolers of all nodes have in common.
 pub struct Common<'a> {
@@ -29,9 +35,11 @@ pub struct Common<'a> {
     pub engine: &'a Endpoint,
     pub policy: &'a PoolerPolicy,
     pub dir: &'a FilePath,
-    /// The server's reload that `admission` reflects, in microseconds since 1970.
-    pub loaded_at: i64,
+    /// [`Stamp::login_digest`](super::facts::Stamp::login_digest).
+    pub login_digest: &'a str,
     pub keeps_prepared_statements: bool,
+    /// Whether the certificate or key on disk is newer than the one that the server uses.
+    pub is_certificate_ahead: bool,
     pub poolers: usize,
 }
 
@@ -42,6 +50,8 @@ pub struct Seat {
     pub cores: usize,
     pub index: usize,
     pub processes: usize,
+    /// Whether it runs, and goes on running.
+    pub is_running: bool,
 }
 
 /// The file is `fixed` and then `reloadable`.
@@ -79,12 +89,14 @@ impl Common<'_> {
         if seat.processes > 1 {
             fixed += &format!("{ONE_OF}{}\nso_reuseport = 1\n", seat.processes);
         }
-        let settings = [self.pooling(seat), self.authentication(), self.client_tls()?].concat();
+        let settings = [self.pooling(seat), self.authentication(), self.client_tls(seat)?].concat();
         let entries = self.admission.paths.iter().map(|(key, path)| (key, self.target(*path)));
         let reloadable = format!("\n{}\n[databases]\n{}", lines(settings)?, lines(entries)?);
         let processes = seat.processes as u32;
-        let room =
-            Room { least: self.backends(seat.cores, processes), most: self.share(processes) };
+        let room = Room {
+            starting_size: self.backends(seat.cores, processes),
+            share: self.share(processes),
+        };
         Ok(Config { fixed, reloadable, room: self.policy.pool_size.is_none().then_some(room) })
     }
 
@@ -106,11 +118,14 @@ impl Common<'_> {
         let mut settings = vec![
             ("pool_mode", "transaction".into()),
             ("default_pool_size", size.to_string()),
-            ("max_db_connections", self.policy.pool_size.map_or(by_cores, |_| 0).to_string()),
+            // Under a limit for the database, one role's queries could take all of it.
+            ("max_db_connections", "0".into()),
+            ("server_reset_query", RESET.into()),
+            ("server_reset_query_always", u8::from(!self.policy.keep_session_state).to_string()),
             ("max_client_conn", self.policy.max_clients.unwrap_or(DEFAULT_MAX_CLIENTS).to_string()),
-            // The engine checks each role again this often, with or without a daemon.
+            // The engine checks each role again this often.
             ("server_lifetime", "300".into()),
-            ("server_idle_timeout", "60".into()),
+            ("server_idle_timeout", IDLE_TIMEOUT.as_secs().to_string()),
             ("server_login_retry", "1".into()),
             // JDBC sends it with every connection.
             ("ignore_startup_parameters", "extra_float_digits".into()),
@@ -130,7 +145,7 @@ impl Common<'_> {
             .max(1)
     }
 
-    /// One database's pools never take more than half of the server's connections.
+    /// The poolers together take half of the server's connections.
     fn share(&self, processes: u32) -> u32 {
         let slots: u32 = self.facts.setting("max_connections").parse().unwrap_or(u32::MAX);
         slots / 2 / self.poolers.max(1) as u32 / processes
@@ -153,7 +168,7 @@ impl Common<'_> {
         ]
     }
 
-    fn client_tls(&self) -> Result<Settings> {
+    fn client_tls(&self, seat: Seat) -> Result<Settings> {
         let setting = |name| self.facts.setting(name);
         if !self.facts.has_tls() {
             return Ok(vec![("client_tls_sslmode", "disable".into())]);
@@ -170,7 +185,12 @@ impl Common<'_> {
         if protocols.is_empty() {
             return Err(Error::Refused("the server allows neither TLS 1.2 nor 1.3".into()));
         }
-        let file = |name| FilePath::new(setting("data_directory")).join(setting(name));
+        let file = |name| self.facts.file(name);
+        // PgBouncer reads the files at each of its own reloads, and keeps what it has if it cannot.
+        let key = match self.is_certificate_ahead && seat.is_running {
+            true => self.dir.join("unchanged-until-the-server-reloads"),
+            false => file("ssl_key_file"),
+        };
         // With no authority named, PgBouncer wants the system's, and fails where there is none.
         let has_own = !setting("ssl_ca_file").is_empty();
         let authority = file(if has_own { "ssl_ca_file" } else { "ssl_cert_file" });
@@ -179,34 +199,21 @@ impl Common<'_> {
             ("client_tls_ca_file", authority.display().to_string()),
             ("server_tls_ca_file", authority.display().to_string()),
             ("client_tls_cert_file", file("ssl_cert_file").display().to_string()),
-            ("client_tls_key_file", file("ssl_key_file").display().to_string()),
+            ("client_tls_key_file", key.display().to_string()),
             ("client_tls_protocols", protocols.join(",").to_lowercase()),
             ("client_tls_ciphers", setting("ssl_ciphers").into()),
         ])
     }
 
+    /// The query is only a comment. When it changes, PgBouncer replaces its backends and forgets
+    /// the settings that it tells new clients.
     fn target(&self, path: Path) -> String {
         let host = match path {
             Path::Socket => self.engine.socket_dir.display().to_string(),
             Path::Tcp { address, .. } => address.to_string(),
         };
         let (host, port) = (host.replace('\'', "''"), self.engine.port);
-        format!("host='{host}' port={port} connect_query='{}'", self.staleness_guard())
-    }
-
-    /// A pooler outlives the daemon, and with it the news of a changed pg_hba.conf. So each new
-    /// server connection ends itself if the server has reloaded and nobody has checked since.
-    /// It calls functions, not operators, since a database's owner chooses its `search_path`.
-    fn staleness_guard(&self) -> String {
-        // A millisecond later, for the rounding on the way through a float.
-        let checked = (self.loaded_at + 1000) as f64 / 1e6;
-        format!(
-            "SELECT pg_catalog.pg_terminate_backend(pg_catalog.pg_backend_pid()) \
-             FROM pg_catalog.pg_conf_load_time() AS loaded \
-             WHERE pg_catalog.timestamptz_gt(loaded, pg_catalog.to_timestamp({checked:.6})) \
-             AND pg_catalog.interval_gt(pg_catalog.timestamptz_mi(pg_catalog.now(), loaded), \
-             pg_catalog.make_interval(secs => {GRACE_SECONDS}))"
-        )
+        format!("host='{host}' port={port} connect_query='-- defaults {}'", self.login_digest)
     }
 }
 
@@ -234,13 +241,15 @@ mod tests {
             admission: &Admission::plan(&[], &facts, "postgres", true),
             facts: &facts,
             engine: &Endpoint { socket_dir: "/run/pg".into(), port: 1, role: "r".into(), account },
-            policy: &PoolerPolicy { port: 2, pool_size: None, max_clients: None },
+            policy: &PoolerPolicy { port: 2, ..PoolerPolicy::default() },
             dir: FilePath::new("/state"),
-            loaded_at: 0,
+            login_digest: "0",
             keeps_prepared_statements: false,
+            is_certificate_ahead: false,
             poolers: 4,
         };
-        let seat = Seat { port: 2, cores, index: 0, processes: common.processes(cores) };
+        let processes = common.processes(cores);
+        let seat = Seat { port: 2, cores, index: 0, processes, is_running: false };
         common.config(seat).map(|config| config.fixed + &config.reloadable)
     }
 
@@ -248,7 +257,7 @@ mod tests {
     fn pools_are_sized_by_cores_within_the_servers_connections() {
         for (slots, cores, size) in [("1000", 16, 48), ("1000", 1, 4), ("100", 16, 12)] {
             let text = config(&[("max_connections", slots)], cores).unwrap();
-            let expected = format!("default_pool_size = {size}\nmax_db_connections = {size}\n");
+            let expected = format!("default_pool_size = {size}\nmax_db_connections = 0\n");
             assert!(text.contains(&expected), "{text}");
         }
     }
@@ -261,7 +270,7 @@ mod tests {
             let text =
                 config(&[("max_connections", slots), ("listen_addresses", "*")], cores).unwrap();
             assert!(text.contains(&format!("{ONE_OF}{processes}\nso_reuseport = 1\n")), "{text}");
-            assert!(text.contains(&format!("max_db_connections = {size}\n")), "{text}");
+            assert!(text.contains(&format!("default_pool_size = {size}\n")), "{text}");
         }
         assert!(!config(&[("listen_addresses", "*")], 16).unwrap().contains("so_reuseport"));
         assert!(!config(&[], 64).unwrap().contains("so_reuseport"));

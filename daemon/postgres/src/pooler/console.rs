@@ -37,17 +37,16 @@ impl Console {
 
     /// The backends behind its server connections.
     pub fn backends(&mut self) -> io::Result<Vec<Pid>> {
-        let pids =
-            self.show("SERVERS", ["remote_pid"])?.into_iter().map(|(_, [pid])| Pid(pid as u32));
+        let pids = self.show("SERVERS", ["remote_pid"])?.into_iter().map(|[pid]| Pid(pid as u32));
         Ok(pids.filter(|pid| pid.0 != 0).collect())
     }
 
-    /// Each row's database, and its numbers in these columns. The console's own is left out.
+    /// Each row's numbers in these columns. The console's own row is left out.
     pub fn show<const N: usize>(
         &mut self,
         table: &str,
         columns: [&str; N],
-    ) -> io::Result<Vec<(Vec<u8>, [u64; N])>> {
+    ) -> io::Result<Vec<[u64; N]>> {
         let reply = self.exchange(b"Q", format!("SHOW {table}\0").as_bytes())?;
         let of_kind = |wanted| reply.iter().filter(move |(kind, _)| *kind == wanted);
         let place = |name: &str| {
@@ -60,10 +59,8 @@ impl Console {
         let read = |(_, row): &(u8, Vec<u8>)| {
             let number = |at: usize| str::from_utf8(cell(row, places[at])?).ok()?.parse().ok();
             let numbers: Vec<u64> = (0..N).map(number).collect::<Option<_>>()?;
-            Some((
-                cell(row, database).filter(|name| *name != b"pgbouncer")?.into(),
-                numbers.try_into().ok()?,
-            ))
+            cell(row, database).filter(|name| *name != b"pgbouncer")?;
+            numbers.try_into().ok()
         };
         Ok(of_kind(b'D').filter_map(read).collect())
     }

@@ -16,12 +16,25 @@ use crate::sql::Verbatim;
 /// A password is withdrawn this long before it expires, which outlasts a look that hangs.
 const PASSWORD_HOLDS: &str = "coalesce(rolvaliduntil > now() + interval '8 s', true)";
 
+pub const LOADED_AT: &str = "(extract(epoch FROM pg_conf_load_time()) * 1000000)::int8";
+
+/// What a backend takes on at its login, or PgBouncer remembers from its first: the defaults, and
+/// which role and database a name stood for. No password is in it, since anyone can read its digest.
+const AT_LOGIN: &str = "concat(
+    extract(epoch FROM pg_conf_load_time()), pg_is_in_recovery(),
+    (SELECT array_agg(s ORDER BY setdatabase, setrole) FROM pg_db_role_setting s),
+    (SELECT array_agg((oid, rolname, rolsuper) ORDER BY oid) FROM pg_authid),
+    (SELECT array_agg(m ORDER BY m) FROM pg_auth_members m),
+    (SELECT array_agg((oid, datname, datdba) ORDER BY oid) FROM pg_database))";
+
 /// Cheap to ask for, and different whenever [`Facts`] may be.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stamp {
     /// When the postmaster last read its configuration files, in microseconds since 1970.
     pub loaded_at: i64,
     pub hba_file: PathBuf,
+    /// Changes when a new backend would differ from an old one.
+    pub login_digest: String,
     catalog_digest: Vec<u8>,
 }
 
@@ -60,18 +73,20 @@ pub struct Database {
 impl Stamp {
     pub fn read(view: &mut Verbatim) -> Result<Self> {
         let query = format!(
-            "SELECT (extract(epoch FROM pg_conf_load_time()) * 1000000)::int8,
+            "SELECT {LOADED_AT},
                     current_setting('hba_file'),
                     sha256(textsend(concat(
                         (SELECT array_agg((a, {PASSWORD_HOLDS})) FROM pg_authid a),
                         (SELECT array_agg(m) FROM pg_auth_members m),
                         (SELECT array_agg((datname, datdba, datallowconn, datconnlimit, datacl))
-                           FROM pg_database))))"
+                           FROM pg_database)))),
+                    left(encode(sha256(textsend({AT_LOGIN})), 'hex'), 16)"
         );
         let row = view.one(&query, &[])?;
         Ok(Self {
             loaded_at: row.try_get(0)?,
             hba_file: OsStr::from_bytes(Verbatim::bytes(&row, 1)?).into(),
+            login_digest: row.try_get(3)?,
             catalog_digest: row.try_get(2)?,
         })
     }
@@ -147,6 +162,11 @@ impl Facts {
     /// Empty where this server has no such setting.
     pub fn setting(&self, name: &str) -> &str {
         self.settings.get(name).map_or("", String::as_str)
+    }
+
+    /// The file that a setting names.
+    pub fn file(&self, setting: &str) -> PathBuf {
+        PathBuf::from(self.setting("data_directory")).join(self.setting(setting))
     }
 
     pub fn has_tls(&self) -> bool {

@@ -13,6 +13,11 @@ use crate::account::Account;
 
 pub const HBA: &str = "hba.conf";
 pub const USERS: &str = "users.txt";
+pub const ORDERS: &str = "orders.json";
+pub const REPORT: &str = "report.json";
+pub const KEEPER_LOCK: &str = "keeper.lock";
+pub const KEEPER_LOG: &str = "keeper.log";
+const DRAFT: &str = ".draft";
 /// Kept beyond the end of each file, so that it can grow while the disk is full.
 const SPARE_BYTES: usize = 32 * 1024;
 
@@ -36,11 +41,37 @@ pub fn create(dir: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Removes our files, and the directory unless somebody has put another there.
 pub fn remove(dir: &Path) -> Result<()> {
-    match fs::remove_dir_all(dir) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+    let entries = match fs::read_dir(dir) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        entries => entries.at(dir)?,
+    };
+    for entry in entries {
+        let entry = entry.at(dir)?;
+        let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+        if is_numbered(&name, "socket", "") {
+            fs::remove_dir_all(&path).at(&path)?;
+        } else if is_ours(name.strip_suffix(DRAFT).unwrap_or(&name)) {
+            fs::remove_file(&path).at(&path)?;
+        }
+    }
+    match fs::remove_dir(dir) {
+        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(()),
         removed => Ok(removed.at(dir)?),
     }
+}
+
+fn is_ours(name: &str) -> bool {
+    [HBA, USERS, ORDERS, REPORT, KEEPER_LOCK, KEEPER_LOG, "draft"].contains(&name)
+        || [("node", ".ini"), ("node", ".log"), ("loaded-at-", ".conf")]
+            .into_iter()
+            .any(|(start, end)| is_numbered(name, start, end))
+}
+
+fn is_numbered(name: &str, start: &str, end: &str) -> bool {
+    let number = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
+    number.is_some_and(|it| it.split('_').all(|part| part.parse::<u64>().is_ok()))
 }
 
 /// Replaces the file whole, or on a full disk overwrites it in the room that it has.
@@ -51,10 +82,11 @@ pub fn write(path: &Path, text: &[u8], readers: Readers) -> Result<()> {
         Readers::Only(account) => (0o400, Some(account.uid.as_raw())),
     };
     let has_owner = fs::metadata(path).is_ok_and(|it| owner.is_none_or(|owner| owner == it.uid()));
-    if has_owner && fs::read(path).is_ok_and(|old| old.trim_ascii_end() == text.trim_ascii_end()) {
+    if has_owner && holds(path, text) {
         return Ok(());
     }
-    let draft = path.with_file_name("draft");
+    let mut draft = path.as_os_str().to_owned();
+    draft.push(DRAFT);
     let _ = fs::remove_file(&draft);
     let replace = || {
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
@@ -74,6 +106,10 @@ pub fn write(path: &Path, text: &[u8], readers: Readers) -> Result<()> {
         outcome => outcome,
     }
     .at(path)?)
+}
+
+pub fn holds(path: &Path, text: &[u8]) -> bool {
+    fs::read(path).is_ok_and(|old| old.trim_ascii_end() == text.trim_ascii_end())
 }
 
 fn is_full(error: &io::Error) -> bool {

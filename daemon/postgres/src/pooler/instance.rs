@@ -1,6 +1,7 @@
 //! One PgBouncer process.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -8,15 +9,17 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use numasteer_linux::Context;
 use numasteer_linux::steering::affinity;
+use numasteer_linux::steering::process::lifeline::Lifeline;
 use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::back_off::BackOff;
+use numasteer_model::poolers::limits;
 use numasteer_model::{CpuSet, NodeId, Pid};
 
 use super::config::{Config, MOST_PROCESSES, ONE_OF};
 use super::console::Console;
 use super::files::{self, Readers};
 use super::program::PgBouncer;
-use super::sizing::{self, Sizer};
+use super::sizing::Sizer;
 use crate::account::Account;
 use crate::service::Service;
 use crate::{Error, Result};
@@ -24,7 +27,7 @@ use crate::{Error, Result};
 const START_PATIENCE: Duration = Duration::from_secs(20);
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
-const GLANCE: Duration = Duration::from_millis(20);
+const POLL: Duration = Duration::from_millis(20);
 
 /// PgBouncer needs a descriptor for each client, and does not raise its own limit.
 const WITH_ALL_DESCRIPTORS: &str = r#"ulimit -n "$(ulimit -Hn)"; exec "$0" "$@""#;
@@ -42,14 +45,18 @@ pub struct Instance {
     /// Its place among its node's processes.
     pub index: usize,
     config_file: PathBuf,
-    process: Option<Process>,
+    pub process: Option<Process>,
+    lifeline: Option<Lifeline>,
     console: Option<Console>,
+    /// When its console stopped answering, and its CPU time then.
+    silent_since: Option<(Instant, Duration)>,
     backends: Vec<Pid>,
     sizer: Option<Sizer>,
     back_off: BackOff,
     /// The start of the time that `back_off` counts in.
     created: Instant,
-    died: bool,
+    /// Whether its next start is a restart.
+    pub died: bool,
     pub restarts: u32,
     /// Why it does not run, or does not run as it should.
     pub trouble: Option<String>,
@@ -62,7 +69,9 @@ impl Instance {
             index,
             config_file: dir.join(format!("{}.ini", name(node, index))),
             process: None,
+            lifeline: None,
             console: None,
+            silent_since: None,
             backends: Vec::new(),
             sizer: None,
             back_off: BackOff::default(),
@@ -73,7 +82,7 @@ impl Instance {
         }
     }
 
-    /// The poolers that an earlier daemon left running, known by their settings files.
+    /// The poolers that run already, known by their settings files.
     pub fn adopt_all(dir: &Path) -> Vec<Self> {
         let Ok(owner) = fs::metadata(dir.join(files::USERS)).map(|about| about.uid()) else {
             return Vec::new();
@@ -106,12 +115,30 @@ impl Instance {
         text.lines().find_map(|line| line.strip_prefix(start)).map(String::from)
     }
 
+    /// From now on it dies if this process does.
+    pub fn tie(&mut self) -> Result<()> {
+        self.lifeline = self.process.map(Lifeline::to).transpose()?;
+        Ok(())
+    }
+
     pub fn notice_death(&mut self) {
-        if self.process.take_if(|process| !process.is_alive()).is_some() {
-            log::warn!("the pooler of node {} died", self.node);
-            (self.console, self.died) = (None, true);
-            self.trouble = Some("it died; another start follows".into());
-        }
+        let Some(process) = self.process else { return };
+        let is_hung = self
+            .silent_since
+            .is_some_and(|(since, ran)| limits::is_hung(since.elapsed(), cpu_time(process) > ran));
+        let what = match process.is_alive() {
+            false => "died",
+            true if is_hung => "hung",
+            true => return,
+        };
+        log::warn!("the pooler of node {} {what}", self.node);
+        self.stop();
+        self.died = true;
+        self.trouble = Some(format!("it {what}; another start follows"));
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.silent_since.is_some()
     }
 
     pub fn is_due_to_start(&self) -> bool {
@@ -149,26 +176,18 @@ impl Instance {
         Ok(outcome.doing(format_args!("setting the pooler's {name}"))?)
     }
 
-    /// Follows the knee of the load on `cpus`, or without them goes back to its file's size.
-    /// Returns the server connections that each database may have, unless the policy gives that.
-    pub fn size_for(&mut self, cpus: Option<&CpuSet>) -> Option<u32> {
-        self.console().ok()?;
-        let (sizer, console) = self.sizer.as_mut().zip(self.console.as_mut())?;
-        let outcome = match cpus {
-            Some(cpus) => sizer.tend(console, cpus),
-            None => sizer.reset(console),
-        };
-        self.console.take_if(|_| outcome.is_err());
-        outcome.ok().map(|()| sizer.size)
+    /// Sizes its pools by the load on `cpus`.
+    pub fn resize_pools(&mut self, cpus: &CpuSet, is_paused: bool) {
+        if let Some((sizer, console)) = self.sizer.as_mut().zip(self.console.as_mut())
+            && sizer.tend(console, cpus, is_paused).is_err()
+        {
+            self.console = None;
+        }
     }
 
-    /// For a process that some daemon may have given more than its file does.
-    pub fn restore_size(&mut self) -> Result<()> {
-        let size = self.written("max_db_connections = ").and_then(|it| it.parse().ok());
-        let Some(size) = size.filter(|size| *size > 0 && self.process.is_some()) else {
-            return Ok(());
-        };
-        Ok(sizing::set_size(self.console()?, size).doing("setting the pooler's size")?)
+    /// The backends that each database and role may have, unless the policy gives that.
+    pub fn pool_size(&self) -> Option<u32> {
+        self.process.and(self.sizer.as_ref()).map(|sizer| sizer.size)
     }
 
     pub fn reload(&self) -> Result<()> {
@@ -208,7 +227,13 @@ impl Instance {
             log_file: self.config_file.with_extension("log"),
         };
         let started = service.start()?;
-        self.process = started.process;
+        self.process = started.process.filter(Process::is_alive);
+        if let Err(error) = self.tie()
+            && started.is_alive()
+        {
+            self.stop();
+            return Err(error);
+        }
         let deadline = Instant::now() + START_PATIENCE;
         while let Err(error) = self.console() {
             if !started.is_alive() || Instant::now() > deadline {
@@ -216,7 +241,7 @@ impl Instance {
                 let words = started.last_words();
                 return Err(if words.is_empty() { error } else { Error::Refused(words) });
             }
-            std::thread::sleep(GLANCE);
+            std::thread::sleep(POLL);
         }
         Ok(())
     }
@@ -237,28 +262,27 @@ impl Instance {
 
     /// If it does not answer, those that it had before.
     pub fn backends(&mut self) -> Vec<Pid> {
-        match self.console().ok().and_then(|console| console.backends().ok()) {
-            Some(backends) => self.backends = backends,
-            None if self.process.is_none() => self.backends.clear(),
-            None => self.console = None,
+        let Some(process) = self.process else { return Vec::new() };
+        let answer = self.console().and_then(|it| Ok(it.backends().doing("asking the pooler")?));
+        // A socket that somebody has deleted is no reason to drop its clients.
+        let has_timed_out =
+            matches!(&answer, Err(Error::System(error)) if error.kind() == ErrorKind::WouldBlock);
+        let since = self.silent_since.unwrap_or_else(|| (Instant::now(), cpu_time(process)));
+        self.silent_since = has_timed_out.then_some(since);
+        match answer {
+            Ok(backends) => self.backends = backends,
+            Err(_) => self.console = None,
         }
         self.backends.clone()
     }
 
-    /// Holds it on `cpus`, or frees it.
-    pub fn pin(&self, cpus: Option<&CpuSet>) -> Result<()> {
-        let Some(Process { pid, .. }) = self.process.filter(Process::is_alive) else {
-            return Ok(());
-        };
-        match cpus {
-            Some(cpus) if affinity::get(pid)? == *cpus => Ok(()),
-            Some(cpus) => Ok(affinity::set(pid, cpus)?),
-            None => Ok(affinity::clear(pid)?),
-        }
+    pub fn unpin(&self) -> Result<()> {
+        Ok(self.process.filter(Process::is_alive).map_or(Ok(()), |it| affinity::clear(it.pid))?)
     }
 
     pub fn stop(&mut self) {
-        self.console = None;
+        (self.console, self.silent_since) = (None, None);
+        self.backends.clear();
         let Some(process) = self.process.take().filter(Process::is_alive) else { return };
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             if let Err(error) = process.signal(signal) {
@@ -266,11 +290,15 @@ impl Instance {
             }
             let deadline = Instant::now() + STOP_PATIENCE;
             while process.is_alive() && Instant::now() < deadline {
-                std::thread::sleep(GLANCE);
+                std::thread::sleep(POLL);
             }
         }
         log::info!("stopped the pooler of node {}", self.node);
     }
+}
+
+fn cpu_time(process: Process) -> Duration {
+    process::cpu_times(process.pid).unwrap_or_default().ran
 }
 
 /// Of its files and its unit.

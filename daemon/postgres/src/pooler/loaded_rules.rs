@@ -30,6 +30,8 @@ const DEEPEST: usize = 10;
 pub struct LoadedRules {
     loaded_at: i64,
     pub text: Vec<u8>,
+    /// Whether an earlier look saw the same reload.
+    pub was_known: bool,
 }
 
 struct Reader<'a, 'v> {
@@ -51,7 +53,7 @@ impl LoadedRules {
         let loaded_at = stamp.loaded_at;
         let remembered = last.filter(|last| last.loaded_at == loaded_at).map(|it| it.text.clone());
         if let Some(text) = remembered.or_else(|| fs::read(copy_path(dir, loaded_at)).ok()) {
-            return Ok(Self { loaded_at, text });
+            return Ok(Self { loaded_at, text, was_known: true });
         }
         // A line with an error and a type, such as hostssl with TLS off, is only a warning.
         let query = "SELECT count(*) > 0, min(line_number)
@@ -72,10 +74,10 @@ impl LoadedRules {
                 )));
             }
         };
-        Ok(Self { loaded_at, text })
+        Ok(Self { loaded_at, text, was_known: false })
     }
 
-    /// Keeps the copy for the next daemon, and drops the earlier ones.
+    /// Keeps the copy for the next keeper, and drops the earlier ones.
     pub fn keep(&self, dir: &Path) -> Result<()> {
         let copy = copy_path(dir, self.loaded_at);
         for entry in fs::read_dir(dir).at(dir)?.flatten() {
@@ -149,29 +151,29 @@ impl Reader<'_, '_> {
         !container::reach(self.server, path).is_err_and(|error| error.kind() == ErrorKind::NotFound)
     }
 
-    /// By the change time, since a file that is moved into place keeps its modification time. A
-    /// link that now leads to another file counts too.
     fn check_unchanged(&self, path: &Path) -> Result<()> {
-        let is_newer = |about: fs::Metadata| {
-            about.ctime() * 1_000_000 + about.ctime_nsec() / 1000 > self.loaded_at
-        };
-        let in_its_root = |path: &Path| {
-            let mut whole = process::path(self.server, "root").into_os_string();
-            whole.push(path);
-            fs::symlink_metadata(whole).ok().filter(fs::Metadata::is_symlink)
-        };
-        let file = container::reach(self.server, path)?;
-        if is_newer(fs::metadata(&file).at(&file)?)
-            || path.ancestors().filter_map(in_its_root).any(is_newer)
-        {
-            let why = format!(
-                "{} has changed since the server read it; reload the server",
-                path.display()
-            );
+        if has_changed(self.server, path, self.loaded_at)? {
+            let path = path.display();
+            let why = format!("{path} has changed since the server read it; reload the server");
             return Err(Error::Refused(why));
         }
         Ok(())
     }
+}
+
+/// By the change time, since a file that is moved into place keeps its modification time. A link
+/// that now leads to another file counts too.
+pub fn has_changed(server: Pid, path: &Path, loaded_at: i64) -> Result<bool> {
+    let is_newer =
+        |about: fs::Metadata| about.ctime() * 1_000_000 + about.ctime_nsec() / 1000 > loaded_at;
+    let in_its_root = |path: &Path| {
+        let mut whole = process::path(server, "root").into_os_string();
+        whole.push(path);
+        fs::symlink_metadata(whole).ok().filter(fs::Metadata::is_symlink)
+    };
+    let file = container::reach(server, path)?;
+    Ok(is_newer(fs::metadata(&file).at(&file)?)
+        || path.ancestors().filter_map(in_its_root).any(is_newer))
 }
 
 fn as_text(path: &Path) -> Result<&str> {

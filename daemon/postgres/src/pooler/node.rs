@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use numasteer_model::{CpuSet, NodeId, Pid};
+use numasteer_model::{NodeId, Pid};
 
 use super::config::{Common, Seat};
 use super::instance::Instance;
@@ -53,13 +53,18 @@ impl NodePooler {
     }
 
     pub fn trouble(&self) -> Option<String> {
+        if self.instances.iter().any(Instance::is_silent) {
+            return Some("it does not answer, and is restarted if that lasts".into());
+        }
         self.instances.iter().find_map(|it| it.trouble.clone()).or(self.trouble.clone())
     }
 
     /// While it runs it keeps its number of processes: another number would drop its clients.
     pub fn configure(&mut self, common: &Common, port: u16, cores: usize) -> Result<()> {
-        let config = |index, processes| common.config(Seat { port, cores, index, processes });
-        let present = config(0, self.instances.len())?;
+        let config = |index, processes, is_running| {
+            common.config(Seat { port, cores, index, processes, is_running })
+        };
+        let present = config(0, self.instances.len(), false)?;
         if self.pid().is_none() || !self.instances[0].can_take(&present) {
             self.resize(common.processes(cores));
         }
@@ -68,19 +73,20 @@ impl NodePooler {
             if let Some(dir) = common.private_socket_dir(index) {
                 common.engine.account.create_dir(&dir, 0o700)?;
             }
-            instance.configure(&config(index, processes)?)
+            let is_running =
+                instance.pid().is_some() && instance.can_take(&config(index, processes, false)?);
+            instance.configure(&config(index, processes, is_running)?)
         })
     }
 
-    /// Starts what is missing if there is a `program`, and holds it on `cpus` or frees it.
-    pub fn tend(&mut self, program: Option<&PgBouncer>, account: &Account, cpus: Option<&CpuSet>) {
+    /// Starts what is missing if there is a `program`.
+    pub fn tend(&mut self, program: Option<&PgBouncer>, account: &Account) {
         for instance in &mut self.instances {
             if let Some(program) = program.filter(|_| instance.is_due_to_start()) {
                 instance.start(program, account);
             }
         }
-        let pinned = self.instances.iter().try_for_each(|instance| instance.pin(cpus));
-        self.trouble = pinned.and(self.share_port(account)).err().map(|error| error.to_string());
+        self.trouble = self.share_port(account).err().map(|error| error.to_string());
         self.backends = self.instances.iter_mut().flat_map(Instance::backends).collect();
     }
 

@@ -18,7 +18,11 @@ impl PgBouncer {
     /// The one on `PATH`, or else the distribution's. It is only ever run as `account`.
     pub fn find(account: &Account) -> Result<Self> {
         let search = std::env::var_os("PATH").unwrap_or_default();
-        let dirs = std::env::split_paths(&search).chain(["/usr/sbin".into(), "/usr/bin".into()]);
+        Self::find_in(&Vec::from_iter(std::env::split_paths(&search)), account)
+    }
+
+    pub(super) fn find_in(search_path: &[PathBuf], account: &Account) -> Result<Self> {
+        let dirs = search_path.iter().cloned().chain(["/usr/sbin".into(), "/usr/bin".into()]);
         let path = (dirs.map(|dir| dir.join("pgbouncer")))
             .find(|path| path.is_absolute() && path.is_file())
             .ok_or_else(|| Error::Refused("pgbouncer is not installed".into()))?;
@@ -35,8 +39,13 @@ impl PgBouncer {
         }
     }
 
-    /// Whether a prepared statement outlives the transaction that prepared it.
+    /// Whether a prepared statement outlives the transaction that prepared it. 1.21 does not
+    /// notice that a reset has deallocated it.
     pub fn keeps_prepared_statements(&self) -> bool {
+        self.version >= (1, 22)
+    }
+
+    pub(super) fn keeps_prepared_statements_without_resets(&self) -> bool {
         self.version >= (1, 21)
     }
 }

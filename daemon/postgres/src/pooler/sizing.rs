@@ -1,12 +1,12 @@
 //! Measures one PgBouncer process, and gives it the number of backends that its load can use.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::load::{self, CpuTicks};
 use numasteer_model::CpuSet;
 use numasteer_model::knee::{Knee, Window};
+use numasteer_model::poolers::limits::{self, IDLE_TIMEOUT, PoolUse};
 
 use super::console::Console;
 
@@ -15,15 +15,18 @@ const WINDOW: Duration = Duration::from_millis(1900);
 /// Server connections of one process.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Room {
-    /// To each database, as its settings file has it.
-    pub least: u32,
-    /// To all of them together, as far as it grows beyond that.
-    pub most: u32,
+    /// For each database and role, as its settings file has it.
+    pub starting_size: u32,
+    /// For all of them together.
+    pub share: u32,
 }
 
 pub struct Sizer {
     room: Room,
     pub size: u32,
+    /// What the load could use, if the share were no limit.
+    wanted: u32,
+    idle_timeout: Duration,
     knee: Knee,
     created: Instant,
     window_began: Option<Reading>,
@@ -39,58 +42,85 @@ struct Reading {
 
 impl Sizer {
     pub fn new(room: Room) -> Self {
-        let (knee, created) = (Knee::default(), Instant::now());
-        Self { room, size: room.least, knee, created, window_began: None, has_queue: false }
+        Self {
+            room,
+            size: room.starting_size,
+            wanted: room.starting_size,
+            idle_timeout: IDLE_TIMEOUT,
+            knee: Knee::default(),
+            created: Instant::now(),
+            window_began: None,
+            has_queue: false,
+        }
     }
 
     pub fn has(&self, room: Room) -> bool {
         self.room == room
     }
 
-    /// Call it a few times in each window.
-    pub fn tend(&mut self, console: &mut Console, cpus: &CpuSet) -> io::Result<()> {
-        let pools = console.show("POOLS", ["cl_waiting", "sv_active", "sv_idle", "sv_used"])?;
-        self.has_queue &= pools.iter().any(|(_, [waiting, ..])| *waiting > 0);
-        let before = self.size;
-        if self.window_began.is_none_or(|began| began.at.elapsed() >= WINDOW) {
-            let (now, has_queue) =
-                (Reading::take(console, cpus)?, std::mem::replace(&mut self.has_queue, true));
-            if let Some(began) = self.window_began.replace(now) {
-                let in_use =
-                    pools.iter().filter(|(_, counts)| counts.iter().any(|count| *count > 0));
-                let databases = in_use.map(|(name, _)| name).collect::<BTreeSet<_>>().len().max(1);
-                let most = (self.room.most / databases as u32).max(self.room.least);
-                let window = now.since(began, has_queue);
-                self.size = self.knee.next(window, self.room.least..=most, self.created.elapsed());
-            }
+    /// Call it a few times in each window. While paused it only divides the share.
+    pub fn tend(
+        &mut self,
+        console: &mut Console,
+        cpus: &CpuSet,
+        is_paused: bool,
+    ) -> io::Result<()> {
+        let Room { starting_size, share } = self.room;
+        let pools = pools(console)?;
+        self.has_queue &= pools.iter().any(|pool| pool.waiting_clients > 0);
+        let is_window_over = self.window_began.is_none_or(|began| began.at.elapsed() >= WINDOW);
+        if is_window_over {
+            self.end_window(Reading::take(console, cpus)?);
         }
-        // Again and again, since a reload goes back to the file.
-        if before > self.room.least || self.size > self.room.least {
-            self.give(console, before)?;
+        if is_paused {
+            (self.knee, self.wanted) = (Knee::default(), starting_size);
         }
+        // It shrinks at once and grows once a window, since shrinking replaces the backends.
+        let fair = limits::fair_size(&pools, share, self.wanted);
+        let size = if is_window_over { fair } else { fair.min(self.size) };
+        let idle_timeout = limits::idle_timeout(&pools, share);
+
+        // Set again each time, since a reload goes back to the file.
+        if size != starting_size || self.size != starting_size {
+            console.set("default_pool_size", size)?;
+        }
+        if idle_timeout != IDLE_TIMEOUT || self.idle_timeout != IDLE_TIMEOUT {
+            console.set("server_idle_timeout", idle_timeout.as_secs() as u32)?;
+        }
+        // PgBouncer closes only spare connections that idle, and with a queue none ever does.
+        if size < self.size && pools.iter().any(|pool| pool.busy_backends > size) {
+            console.reconnect()?;
+        }
+        (self.size, self.idle_timeout) = (size, idle_timeout);
         Ok(())
     }
 
-    pub fn reset(&mut self, console: &mut Console) -> io::Result<()> {
-        let before = std::mem::replace(self, Self::new(self.room)).size;
-        if before > self.size { self.give(console, before) } else { Ok(()) }
-    }
-
-    fn give(&self, console: &mut Console, before: u32) -> io::Result<()> {
-        set_size(console, self.size)?;
-        // PgBouncer closes only spare connections that idle, and with a queue none ever does.
-        if self.size < before { console.reconnect() } else { Ok(()) }
+    fn end_window(&mut self, now: Reading) {
+        let has_queue = std::mem::replace(&mut self.has_queue, true);
+        let Some(began) = self.window_began.replace(now) else { return };
+        let Room { starting_size, share } = self.room;
+        let sizes = starting_size..=share.max(starting_size);
+        self.wanted = self.knee.next(now.since(began, has_queue), sizes, self.created.elapsed());
     }
 }
 
-pub fn set_size(console: &mut Console, size: u32) -> io::Result<()> {
-    console.set("default_pool_size", size).and_then(|()| console.set("max_db_connections", size))
+fn pools(console: &mut Console) -> io::Result<Vec<PoolUse>> {
+    let columns = ["cl_waiting", "sv_active", "sv_tested", "sv_idle", "sv_used"];
+    let read = |counts: [u64; 5]| {
+        let [waiting, active, being_reset, idle, unchecked] = counts.map(|count| count as u32);
+        PoolUse {
+            waiting_clients: waiting,
+            busy_backends: active + being_reset,
+            idle_backends: idle + unchecked,
+        }
+    };
+    Ok(console.show("POOLS", columns)?.into_iter().map(read).collect())
 }
 
 impl Reading {
     fn take(console: &mut Console, cpus: &CpuSet) -> io::Result<Self> {
         let transactions =
-            console.show("STATS", ["total_xact_count"])?.iter().map(|(_, [count])| count).sum();
+            console.show("STATS", ["total_xact_count"])?.iter().map(|[count]| count).sum();
         let all = load::cpu_ticks().map_err(io::Error::other)?;
         let ours = || cpus.iter().filter_map(|cpu| all.get(&cpu));
         let ticks = CpuTicks {

@@ -2,10 +2,14 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::process::Command;
 
+use nix::sys::signal::Signal;
+use numasteer_linux::steering::process::Process;
 use numasteer_postgres::pooler::PoolerSet;
+use numasteer_testkit::{run, wait_until};
 
-use crate::site::{PASSWORDS_OVER_TCP, Site, succeed, wait_until};
+use crate::site::{PASSWORDS_OVER_TCP, Site};
 
 const APP: &str = "CREATE ROLE app LOGIN PASSWORD 'right'";
 const AS_APP: &str = "user=app password=right";
@@ -123,13 +127,47 @@ fn changes_to_a_role_hold_although_its_server_connections_are_open() {
     }
 }
 
+fn issue_certificate(site: &Site, name: &str) {
+    let mut openssl = site.engine.account.command("openssl");
+    openssl.current_dir(site.data_dir()).args(["req", "-x509", "-nodes", "-subj"]);
+    openssl.arg(format!("/CN={name}"));
+    openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]);
+    run(openssl.args(["-keyout", "server.key", "-out", "server.crt"]));
+}
+
+#[test]
+fn a_renewed_certificate_is_served_once_the_server_has_loaded_it() {
+    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP, "ALTER SYSTEM SET ssl = on"]);
+    let serves = |port: u16, name: &str| {
+        let mut openssl = Command::new("openssl");
+        openssl.args(["s_client", "-starttls", "postgres", "-connect"]);
+        let shown = openssl.arg(format!("127.0.0.1:{port}")).output().unwrap().stdout;
+        String::from_utf8_lossy(&shown).contains(name)
+    };
+    issue_certificate(&site, "first.example");
+    site.reload();
+    let pids = site.start_poolers();
+
+    issue_certificate(&site, "second.example");
+    site.sql("CREATE ROLE later LOGIN PASSWORD 'right'");
+    site.tend_until("the pooler has reloaded", |site| {
+        site.admits(site.pooler_port(), "user=later password=right sslmode=require")
+    });
+    assert!(serves(site.engine.port, "first.example"));
+    assert!(serves(site.pooler_port(), "first.example"));
+
+    // One that starts meanwhile has only the files to go by.
+    Process::find(pids[1]).unwrap().signal(Signal::SIGKILL).unwrap();
+    site.tend_until("it is back", |site| site.statuses()[1].restarts == 1);
+
+    site.reload();
+    site.tend_until("it is renewed", |site| serves(site.pooler_port(), "second.example"));
+}
+
 #[test]
 fn tls_is_demanded_where_the_engine_demands_it() {
     let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP, "ALTER SYSTEM SET ssl = on"]);
-    let mut openssl = site.engine.account.command("openssl");
-    openssl.current_dir(site.data_dir()).args(["req", "-x509", "-nodes", "-subj", "/CN=localhost"]);
-    openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]);
-    succeed(openssl.args(["-keyout", "server.key", "-out", "server.crt"]));
+    issue_certificate(&site, "localhost");
     site.sql("ALTER SYSTEM SET ssl_min_protocol_version = 'TLSv1.3'");
     site.write_hba("local all all peer\nhostssl all all 127.0.0.1/32 scram-sha-256\n");
     site.reload();
@@ -194,8 +232,10 @@ fn a_line_that_pgbouncer_cannot_enforce_shuts_out_only_whom_it_could_match() {
     assert!(site.admits(site.pooler_port(), AS_APP));
     assert!(site.login(site.pooler_port(), "odd", "right").is_err());
     assert_eq!(
-        site.poolers.unenforced(),
-        ["`host all odd`: PgBouncer cannot enforce the method `ident`"]
+        site.poolers.report().limitations,
+        [
+            "poolers refuse the clients who may meet `host all odd`: PgBouncer cannot enforce the method `ident`"
+        ]
     );
 
     site.write_hba(&format!("host all app localhost reject\n{PASSWORDS_OVER_TCP}"));
@@ -262,8 +302,8 @@ fn a_name_that_is_not_utf8_gets_in_and_keeps_no_revoked_password_alive() {
     let old = "CREATE DATABASE old ENCODING LATIN1 TEMPLATE template0";
     let mut site = Site::new("local all all trust\nhost all all all scram-sha-256\n", &[APP, old]);
     site.start_poolers();
-    succeed(&mut site.psql(b"old", b"CREATE ROLE ren\xe9 LOGIN PASSWORD 'right'"));
-    succeed(&mut site.psql(b"old", b"CREATE DATABASE caf\xe9"));
+    run(&mut site.psql(b"old", b"CREATE ROLE ren\xe9 LOGIN PASSWORD 'right'"));
+    run(&mut site.psql(b"old", b"CREATE DATABASE caf\xe9"));
     site.sql("ALTER ROLE app PASSWORD 'new'");
     site.tend_until("the new password holds", |site| {
         site.login(site.pooler_port(), "app", "new").is_ok()
@@ -271,9 +311,7 @@ fn a_name_that_is_not_utf8_gets_in_and_keeps_no_revoked_password_alive() {
     assert_same_answers(&site, &[(AS_APP, false)]);
 
     let place = format!("host=127.0.0.1 port={} password=right ", site.pooler_port());
-    succeed(
-        &mut site.psql(&[place.as_bytes(), b"user=ren\xe9 dbname=caf\xe9"].concat(), b"SELECT"),
-    );
+    run(&mut site.psql(&[place.as_bytes(), b"user=ren\xe9 dbname=caf\xe9"].concat(), b"SELECT"));
     let twin = [place.as_bytes(), b"user=ren\xe8 dbname=old"].concat();
     assert!(!site.psql(&twin, b"SELECT").output().unwrap().status.success());
 }
@@ -317,23 +355,4 @@ fn a_line_that_the_server_only_warns_of_does_not_hide_a_new_reject() {
         site.login(site.pooler_port(), "app", "right").is_err()
     });
     assert_same_answers(&site, &[(AS_APP, false), ("user=app host=SOCKET", true)]);
-}
-
-#[test]
-fn without_a_daemon_a_pooler_stops_serving_after_a_reload() {
-    let mut site = Site::new("local all all trust\nhost all all all scram-sha-256\n", &[APP]);
-    site.start_poolers();
-    site.write_hba("local all all trust\n");
-    site.reload();
-    assert!(!site.admits(site.engine.port, AS_APP));
-    wait_until("the stale pooler serves nobody", || {
-        // In place of waiting for server_lifetime.
-        site.sql(
-            "SELECT pg_terminate_backend(pid, 2000) FROM pg_stat_activity WHERE usename = 'app'",
-        );
-        std::thread::sleep(std::time::Duration::from_secs(2));
-        !site.admits(site.pooler_port(), AS_APP)
-    });
-    let log = fs::read_to_string(site.engine.socket_dir.join("log")).unwrap();
-    assert!(log.contains("STATEMENT:  SELECT pg_catalog.pg_terminate_backend"), "{log}");
 }

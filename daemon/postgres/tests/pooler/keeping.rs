@@ -1,17 +1,18 @@
 //! Starting, adopting, restarting and removing.
 
+use std::fs;
 use std::os::unix::net::UnixListener;
 use std::process::Stdio;
 
 use nix::sys::signal::Signal;
-use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::process::Process;
 use numasteer_model::Pid;
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::pooler::PoolerSet;
+use numasteer_testkit::{run, wait_until};
 use postgres::{Client, SimpleQueryMessage};
 
-use crate::site::{NODES, PASSWORDS_OVER_TCP, Site, succeed, wait_until};
+use crate::site::{NODES, PASSWORDS_OVER_TCP, Site};
 
 const APP: &str = "CREATE ROLE app LOGIN PASSWORD 'right'";
 
@@ -40,35 +41,30 @@ pub fn assert_cancel_arrives(site: &Site, port: u16) {
 }
 
 #[test]
-fn each_node_has_its_port_its_cpus_and_its_backends_and_cancels_arrive() {
+fn each_node_has_its_port_and_its_backends_and_cancels_arrive() {
     let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP]);
-    let pids = site.start_poolers();
+    site.start_poolers();
     for (index, node) in NODES.into_iter().enumerate() {
-        assert_eq!(affinity::get(pids[index]).unwrap(), site.context.layout.pools[index].cpus);
         let mut client = site.login(site.pooler_port() + index as u16, "app", "right").unwrap();
         let pid = backend(&mut client);
-        site.tend_until("the backend is known", |it| {
-            it.poolers.backends().get(&pid) == Some(&node)
-        });
+        site.tend_until("the backend is known", |it| it.node_of(pid) == Some(node));
 
         assert_cancel_arrives(&site, site.pooler_port() + index as u16);
     }
-    site.poolers.unpin().unwrap();
-    assert!(site.context.layout.engine_cpus.is_subset(&affinity::get(pids[0]).unwrap()));
 }
 
 #[test]
-fn clients_outlast_the_daemon_a_new_pool_size_and_a_restart_of_the_engine() {
+fn clients_outlast_their_adoption_a_new_pool_size_and_a_restart_of_the_engine() {
     let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP]);
     let pids = site.start_poolers();
     let mut client = site.login(site.pooler_port(), "app", "right").unwrap();
     client.batch_execute("BEGIN").unwrap();
     let before = backend(&mut client);
 
-    // The next daemon also finds an edit that the server has not read.
+    // The next keeper also finds an edit that the server has not read.
     site.write_hba("local all all reject\n");
     site.poolers = PoolerSet::adopt(&site.state_dir());
-    site.context.policy.pool_size = Some(2);
+    site.orders.policy.pool_size = Some(2);
     assert_eq!(site.start_poolers(), pids);
     assert_eq!(backend(&mut client), before);
     client.batch_execute("COMMIT").unwrap();
@@ -76,31 +72,38 @@ fn clients_outlast_the_daemon_a_new_pool_size_and_a_restart_of_the_engine() {
     site.write_hba(PASSWORDS_OVER_TCP);
     site.pg_ctl("stop");
     site.tend_until_reason("cannot be asked");
-    let engine = site.context.engine.take();
+    let engine = site.found.take();
     site.tend_until_reason("not running");
     site.pg_ctl("start");
-    site.context.engine = engine;
+    site.found = engine;
     assert_eq!(site.start_poolers(), pids);
     assert_ne!(backend(&mut client), before);
 }
 
 #[test]
-fn a_killed_pooler_comes_back_a_new_port_moves_it_and_removal_leaves_nothing() {
+fn a_killed_pooler_comes_back_a_new_port_moves_it_and_removal_leaves_nothing_of_ours() {
     let mut site = Site::new("local all all peer\n", &[]);
     let first = site.start_poolers();
     Process::find(first[0]).unwrap().signal(Signal::SIGKILL).unwrap();
-    site.tend_until("it is back", |site| site.poolers.statuses()[0].restarts == 1);
+    site.tend_until("it is back", |site| site.statuses()[0].restarts == 1);
     assert!(site.admits(site.pooler_port(), "host=SOCKET"));
     assert_eq!(site.pids()[1], first[1]);
 
-    site.context.layout.pools.truncate(1);
-    site.context.policy.port += 1;
+    site.orders.nodes.truncate(1);
+    site.orders.policy.port += 1;
     let last = Process::find(site.start_poolers()[0]).unwrap();
     assert!(site.admits(site.pooler_port(), "host=SOCKET"));
     assert!(!site.admits(site.pooler_port() - 1, "host=SOCKET"));
 
+    let (dir, notes) = (site.state_dir().join("poolers"), "node0.ini.notes");
+    fs::write(dir.join(notes), "not ours").unwrap();
     PoolerSet::adopt(&site.state_dir()).remove().unwrap();
-    assert!(!last.is_alive() && !site.state_dir().join("poolers").exists());
+    assert!(!last.is_alive());
+    let left = fs::read_dir(&dir).unwrap().map(|entry| entry.unwrap().file_name());
+    assert_eq!(Vec::from_iter(left), [notes]);
+    fs::remove_file(dir.join(notes)).unwrap();
+    PoolerSet::adopt(&site.state_dir()).remove().unwrap();
+    assert!(!dir.exists());
 }
 
 #[test]
@@ -112,11 +115,11 @@ fn a_port_in_use_and_a_role_without_rights_are_explained() {
     site.tend_until_reason("in use");
     assert_eq!(site.pids().len(), 1);
 
-    site.context.engine = Some(site.engine.clone().with_role(Some("monitor")));
+    site.found = Some(site.engine.clone().with_role(Some("monitor")));
     site.tend_until_reason("need an SQL superuser");
     assert_eq!(site.pids(), []);
 
-    site.context.policy.port = site.engine.port - 1;
+    site.orders.policy.port = site.engine.port - 1;
     site.tend_until_reason("include the engine's own");
 }
 
@@ -130,15 +133,14 @@ fn a_server_with_no_socket_or_an_unusual_one_gets_poolers() {
     for directories in [String::new(), ".".into(), format!("@numasteer-test-{}", site.engine.port)]
     {
         let options = format!("-p {} -k '{directories}' -h 127.0.0.1 -F", site.engine.port);
-        succeed(
-            site.program("pg_ctl")
-                .args(["start", "-o", &options, "-l"])
-                .arg(site.engine.socket_dir.join("log")),
-        );
-        site.context.engine = Some(Postmaster::of(&site.data_dir()).unwrap().unwrap().endpoint());
+        run(site
+            .program("pg_ctl")
+            .args(["start", "-o", &options, "-l"])
+            .arg(site.engine.socket_dir.join("log")));
+        site.found = Some(Postmaster::of(&site.data_dir()).unwrap().unwrap().endpoint());
         site.start_poolers();
         let pid = backend(&mut site.login(site.pooler_port(), "app", "right").unwrap());
-        site.tend_until("the backend is known", |it| it.poolers.backends().contains_key(&pid));
+        site.tend_until("the backend is known", |it| it.node_of(pid).is_some());
         site.pg_ctl("stop");
     }
 }

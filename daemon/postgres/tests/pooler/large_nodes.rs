@@ -8,23 +8,23 @@ use nix::sys::signal::Signal;
 use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::Pid;
 use numasteer_postgres::pooler::PoolerSet;
+use numasteer_testkit::wait_until;
 use socket2::{Domain, Socket, Type};
 
 use crate::keeping::{assert_cancel_arrives, backend};
-use crate::site::{Site, wait_until};
+use crate::site::Site;
 
 const HBA: &str = "local all all peer\nhost all all 127.0.0.0/8 trust\n";
 const APP: &str = "CREATE ROLE app LOGIN";
 
 fn site_with_one_node() -> Site {
     let mut site = Site::new(HBA, &[APP]);
-    site.context.layout.pools.truncate(1);
-    site.context.pinned = false;
+    site.orders.nodes.truncate(1);
     site
 }
 
 fn grow_to_64_cores(site: &mut Site) {
-    site.context.layout.pools[0].cpus = "0-63".parse().unwrap();
+    site.orders.nodes[0].cores = 64;
 }
 
 fn processes(site: &Site) -> Vec<Pid> {
@@ -118,7 +118,7 @@ fn a_node_of_64_cores_has_four_processes_and_cancels_reach_the_right_one() {
     let backends = cancel_from_many_hosts(&site);
     assert!(backends.len() >= 4, "{backends:?}");
     site.tend_until("all their backends are known", |site| {
-        backends.iter().all(|&pid| site.poolers.backends().contains_key(&Pid(pid as u32)))
+        backends.iter().all(|&pid| site.node_of(Pid(pid as u32)).is_some())
     });
     assert_cancel_arrives(&site, site.pooler_port());
 
@@ -130,7 +130,7 @@ fn a_node_of_64_cores_has_four_processes_and_cancels_reach_the_right_one() {
     assert_eq!((second.len(), second.iter().filter(|pid| first.contains(pid)).count()), (4, 3));
     cancel_from_many_hosts(&site);
 
-    site.poolers.remove().unwrap();
+    PoolerSet::adopt(&site.state_dir()).remove().unwrap();
     assert_eq!(processes(&site), []);
 }
 

@@ -6,18 +6,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::affinity;
-use numasteer_model::layout::{Layout, Pool};
 use numasteer_model::policy::{EnginePolicy, PoolerPolicy};
 use numasteer_model::poolers::PoolerStatus;
-use numasteer_model::topology::Topology;
 use numasteer_model::{CpuSet, NodeId, Pid};
 use numasteer_postgres::account::Account;
 use numasteer_postgres::install::Installation;
-use numasteer_postgres::pooler::{PoolerContext, PoolerSet};
+use numasteer_postgres::pooler::{Orders, PoolerNode, PoolerSet};
 use numasteer_postgres::sql::Endpoint;
+use numasteer_testkit::{run, wait_until};
 use postgres::{Client, Config, NoTls};
 use tempfile::TempDir;
 
@@ -30,7 +28,9 @@ pub struct Site {
     dir: TempDir,
     programs: Installation,
     pub engine: Endpoint,
-    pub context: PoolerContext,
+    pub orders: Orders,
+    /// The server as the poolers are told of it.
+    pub found: Option<Endpoint>,
     pub poolers: PoolerSet,
 }
 
@@ -48,22 +48,19 @@ impl Site {
         account.create_dir(&socket_dir, 0o755).unwrap();
         let port = three_free_ports();
         let engine = Endpoint { socket_dir, port, role: account.name.clone(), account };
-        let context = PoolerContext {
-            policy: PoolerPolicy { port: port + 1, pool_size: None, max_clients: None },
-            layout: layout(),
-            topology: Topology::default(),
-            engine: Some(engine.clone()),
-            pinned: true,
+        let orders = Orders {
+            policy: PoolerPolicy { port: port + 1, ..PoolerPolicy::default() },
+            nodes: two_nodes(),
+            data_dir: None,
+            sql_user: None,
+            search_path: std::env::split_paths(&std::env::var_os("PATH").unwrap()).collect(),
+            is_paused: false,
         };
+        let (poolers, found) = (PoolerSet::adopt(dir.path()), Some(engine.clone()));
         let programs = Installation::find(bin_dir, None).unwrap();
-        let site = Self { poolers: PoolerSet::adopt(dir.path()), dir, programs, engine, context };
-        succeed(site.program("initdb").args([
-            "--no-sync",
-            "--auth=peer",
-            "--locale=C",
-            "-E",
-            "UTF8",
-        ]));
+        let site = Self { poolers, dir, programs, engine, orders, found };
+        run(site.program("initdb").args(["--no-sync", "--auth=peer", "--locale=C", "-E", "UTF8"]));
+        fs::create_dir(site.state_dir().join("poolers")).unwrap();
         site.write_hba(hba);
         site.pg_ctl("start");
         setup.iter().for_each(|statement| site.sql(statement));
@@ -88,9 +85,10 @@ impl Site {
         let Endpoint { socket_dir, port, .. } = &self.engine;
         let options =
             format!("-p {port} -k {} -h 127.0.0.1 -F -c shared_buffers=8MB", socket_dir.display());
-        succeed(
-            self.program("pg_ctl").args([action, "-o", &options, "-l"]).arg(socket_dir.join("log")),
-        );
+        run(self
+            .program("pg_ctl")
+            .args([action, "-o", &options, "-l"])
+            .arg(socket_dir.join("log")));
     }
 
     pub fn write_hba(&self, text: &str) {
@@ -124,7 +122,7 @@ impl Site {
     }
 
     pub fn pooler_port(&self) -> u16 {
-        self.context.policy.port
+        self.orders.policy.port
     }
 
     /// Whether psql gets an answer with these connection keywords, over TCP unless they say not.
@@ -145,7 +143,7 @@ impl Site {
     #[track_caller]
     pub fn tend_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
         wait_until(what, || {
-            self.poolers.tend(&self.context);
+            self.poolers.tend(&self.orders, self.found.as_ref());
             holds(self)
         });
     }
@@ -153,7 +151,7 @@ impl Site {
     #[track_caller]
     pub fn start_poolers(&mut self) -> Vec<Pid> {
         let runs = |pooler: &PoolerStatus| pooler.pid.is_some() && pooler.reason.is_none();
-        self.tend_until("the poolers run", |site| site.poolers.statuses().iter().all(runs));
+        self.tend_until("the poolers run", |site| site.statuses().iter().all(runs));
         self.pids()
     }
 
@@ -161,34 +159,42 @@ impl Site {
     pub fn tend_until_reason(&mut self, words: &str) {
         let says =
             |pooler: &PoolerStatus| pooler.reason.as_ref().is_some_and(|it| it.contains(words));
-        self.tend_until(words, |site| site.poolers.statuses().iter().any(says));
+        self.tend_until(words, |site| site.statuses().iter().any(says));
+    }
+
+    pub fn statuses(&self) -> Vec<PoolerStatus> {
+        self.poolers.report().poolers.into_iter().map(|pooler| pooler.status).collect()
+    }
+
+    /// The node of the pooler that this backend serves.
+    pub fn node_of(&self, backend: Pid) -> Option<NodeId> {
+        let mut poolers = self.poolers.report().poolers.into_iter();
+        poolers.find(|pooler| pooler.backends.contains(&backend)).map(|pooler| pooler.status.node)
     }
 
     pub fn pids(&self) -> Vec<Pid> {
-        self.poolers.statuses().iter().filter_map(|pooler| pooler.pid).collect()
+        self.statuses().iter().filter_map(|pooler| pooler.pid).collect()
     }
 }
 
 impl Drop for Site {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{:#?}", self.poolers.statuses());
+            eprintln!("{:#?}", self.statuses());
             for file in ["poolers/hba.conf", "poolers/node0.log", "pg/log"] {
                 eprintln!("{}", fs::read_to_string(self.dir.path().join(file)).unwrap_or_default());
             }
         }
-        let _ = self.poolers.remove();
+        let _ = PoolerSet::adopt(self.dir.path()).remove();
         let _ = self.program("pg_ctl").args(["stop", "--mode=immediate"]).output();
     }
 }
 
 /// The first and the last CPU that we may use, as two nodes.
-fn layout() -> Layout {
+fn two_nodes() -> Vec<PoolerNode> {
     let ours = affinity::get(Pid(std::process::id())).unwrap();
     let cpus = [ours.first(), ours.last()].map(|cpu| CpuSet::single(cpu.unwrap()));
-    let pools =
-        NODES.into_iter().zip(cpus).map(|(node, cpus)| Pool { node, cpus, memory_node: node });
-    Layout { pools: pools.collect(), engine_cpus: ours, ..Layout::default() }
+    NODES.into_iter().zip(cpus).map(|(node, cpus)| PoolerNode { node, cpus, cores: 1 }).collect()
 }
 
 /// Below the range that the kernel gives to outgoing connections.
@@ -199,19 +205,4 @@ fn three_free_ports() -> u16 {
     std::iter::repeat_with(|| start + TAKEN.fetch_add(3, Ordering::Relaxed))
         .find(|&first| (first..first + 3).all(is_free))
         .unwrap()
-}
-
-#[track_caller]
-pub fn succeed(command: &mut Command) {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-}
-
-#[track_caller]
-pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !holds() {
-        assert!(Instant::now() < deadline, "waited in vain until: {what}");
-        std::thread::sleep(Duration::from_millis(200));
-    }
 }

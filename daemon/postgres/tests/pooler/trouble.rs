@@ -1,4 +1,4 @@
-//! When the rules cannot be read or written, and when nobody is there to try.
+//! When the rules cannot be read or written.
 
 use std::fs;
 use std::io::{self, Read};
@@ -7,10 +7,10 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use nix::unistd::Uid;
 use numasteer_linux::steering::process::Process;
-use numasteer_postgres::pooler::PoolerSet;
+use numasteer_testkit::{run, wait_until};
 
 use crate::keeping::backend;
-use crate::site::{PASSWORDS_OVER_TCP, Site, succeed, wait_until};
+use crate::site::{PASSWORDS_OVER_TCP, Site};
 
 const APP: &str = "CREATE ROLE app LOGIN PASSWORD 'right'";
 
@@ -24,9 +24,7 @@ fn a_pooler_whose_rules_cannot_be_refreshed_lets_no_new_client_in_and_says_why()
     let pids = site.start_poolers();
     let mut client = site.login(site.pooler_port(), "app", "right").unwrap();
     let expect_shut = |site: &mut Site, why: &str| {
-        site.tend_until_reason(&format!(
-            "no new client is let in: the engine cannot be asked: {why}"
-        ));
+        site.tend_until_reason(&format!("the engine cannot be asked: {why}"));
         wait_until("the door is shut", || !lets_in(site, "app", "right"));
     };
     let expect_open = |site: &mut Site| {
@@ -60,22 +58,6 @@ impl Drop for Thawed {
     }
 }
 
-#[test]
-fn with_no_daemon_the_engine_soon_refuses_a_revoked_password_and_serves_the_rest() {
-    let mut site =
-        Site::new(PASSWORDS_OVER_TCP, &[APP, "CREATE ROLE other LOGIN PASSWORD 'right'"]);
-    site.start_poolers();
-    let mut client = site.login(site.pooler_port(), "other", "right").unwrap();
-    assert!(site.admits(site.pooler_port(), "user=app password=right"));
-    PoolerSet::adopt(&site.state_dir()).leave().unwrap();
-    site.sql("ALTER ROLE app PASSWORD 'new'");
-    wait_until("the old password is useless", || {
-        !site.admits(site.pooler_port(), "user=app password=right")
-    });
-    backend(&mut client);
-    assert!(site.admits(site.pooler_port(), "user=other password=right"));
-}
-
 /// Runs the calling test again with mounts of its own, and says whether this is that run.
 fn has_own_mounts() -> bool {
     const MARK: &str = "NUMASTEER_TEST_OWN_MOUNTS";
@@ -102,8 +84,7 @@ fn poolers_go_on_with_a_full_disk_and_shut_with_one_that_is_read_only() {
     let mut site =
         Site::new(PASSWORDS_OVER_TCP, &[APP, "CREATE ROLE stays LOGIN PASSWORD 'right'"]);
     let dir = site.state_dir().join("poolers");
-    fs::create_dir(&dir).unwrap();
-    let mount = |options: &[&str]| succeed(Command::new("mount").args(options).arg(&dir));
+    let mount = |options: &[&str]| run(Command::new("mount").args(options).arg(&dir));
     mount(&["-t", "tmpfs", "-o", "size=1m,mode=755", "none"]);
     let pids = site.start_poolers();
     let mut client = site.login(site.pooler_port(), "stays", "right").unwrap();
@@ -133,5 +114,5 @@ fn poolers_go_on_with_a_full_disk_and_shut_with_one_that_is_read_only() {
     site.tend_until_reason("Read-only file system");
     assert!(!lets_in(&site, "later", "right"));
     assert_eq!(site.pids(), pids);
-    (0..2).for_each(|_| succeed(Command::new("umount").arg("--lazy").arg(&dir)));
+    (0..2).for_each(|_| drop(run(Command::new("umount").arg("--lazy").arg(&dir))));
 }
