@@ -1,7 +1,6 @@
 //! `plan`
 
 use anyhow::Result;
-use numasteer_model::ClusterName;
 use numasteer_model::host::Plan;
 use numasteer_model::host::report::Effect;
 use numasteer_model::policy::{EngineMode, Policies, PoolsBy, Strategy};
@@ -19,7 +18,7 @@ pub fn run(session: &Session, source: &str) -> Result<bool> {
     plan.warnings.extend(replacing::consequences(session, source));
     let mut modes = policies.each().map(|policy| policy.engine.mode);
     let engine = modes.find(|mode| *mode != EngineMode::None).unwrap_or_default();
-    let pools_by = policies.options_of(&ClusterName::default()).pools_by;
+    let pools_by = policies.defaults.pools.by;
     output::show(session.options, &plan, |plan| {
         text(plan, engine, pools_by) + &clusters(session, &policies)
     })?;
@@ -76,8 +75,10 @@ fn clusters(session: &Session, policies: &Policies) -> String {
         };
         let how =
             format!("{:?}, {:?}", policy.engine.mode, policy.placement.strategy).to_lowercase();
-        let primary = policies.options_of(&name).standby_of.as_ref();
+        let primary = policy.engine.standby_of.as_ref();
         let copy = primary.map(|primary| format!(", copied from {primary} as its standby"));
+        let by_cache = (policy.pools.by == PoolsBy::Cache).then_some(", pools by cache");
+        let how = how + by_cache.unwrap_or_default();
         format!("{name} ({how}){place}{}", copy.unwrap_or_default())
     };
     let lines: Vec<String> =

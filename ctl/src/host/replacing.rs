@@ -1,6 +1,6 @@
 //! What `apply` does to a running daemon besides tuning the host: it replaces its whole policy.
 
-use numasteer_linux::tuning::policy_files::{self, Writers};
+use numasteer_linux::tuning::policy_files::{Loader, Writers};
 use numasteer_model::policy::Policy;
 use numasteer_model::protocol::{Request, Status};
 
@@ -21,16 +21,9 @@ pub fn consequences(session: &Session, source: &str) -> Vec<String> {
 }
 
 fn beside(status: &Status, session: &Session, source: &str) -> Vec<String> {
-    let overrides: Vec<_> = status.overrides.clone().into_iter().collect();
     let load = |source| {
-        policy_files::load_whole(
-            source,
-            &session.root,
-            &overrides,
-            Writers::Anyone,
-            &mut Vec::new(),
-        )
-        .map(|it| it.policies)
+        let mut loader = Loader::new(status.overrides.clone(), Writers::Anyone);
+        loader.load(source, &session.root).map(|it| it.policies)
     };
     // A pipe cannot be read twice, and the daemon takes none.
     if std::fs::metadata(source).is_ok_and(|file| !file.is_file() && !file.is_dir()) {
@@ -52,7 +45,7 @@ fn beside(status: &Status, session: &Session, source: &str) -> Vec<String> {
     let mut notes: Vec<String> =
         next.drops_from(&running).iter().map(|loss| format!("{source} {loss}")).collect();
     notes.extend(unread.map(|old| format!("{old} cannot be loaded now, so more may be dropped")));
-    if !overrides.is_empty() {
+    if !status.overrides.is_empty() {
         let keys: Vec<&str> = status.overrides.keys().map(String::as_str).collect();
         notes
             .push(format!("overrides stay on top until `numasteerctl reset`: {}", keys.join(", ")));

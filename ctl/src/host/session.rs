@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flate2::read::GzDecoder;
-use numasteer_linux::tuning::policy_files::{self, Whole, Writers};
+use numasteer_linux::tuning::policy_files::{Loaded, Loader, Writers};
 use numasteer_linux::tuning::{Host, Root, TuningError, topology};
 use numasteer_model::host::{ApplyReport, Plan, Verification};
 use numasteer_model::layout::Layout;
@@ -40,22 +40,21 @@ impl<'a> Session<'a> {
         Ok(Self { options, host, root, unpacked })
     }
 
-    pub fn load(&self, source: &str) -> Result<Whole> {
+    pub fn load(&self, source: &str) -> Result<Loaded> {
         self.load_from(source, Writers::Anyone)
     }
 
     /// The top level is checked against the host as it is planned; each cluster is checked here.
-    pub fn load_from(&self, source: &str, writers: Writers) -> Result<Whole> {
-        let whole = policy_files::load_whole(source, &self.root, &[], writers, &mut Vec::new())
-            .map_err(failure)?;
-        if whole.policies.has_clusters || !whole.policies.neighbours.is_empty() {
+    pub fn load_from(&self, source: &str, writers: Writers) -> Result<Loaded> {
+        let loaded = Loader::new([], writers).load(source, &self.root).map_err(failure)?;
+        if loaded.policies.has_clusters || !loaded.policies.neighbours.is_empty() {
             let topology = topology::read(&self.root)?.without_our_limits();
-            whole.policies.neighbours_on(&topology).map_err(|error| failure(error.into()))?;
-            for policy in whole.policies.each() {
+            loaded.policies.neighbours_on(&topology).map_err(|error| failure(error.into()))?;
+            for policy in loaded.policies.each() {
                 Layout::resolve(policy, &topology).map_err(|error| failure(error.into()))?;
             }
         }
-        Ok(whole)
+        Ok(loaded)
     }
 
     pub fn refuse_archive(&self) -> Result<()> {

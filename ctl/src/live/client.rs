@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use numasteer_model::protocol::{self, Call, MAX_REQUEST_BYTES, RefusalKind, Request};
+use numasteer_model::protocol::{self, Envelope, MAX_REQUEST_BYTES, RefusalKind, Request};
 use serde::de::DeserializeOwned;
 
 use crate::CommonOptions;
@@ -32,7 +32,7 @@ pub(crate) fn ask_if_running<T: DeserializeOwned>(
     options: &CommonOptions,
     request: Request,
 ) -> anyhow::Result<Option<T>> {
-    send(&options.socket, &Call::Request { cluster: options.cluster.clone(), request })
+    send(&options.socket, &Envelope { cluster: options.cluster.clone(), request })
 }
 
 pub(crate) fn call_if_running<T: DeserializeOwned>(
@@ -50,14 +50,17 @@ pub(crate) fn not_running(socket: &Path) -> anyhow::Error {
 }
 
 /// Gives `None` only when no daemon listens at `socket`; any other trouble is an error.
-pub(crate) fn send<T: DeserializeOwned>(socket: &Path, call: &Call) -> anyhow::Result<Option<T>> {
+pub(crate) fn send<T: DeserializeOwned>(
+    socket: &Path,
+    call: &Envelope,
+) -> anyhow::Result<Option<T>> {
     let line = call.encode()?;
     if line.len() > MAX_REQUEST_BYTES {
         bail!(BadInput(format!("the request is longer than {MAX_REQUEST_BYTES} bytes")));
     }
     let Some(stream) = connect(socket)? else { return Ok(None) };
     // A change, such as stopping a large server, takes as long as it takes.
-    let reply = exchange(&stream, &line, call.only_reads().then_some(PATIENCE))
+    let reply = exchange(&stream, &line, call.request.only_reads().then_some(PATIENCE))
         .with_context(|| format!("no reply from numasteerd at {}", socket.display()))?;
     protocol::decode_reply(&reply).map(Some).map_err(|refusal| match refusal.kind {
         RefusalKind::BadInput => BadInput(refusal.message).into(),

@@ -78,11 +78,11 @@ fn policy(status: &Status) -> BTreeMap<String, String> {
     for pool in &status.report.pools {
         note(&format!("pools.node{}", pool.node), format!("CPUs {}", pool.cpus));
     }
-    let overrides: Vec<_> = status.overrides.clone().into_iter().collect();
-    let Ok(loaded) = policy_files::load(&status.policy_source, &Root::live(), &overrides) else {
+    let mut loader = policy_files::Loader::new(status.overrides.clone(), Default::default());
+    let Ok(loaded) = loader.load(&status.policy_source, &Root::live()) else {
         return facts;
     };
-    let (pools, placement) = (loaded.policy.pools, loaded.policy.placement);
+    let (pools, placement) = (loaded.policies.defaults.pools, loaded.policies.defaults.placement);
     note("placement.move_budget", placement.move_budget.to_string());
     note("pools.assign", word(pools.assign));
     for (number, rule) in (1..).zip(status.pins.iter().chain(&pools.rules)) {

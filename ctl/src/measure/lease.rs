@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use numasteer_model::Pid;
-use numasteer_model::protocol::{Call, ClusterStatus, Overview, Request};
+use numasteer_model::protocol::{ClusterStatus, Overview, Request};
 use numasteer_model::status::EngineState;
 use numasteer_model::trial::{Lease, Side, Step};
 use serde::de::DeserializeOwned;
@@ -93,7 +93,7 @@ impl Leased {
     }
 
     fn ask<T: DeserializeOwned>(&self, step: Step) -> Result<T> {
-        client::send(&self.socket, &Call::Trial(step))?
+        client::send(&self.socket, &Request::Trial(step).into())?
             .ok_or_else(|| client::not_running(&self.socket))
     }
 }

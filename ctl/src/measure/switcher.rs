@@ -52,7 +52,8 @@ pub struct Candidate {
 impl Candidate {
     pub fn load(source: &str) -> anyhow::Result<Self> {
         let check = || {
-            let policy = policy_files::load(source, &Root::live(), &[])?.policy;
+            let policy =
+                policy_files::Loader::default().load(source, &Root::live())?.policies.defaults;
             Layout::resolve(&policy, &topology::read(&Root::live())?)?;
             Ok::<_, TuningError>(policy)
         };

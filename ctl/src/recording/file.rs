@@ -63,7 +63,8 @@ impl Recording {
 }
 
 pub fn load_policy(source: Option<&str>, facts: &Facts) -> Result<Option<Policies>, BadInput> {
-    let load = |source| policy_files::load_for(source, facts);
+    let load =
+        |source| policy_files::Loader::default().load_for(source, facts).map(|it| it.policies);
     source.map(load).transpose().map_err(|why| BadInput(why.to_string()))
 }
 

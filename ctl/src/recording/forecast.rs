@@ -142,7 +142,7 @@ fn only_watching(given: Option<&Policies>, data_dir: Option<PathBuf>) -> Value {
     });
     if given.has_clusters && given.others.is_none() {
         let is_wanted = |name: &ClusterName, its: &Policy| {
-            given.options_of(name).standby_of.is_none()
+            given.of(name).is_none_or(|it| it.engine.standby_of.is_none())
                 && data_dir.is_none_or(|dir| its.engine.data_dir.as_ref() == Some(dir))
         };
         for (name, its) in given.named.iter().filter(|(name, its)| is_wanted(name, its)) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use numasteer_model::ClusterName;
-use numasteer_model::protocol::{Call, Frames};
+use numasteer_model::protocol::{Envelope, Frames, Request};
 use numasteer_model::recording::{Frame, Survey, Surveys, Topic};
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -60,11 +60,11 @@ impl Watch {
         let socket = own.as_ref().map_or(options.socket.clone(), |(daemon, _)| daemon.socket());
         let (from, surveyed, missed) = Default::default();
         let mut watch = Self { socket, interrupt, _own: own, from, surveyed, missed };
-        watch.from = watch.ask::<Frames>(&Call::Observations { from: None })?.next;
+        watch.from = watch.ask::<Frames>(&Request::Observations { from: None }.into())?.next;
         Ok(watch)
     }
 
-    pub fn ask<T: DeserializeOwned>(&self, call: &Call) -> Result<T> {
+    pub fn ask<T: DeserializeOwned>(&self, call: &Envelope) -> Result<T> {
         client::send(&self.socket, call)?.ok_or_else(|| client::not_running(&self.socket))
     }
 
@@ -78,7 +78,7 @@ impl Watch {
         while Instant::now() < end {
             self.interrupt.wait_for(ASK_EVERY, || Ok(None::<()>))?;
             let Frames { frames, next } =
-                self.ask(&Call::Observations { from: Some(self.from) })?;
+                self.ask(&Request::Observations { from: Some(self.from) }.into())?;
             let in_order = frames.iter().all(|it| it.observation.at >= last_at);
             let new = next.checked_sub(self.from).filter(|_| in_order);
             self.missed +=
@@ -106,6 +106,10 @@ impl Watch {
             .filter(|(it, every)| self.surveyed.get(it).is_none_or(|at| at.elapsed() > *every));
         let ((cluster, topic), _) = due.min_by_key(|(it, _)| self.surveyed.get(it))?;
         self.surveyed.insert((cluster.clone(), topic), Instant::now());
-        Some((cluster.clone(), self.ask(&Call::Survey { cluster, topic }).ok()?))
+        Some((
+            cluster.clone(),
+            self.ask(&Envelope { cluster: Some(cluster), request: Request::Survey { topic } })
+                .ok()?,
+        ))
     }
 }

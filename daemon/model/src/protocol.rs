@@ -52,92 +52,47 @@ pub enum Request {
     /// The host's report of the rollback. The daemon then leaves the host alone until `Apply`
     /// or `Reload`.
     Rollback,
-}
-
-/// Anything that a client may send.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Call {
-    /// Without a cluster, a request is about all of them, or the only one.
-    Request { cluster: Option<ClusterName>, request: Request },
     /// [`Frames`]. The daemon keeps its last few observations for as long as somebody asks.
     Observations { from: Option<u64> },
     /// [`Survey`](crate::recording::Survey)
-    Survey { cluster: ClusterName, topic: Topic },
+    Survey { topic: Topic },
     /// Each step names the type of its reply.
     Trial(Step),
 }
 
-const OBSERVATIONS: &str = "observations";
-const SURVEY: &str = "survey";
-const TRIAL: &str = "trial";
+/// A request as it is sent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Envelope {
+    #[serde(flatten)]
+    pub request: Request,
+    /// Without one, a request is about all clusters, or the only one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterName>,
+}
 
-impl From<Request> for Call {
+impl From<Request> for Envelope {
     fn from(request: Request) -> Self {
-        Self::Request { cluster: None, request }
+        Self { request, cluster: None }
     }
 }
 
-impl Call {
-    pub fn only_reads(&self) -> bool {
-        match self {
-            Self::Request { request, .. } => request.only_reads(),
-            Self::Observations { .. } | Self::Survey { .. } => true,
-            Self::Trial(_) => false,
-        }
-    }
-
+impl Envelope {
     pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
-        match self {
-            Self::Request { cluster: None, request } => encode(request),
-            Self::Request { cluster: Some(cluster), request } => {
-                let mut fields = serde_json::to_value(request)?;
-                fields["cluster"] = cluster.as_str().into();
-                encode(&fields)
-            }
-            Self::Observations { from } => {
-                encode(&serde_json::json!({"command": OBSERVATIONS, "from": from}))
-            }
-            Self::Survey { cluster, topic } => {
-                encode(&serde_json::json!({"command": SURVEY, "cluster": cluster, "topic": topic}))
-            }
-            Self::Trial(step) => {
-                let mut fields = serde_json::to_value(step)?;
-                fields["command"] = TRIAL.into();
-                encode(&fields)
-            }
-        }
+        encode(self)
     }
 
     pub fn decode(line: &[u8]) -> Result<Self, Refusal> {
-        #[derive(Deserialize)]
-        struct Envelope {
-            command: String,
-            cluster: Option<ClusterName>,
-            from: Option<u64>,
-        }
-        #[derive(Deserialize)]
-        struct Asked {
-            cluster: ClusterName,
-            topic: Topic,
-        }
-        let Envelope { command, cluster, from } = decode(line, RefusalKind::BadInput)?;
-        Ok(match &*command {
-            OBSERVATIONS => Self::Observations { from },
-            TRIAL => Self::Trial(decode(line, RefusalKind::BadInput)?),
-            SURVEY => {
-                let Asked { cluster, topic } = decode(line, RefusalKind::BadInput)?;
-                Self::Survey { cluster, topic }
-            }
-            _ => Self::Request { cluster, request: decode_request(line)? },
-        })
+        decode(line, RefusalKind::BadInput)
     }
 }
 
 impl Request {
     /// Whether a peer that may only read can ask this.
     pub fn only_reads(&self) -> bool {
-        matches!(self, Self::Status | Self::History)
+        matches!(
+            self,
+            Self::Status | Self::History | Self::Observations { .. } | Self::Survey { .. }
+        )
     }
 }
 
@@ -364,14 +319,6 @@ enum Reply<T> {
     Error(Refusal),
 }
 
-pub fn encode_request(request: &Request) -> serde_json::Result<Vec<u8>> {
-    encode(request)
-}
-
-pub fn decode_request(line: &[u8]) -> Result<Request, Refusal> {
-    decode(line, RefusalKind::BadInput)
-}
-
 pub fn encode_reply<T: Serialize>(reply: Result<T, Refusal>) -> serde_json::Result<Vec<u8>> {
     encode(&reply.map_or_else(Reply::Error, Reply::Ok))
 }
@@ -416,14 +363,15 @@ mod tests {
     #[test]
     fn version_1_requests_keep_their_spelling() {
         let line = br#"{"version":1,"command":"set","key":"pools.reserve","value":"1"}"#;
-        let request = Request::Set { key: "pools.reserve".into(), value: "1".into() };
-        assert_eq!(decode_request(line), Ok(request.clone()));
-        assert_eq!(encode_request(&request).unwrap().trim_ascii_end(), line);
+        let request =
+            Envelope::from(Request::Set { key: "pools.reserve".into(), value: "1".into() });
+        assert_eq!(Envelope::decode(line), Ok(request.clone()));
+        assert_eq!(request.encode().unwrap().trim_ascii_end(), line);
     }
 
     #[test]
     fn other_versions_and_nonsense_are_refused() {
-        let kind = |line: &[u8]| decode_request(line).unwrap_err().kind;
+        let kind = |line: &[u8]| Envelope::decode(line).unwrap_err().kind;
         assert_eq!(kind(br#"{"version":2,"command":"status"}"#), RefusalKind::Version);
         for line in [&br#"{"command":"status"}"#[..], br#"{"version":1,"command":"x"}"#, b"\xff"] {
             assert_eq!(kind(line), RefusalKind::BadInput);

@@ -14,7 +14,6 @@ pub const TERM: Duration = Duration::from_secs(8);
 /// Each variant names the type of its reply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "step", rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Step {
     /// [`Lease`]. Loads and checks both, each an absolute path or a shipped name.
     Begin { sources: [String; 2] },
@@ -33,7 +32,6 @@ pub enum Side {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Lease {
     pub id: u64,
     /// Whether a switch makes the daemon place backends or pages anew.
@@ -45,11 +43,7 @@ pub struct Lease {
 impl Lease {
     pub fn new(id: u64, [a, b]: [&Policies; 2], notes: Vec<String>) -> Self {
         let placing = |policies: &Policies| {
-            let names = policies.named.iter().map(|(name, _)| name.clone());
-            let by =
-                names.chain([ClusterName::default()]).map(|it| policies.options_of(&it).pools_by);
-            let sections = policies.each().map(|it| (it.pools.clone(), it.placement.clone()));
-            (sections.collect::<Vec<_>>(), by.collect::<Vec<_>>())
+            Vec::from_iter(policies.each().map(|it| (it.pools.clone(), it.placement.clone())))
         };
         Self { id, changes_placement: placing(a) != placing(b), notes }
     }
@@ -75,7 +69,7 @@ pub fn fit(candidate: &Policies, running: &Policies) -> Result<Policies, String>
     {
         let wanted = candidate.of(name).filter(|_| candidate.has_clusters).or(for_any);
         let (wanted, present) = wanted.zip(running.of(name)).ok_or_else(other_clusters)?;
-        if candidate.options_of(name).standby_of != running.options_of(name).standby_of {
+        if wanted.engine.standby_of != present.engine.standby_of {
             return Err(needs_restart("engine.standby_of"));
         } else if fitted.named.iter().all(|(known, _)| known != name) {
             fitted.named.push((name.clone(), on_server_of(present, wanted)?));
@@ -141,7 +135,7 @@ mod tests {
         let facts = Facts::default();
         let mut draft = Draft::new(&facts);
         draft.lay(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
-        draft.finish_all().unwrap()
+        draft.finish().unwrap()
     }
 
     #[test]

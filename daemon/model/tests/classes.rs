@@ -11,7 +11,7 @@ fn read(yaml: &str, overrides: &[(&str, &str)]) -> Result<Policies, String> {
     let laid = Document::parse("policy.yaml", yaml).and_then(|document| draft.lay(&document));
     let laid =
         laid.and_then(|()| overrides.iter().try_for_each(|(key, value)| draft.set(key, value)));
-    laid.and_then(|()| draft.finish_all()).map_err(|error| error.to_string())
+    laid.and_then(|()| draft.finish()).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn a_cluster_has_its_own_list_or_the_top_levels_and_a_weight_can_be_set_in_eithe
 clusters: {a: {}, b.1: {classes: [{name: y, backend: client, weight: 7}, {name: x, backend: walsender, weight: 9}]}}";
     let weights = |overrides: &[(&str, &str)]| {
         let policies = read(yaml, overrides).unwrap();
-        let of = |name: &str| &policies.options_of(&name.parse::<ClusterName>().unwrap()).classes;
+        let of = |name: &str| &policies.of(&name.parse::<ClusterName>().unwrap()).unwrap().classes;
         of("a").iter().chain(of("b.1")).map(|class| class.weight.0).collect::<Vec<_>>()
     };
     assert_eq!(weights(&[]), [5, 7, 9]);

@@ -23,7 +23,7 @@ fn read(text: &str) -> Result<Policy, PolicyError> {
     document.extends()?;
     let mut draft = Draft::new(&facts);
     draft.lay(&document)?;
-    draft.finish()
+    draft.finish().map(|policies| policies.defaults)
 }
 
 /// Every dotted key that the schema names.

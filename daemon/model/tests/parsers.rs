@@ -9,7 +9,7 @@ mod fuzz {
     use numasteer_model::observation::{Cluster, Host, Observation};
     use numasteer_model::placement::{Backend, Identity, Load, Subject, Target, Touch};
     use numasteer_model::policy::{Document, Draft, Facts, Policy, Rule};
-    use numasteer_model::protocol::{Call, RefusalKind, Request};
+    use numasteer_model::protocol::{Envelope, RefusalKind, Request};
     use numasteer_model::recording::{Frame, Header, Line, Reader, RecordingError};
     use numasteer_model::topology::Topology;
     use numasteer_model::{Bytes, ClusterName, NodeId, Pid};
@@ -41,7 +41,7 @@ mod fuzz {
         text
     }
 
-    fn any_call() -> impl Strategy<Value = Call> {
+    fn any_call() -> impl Strategy<Value = Envelope> {
         let rule = (any::<[Option<String>; 3]>(), any::<u32>()).prop_map(
             |([database, role, application], node)| Request::Pin {
                 rule: Rule { database, role, application, node: NodeId(node) },
@@ -52,8 +52,8 @@ mod fuzz {
         let request =
             (cluster, prop_oneof![rule, set, Just(Request::Status), Just(Request::Pause)]);
         prop_oneof![
-            4 => request.prop_map(|(cluster, request)| Call::Request { cluster, request }),
-            1 => any::<Option<u64>>().prop_map(|from| Call::Observations { from }),
+            4 => request.prop_map(|(cluster, request)| Envelope { cluster, request }),
+            1 => any::<Option<u64>>().prop_map(|from| Request::Observations { from }.into()),
         ]
     }
 
@@ -162,13 +162,13 @@ mod fuzz {
         fn a_call_is_one_line_and_comes_back_whole(call in any_call()) {
             let line = call.encode().unwrap();
             prop_assert_eq!(line.iter().position(|&byte| byte == b'\n'), Some(line.len() - 1));
-            prop_assert_eq!(Call::decode(&line), Ok(call));
+            prop_assert_eq!(Envelope::decode(&line), Ok(call));
         }
 
         #[test]
         fn a_damaged_call_is_refused_or_is_some_other_call(call in any_call(), edits in edits()) {
-            match Call::decode(&damaged(call.encode().unwrap(), edits)) {
-                Ok(other) => prop_assert_eq!(Call::decode(&other.encode().unwrap()), Ok(other)),
+            match Envelope::decode(&damaged(call.encode().unwrap(), edits)) {
+                Ok(other) => prop_assert_eq!(Envelope::decode(&other.encode().unwrap()), Ok(other)),
                 Err(refusal) => prop_assert!([RefusalKind::BadInput, RefusalKind::Version].contains(&refusal.kind)),
             }
         }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use numasteer_linux::steering::process::Process;
 use numasteer_model::classes::{ClassStatus, WeightsStatus};
-use numasteer_model::policy::{EngineMode, Options, Policy};
+use numasteer_model::policy::{EngineMode, Policy};
 use numasteer_model::protocol::ClientStatus;
 use numasteer_model::standby::StandbyStatus;
 use numasteer_model::status::{EngineState, EngineStatus, PlacementStatus, Report};
@@ -31,7 +31,6 @@ pub struct Cluster {
     pub label: Shared<Option<ClusterName>>,
     pub state_dir: PathBuf,
     pub policy: Shared<Arc<Policy>>,
-    pub options: Shared<Options>,
     /// The cluster that `engine.standby_of` names, while there is one.
     pub primary: Shared<Weak<Cluster>>,
     pub presence: Shared<Presence>,
@@ -72,7 +71,6 @@ impl Cluster {
             label: Shared::default(),
             state_dir,
             policy: Shared::new(Arc::new(policy)),
-            options: Shared::default(),
             primary: Shared::default(),
             presence: Shared::default(),
             standby: Shared::default(),

@@ -143,7 +143,6 @@ impl Clusters {
                 || Arc::new(Cluster::new(name.clone(), state_dir, policy.clone())),
                 |engine| engine.cluster.clone(),
             );
-            cluster.options.set(policies.options_of(&name).clone());
             if *cluster.policy.get() != policy {
                 cluster.policy.set(Arc::new(policy));
             }
@@ -156,7 +155,7 @@ impl Clusters {
             }));
         }
         for Engine { cluster, .. } in &engines {
-            let named = cluster.options.get().standby_of;
+            let named = cluster.policy.get().engine.standby_of.clone();
             let primary = engines.iter().find(|it| Some(&it.cluster.name) == named.as_ref());
             cluster.primary.set(primary.map(|it| Arc::downgrade(&it.cluster)).unwrap_or_default());
         }

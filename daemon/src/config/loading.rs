@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use numasteer_linux::tuning::policy_files::{self, Whole, Writers};
+use numasteer_linux::tuning::policy_files::{Loaded, Loader, Writers};
 use numasteer_linux::tuning::{Root, TuningError, topology};
 use numasteer_model::layout::Layout;
 use numasteer_model::policy::{Policies, Policy, Rule, shipped};
@@ -13,8 +13,9 @@ use numasteer_model::trial;
 use super::files::{Fingerprint, Sources};
 use super::saved::Adjustments;
 
+/// A policy that fits this machine, with the operator's adjustments in it.
 #[derive(Clone, Debug)]
-pub struct Loaded {
+pub struct CheckedPolicy {
     /// An absolute path or a shipped name.
     pub source: String,
     pub adjustments: Adjustments,
@@ -23,7 +24,7 @@ pub struct Loaded {
     pub fingerprint: Fingerprint,
 }
 
-impl Loaded {
+impl CheckedPolicy {
     pub fn is_adjusted(&self) -> bool {
         self.adjustments != Adjustments::default()
     }
@@ -33,11 +34,11 @@ pub fn refusal(error: TuningError) -> Refusal {
     if error.is_bad_policy() { RefusalKind::BadInput } else { RefusalKind::Failed }.because(error)
 }
 
-pub fn load_plain(source: &str) -> Result<Loaded, Refusal> {
+pub fn load_plain(source: &str) -> Result<CheckedPolicy, Refusal> {
     load(source, Adjustments::default())
 }
 
-pub fn load(source: &str, adjustments: Adjustments) -> Result<Loaded, Refusal> {
+pub fn load(source: &str, adjustments: Adjustments) -> Result<CheckedPolicy, Refusal> {
     load_noting(source, adjustments, &mut Vec::new())
 }
 
@@ -46,11 +47,14 @@ pub fn load_beside(
     source: &str,
     adjustments: &Adjustments,
     running: &Policies,
-) -> Result<Loaded, Refusal> {
+) -> Result<CheckedPolicy, Refusal> {
     let loaded = read(source, adjustments.clone(), &mut Vec::new())?;
     let refuse =
         |why| RefusalKind::BadInput.because(format!("{source} cannot be tried live: {why}"));
-    with_pins(Loaded { policies: trial::fit(&loaded.policies, running).map_err(refuse)?, ..loaded })
+    with_pins(CheckedPolicy {
+        policies: trial::fit(&loaded.policies, running).map_err(refuse)?,
+        ..loaded
+    })
 }
 
 /// Adds the files that it looks for to `sought`, whether or not it succeeds.
@@ -58,7 +62,7 @@ pub fn load_noting(
     source: &str,
     adjustments: Adjustments,
     sought: &mut Vec<PathBuf>,
-) -> Result<Loaded, Refusal> {
+) -> Result<CheckedPolicy, Refusal> {
     with_pins(read(source, adjustments, sought)?)
 }
 
@@ -66,31 +70,28 @@ fn read(
     source: &str,
     adjustments: Adjustments,
     sought: &mut Vec<PathBuf>,
-) -> Result<Loaded, Refusal> {
+) -> Result<CheckedPolicy, Refusal> {
     let root = Root::live();
     let source = match (shipped::text(source), std::path::absolute(source)) {
         (None, Ok(path)) if path.exists() => path.display().to_string(),
         _ => source.into(),
     };
-    let overrides: Vec<_> = adjustments.overrides.clone().into_iter().collect();
-    let Whole { policies, files, drop_in_dir, .. } =
-        policy_files::load_whole(&source, &root, &overrides, Writers::Trusted, sought)
-            .map_err(refusal)?;
+    let mut loader = Loader::new(adjustments.overrides.clone(), Writers::Trusted);
+    let loaded = loader.load(&source, &root);
+    sought.append(&mut loader.sought);
+    let Loaded { policies, files, drop_in_dir } = loaded.map_err(refusal)?;
     let sources = Sources { files, drop_in_dir };
     let fingerprint = sources.fingerprint();
-    Ok(Loaded { source, adjustments, policies, sources, fingerprint })
+    Ok(CheckedPolicy { source, adjustments, policies, sources, fingerprint })
 }
 
-fn with_pins(mut loaded: Loaded) -> Result<Loaded, Refusal> {
-    let Loaded { adjustments, policies, .. } = &mut loaded;
+fn with_pins(mut loaded: CheckedPolicy) -> Result<CheckedPolicy, Refusal> {
+    let CheckedPolicy { adjustments, policies, .. } = &mut loaded;
     let topology =
         topology::read(&Root::live()).map_err(|error| refusal(error.into()))?.without_our_limits();
     policies.neighbours_on(&topology).map_err(|error| refusal(error.into()))?;
-    // A cluster that `clusters: all` finds gets an entry, to hold its pins.
     for name in adjustments.cluster_pins.keys() {
-        if policies.named.iter().all(|(named, _)| named != name) {
-            policies.named.extend(policies.others.clone().map(|policy| (name.clone(), policy)));
-        }
+        policies.entry(name);
     }
     for (name, policy) in &mut policies.named {
         lay_pins(policy, adjustments.pins_of(name), &topology)?;
@@ -123,7 +124,11 @@ fn lay_pins<'a>(
 
 /// Lays on as many of the saved adjustments as still fit: the files, or the machine, may have
 /// changed since they were made.
-pub fn salvage(plain: Loaded, saved: Adjustments, complaints: &mut Vec<String>) -> Loaded {
+pub fn salvage(
+    plain: CheckedPolicy,
+    saved: Adjustments,
+    complaints: &mut Vec<String>,
+) -> CheckedPolicy {
     if saved == plain.adjustments {
         return plain;
     } else if let Ok(whole) = load(&plain.source, saved.clone()) {

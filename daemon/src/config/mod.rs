@@ -17,7 +17,7 @@ use numasteer_model::protocol::{Applied, HostState, Refusal, RefusalKind, Status
 
 use self::files::{Fingerprint, Sources};
 use self::host::HostKeeper;
-use self::loading::Loaded;
+use self::loading::CheckedPolicy;
 pub use self::loading::load_plain;
 use self::saved::{Adjustments, LastApply, Saved};
 use self::trial::Trial;
@@ -26,7 +26,7 @@ use crate::Cli;
 pub struct Config {
     state_dir: PathBuf,
     started_with: String,
-    running: Loaded,
+    running: CheckedPolicy,
     /// In force in its place. Any change of the operator's ends it.
     trial: Option<Trial>,
     host: HostKeeper,
@@ -51,7 +51,7 @@ pub enum Tuning {
 
 impl Config {
     /// Tunes the host. Only a bad policy is an error: a host that refuses is reported.
-    pub fn start(cli: &Cli, plain: Loaded) -> Result<Self, Refusal> {
+    pub fn start(cli: &Cli, plain: CheckedPolicy) -> Result<Self, Refusal> {
         let mut complaints = Vec::new();
         let started_with = plain.source.clone();
         let session = Some(LastApply::load(&cli.state_dir, &mut complaints))
@@ -209,7 +209,7 @@ impl Config {
         self.has_rival = steers && rivals::numad_runs(&Root::live());
     }
 
-    fn swap(&mut self, next: Loaded, tuning: Tuning) -> Result<Vec<String>, Refusal> {
+    fn swap(&mut self, next: CheckedPolicy, tuning: Tuning) -> Result<Vec<String>, Refusal> {
         self.end_trial();
         let is_change = tunes_differently(&self.running.policies, &next.policies);
         let left_alone = |why: &str| Vec::from_iter(is_change.then(|| why.to_owned()));
@@ -237,7 +237,7 @@ impl Config {
         )
     }
 
-    fn install(&mut self, next: Loaded) {
+    fn install(&mut self, next: CheckedPolicy) {
         self.watched = next.sources.clone();
         self.tried = next.fingerprint.clone();
         self.running = next;

@@ -6,19 +6,19 @@ use numasteer_model::policy::Policies;
 use numasteer_model::protocol::{HostState, Refusal, RefusalKind};
 use numasteer_model::trial::{Lease, Side, TERM};
 
-use super::loading::{self, Loaded};
+use super::loading::{self, CheckedPolicy};
 use super::saved::Adjustments;
 use super::{Config, tunes_differently};
 
 pub struct Trial {
     lease: u64,
-    candidates: [Loaded; 2],
+    candidates: [CheckedPolicy; 2],
     side: Option<Side>,
     until: Instant,
 }
 
 impl Trial {
-    pub fn in_force(&self) -> Option<&Loaded> {
+    pub fn in_force(&self) -> Option<&CheckedPolicy> {
         Some(&self.candidates[self.side? as usize])
     }
 }

@@ -1,24 +1,15 @@
 //! How the log words a request that changes something.
 
 use numasteer_model::policy::may_hold_a_secret;
-use numasteer_model::protocol::{Backends, Call, Request};
+use numasteer_model::protocol::{Backends, Envelope, Request};
 use numasteer_model::trial::Step;
 
-/// A trial's lease is renewed every second, so only its beginning is told.
-pub fn describe_call(call: &Call, was_done: bool) -> Option<String> {
-    match call {
-        Call::Request { cluster: None, request } => Some(describe(request, was_done)),
-        Call::Request { cluster: Some(cluster), request } => {
-            Some(format!("{} (cluster {cluster})", describe(request, was_done)))
-        }
-        Call::Trial(Step::Begin { sources: [a, b] }) => Some(format!("try {a} and {b} in turns")),
-        _ => None,
-    }
-}
-
 /// A value that was refused is left out: under a misspelt key it may be a secret too.
-fn describe(request: &Request, was_done: bool) -> String {
-    match request {
+pub fn describe(Envelope { request, cluster }: &Envelope, was_done: bool) -> Option<String> {
+    let command = match request {
+        Request::Trial(Step::Begin { sources: [a, b] }) => format!("try {a} and {b} in turns"),
+        // A trial's lease is renewed every second.
+        Request::Trial(_) => return None,
         Request::Set { key, .. } if !was_done => format!("set {key}"),
         Request::Set { key, .. } if may_hold_a_secret(key) => format!("set {key} (value withheld)"),
         Request::Set { key, value } => format!("set {key} = {value}"),
@@ -30,5 +21,6 @@ fn describe(request: &Request, was_done: bool) -> String {
         Request::Engine { action } => format!("engine {action:?}").to_lowercase(),
         Request::Apply { source } => format!("apply {source}"),
         bare => format!("{bare:?}").to_lowercase(),
-    }
+    };
+    Some(command + &cluster.as_ref().map(|name| format!(" (cluster {name})")).unwrap_or_default())
 }

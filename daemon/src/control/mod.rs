@@ -13,7 +13,7 @@ use std::thread;
 
 use anyhow::{Context, bail};
 use nix::unistd::Gid;
-use numasteer_model::protocol::{self, Call, MAX_REQUEST_BYTES, Refusal, RefusalKind};
+use numasteer_model::protocol::{self, Envelope, MAX_REQUEST_BYTES, Refusal, RefusalKind};
 use serde_json::Value;
 
 pub use self::access::readers_group;
@@ -101,15 +101,15 @@ fn accept_all(listener: &UnixListener, readers: Option<Gid>, daemon: &Arc<Daemon
 fn answer(stream: &UnixStream, peer: Peer, daemon: &Daemon) -> Result<Value, Refusal> {
     let line = clients::read_message(stream, b"\n", MAX_REQUEST_BYTES)
         .map_err(|error| RefusalKind::BadInput.because(format!("bad request: {error}")))?;
-    let call = Call::decode(&line)?;
-    if call.only_reads() {
+    let call = Envelope::decode(&line)?;
+    if call.request.only_reads() {
         return daemon.answer(call);
     } else if peer.access != Access::Change {
         let why = "permission denied; only root and the daemon's own user may change things";
         return Err(RefusalKind::Denied.because(why));
     }
     let (outcome, uid) = (daemon.answer(call.clone()), peer.uid.as_raw());
-    let Some(command) = audit::describe_call(&call, outcome.is_ok()) else { return outcome };
+    let Some(command) = audit::describe(&call, outcome.is_ok()) else { return outcome };
     daemon.note_change();
     match &outcome {
         Ok(_) => log::info!(event = "request", peer_uid = uid; "user {uid} asked: {command}"),

@@ -5,7 +5,7 @@ mod no_effect;
 use numasteer_model::ClusterName;
 use numasteer_model::policy::{EngineMode, Rule};
 use numasteer_model::protocol::{
-    Backends, Call, Done, EngineAction, Refusal, RefusalKind, Request,
+    Backends, Done, EngineAction, Envelope, Refusal, RefusalKind, Request,
 };
 use numasteer_model::trial::Step;
 use numasteer_postgres::launch::Launch;
@@ -22,30 +22,8 @@ use crate::threads::lock;
 type Answer = Result<Value, Refusal>;
 
 impl Daemon {
-    pub fn answer(&self, call: Call) -> Answer {
-        match call {
-            Call::Request { cluster, request } => self.obey(cluster.as_ref(), request),
-            Call::Observations { from } => json(self.steering.frames(from)),
-            Call::Survey { cluster, topic } => {
-                let (engine, _turn) = (self.one_cluster(Some(&cluster))?, lock(&self.surveying));
-                let survey = survey::take(&engine.cluster, topic);
-                json(survey.map_err(|why| RefusalKind::Failed.because(why))?)
-            }
-            Call::Trial(Step::Begin { sources }) => {
-                json(self.change(|it| it.begin_trial(&sources))?)
-            }
-            Call::Trial(Step::Hold { lease, side }) => {
-                json(self.change(|config| config.hold_trial(lease, side))?)
-            }
-            Call::Trial(Step::End { lease }) => self.change(|config| {
-                config.release_trial(lease);
-                Ok(Value::Null)
-            }),
-            _ => Err(RefusalKind::BadInput.because("this daemon does not know that request")),
-        }
-    }
-
-    fn obey(&self, named: Option<&ClusterName>, request: Request) -> Answer {
+    pub fn answer(&self, Envelope { request, cluster }: Envelope) -> Answer {
+        let named = cluster.as_ref();
         // Without `clusters`, the one cluster's keys, pins and pause are those of the top level.
         let cluster = named.map(|_| self.one_cluster(named)).transpose()?;
         let cluster = cluster.and_then(|engine| engine.cluster.label.get());
@@ -57,6 +35,13 @@ impl Daemon {
                 json(self.overview(cluster))
             }
             Request::History => json(self.history(cluster)),
+            Request::Observations { from } => json(self.steering.frames(from)),
+            Request::Survey { topic } => {
+                let (engine, _turn) = (self.one_cluster(named)?, lock(&self.surveying));
+                let survey = survey::take(&engine.cluster, topic);
+                json(survey.map_err(|why| RefusalKind::Failed.because(why))?)
+            }
+            Request::Trial(step) => self.trial(step),
             Request::Set { key, value } => self.set(&whole(&key), &value),
             Request::Reset { key: Some(key) } => {
                 let key = whole(&key);
@@ -124,6 +109,17 @@ impl Daemon {
                 json(self.change(Config::roll_back)?)
             }
         }
+    }
+
+    fn trial(&self, step: Step) -> Answer {
+        self.change(|config| match step {
+            Step::Begin { sources } => json(config.begin_trial(&sources)?),
+            Step::Hold { lease, side } => json(config.hold_trial(lease, side)?),
+            Step::End { lease } => {
+                config.release_trial(lease);
+                Ok(Value::Null)
+            }
+        })
     }
 
     fn set(&self, key: &str, value: &str) -> Answer {

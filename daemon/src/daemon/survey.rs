@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::maps::{Segment, base_page_size};
 use numasteer_model::placement::{Buffer, claim};
@@ -30,10 +30,9 @@ pub fn take(cluster: &Cluster, topic: Topic) -> Result<Survey> {
             let found =
                 Crowded::find(&activity::study(endpoint)?, affinity::get(server.pid)?.len());
             let (has_weights, classes) =
-                (cluster.classes.get().1.by.is_some(), cluster.options.get().classes);
+                (cluster.classes.get().1.by.is_some(), cluster.policy.get().classes.clone());
             Survey::Queries(found.filter(|it| !(has_weights && it.is_relieved_by(&classes))))
         }
-        _ => bail!("this daemon does not know that topic"),
     })
 }
 

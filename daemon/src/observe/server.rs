@@ -10,7 +10,7 @@ use numasteer_linux::steering::sampler::Sample;
 use numasteer_model::observation::Cluster;
 use numasteer_model::past::{ClusterFigures, Mean, Reading};
 use numasteer_model::placement::{Accesses, Activity, Relation, Subject, Touch};
-use numasteer_model::policy::{Assign, Options, Policy};
+use numasteer_model::policy::{Assign, Policy};
 use numasteer_model::status::Pace;
 use numasteer_model::{NodeId, Pid};
 use numasteer_postgres::discover::Postmaster;
@@ -61,7 +61,6 @@ pub struct Observer {
 pub struct Surroundings<'a> {
     pub machine: &'a Machine,
     pub policy: &'a Policy,
-    pub options: &'a Options,
     /// Backends that serve a pooler, by the pooler's node.
     pub pooled: &'a BTreeMap<Pid, NodeId>,
     /// The sampler's, since the last observation.
@@ -149,7 +148,7 @@ impl Observer {
             self.private.advance(&backends, machine);
         }
         let wants_census = !self.is_steady || self.ticks.is_multiple_of(QUIET_PAGES_EVERY);
-        let client_of = self.clients.look(&backends, &around.options.clients);
+        let client_of = self.clients.look(&backends, &around.policy.pools.clients);
         self.ticks += 1;
         let nodes = machine.topology.nodes.iter();
         let seen = Cluster {

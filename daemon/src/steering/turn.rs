@@ -123,7 +123,7 @@ impl Turns {
         let observation = self.observe();
         let own = self.steered.iter().map(|(name, steered)| (name, &*steered.policy));
         let policies = self.clusters.policies();
-        let policy = SteeringPolicy::new(&policies.defaults, own).with_options_of(&policies);
+        let policy = SteeringPolicy::new(&policies.defaults, own);
         let desired = self.decider.decide(&policy, &observation);
         self.pursue(&desired, &observation);
         self.report(&desired, &observation);
@@ -240,8 +240,7 @@ impl Turns {
         let mut clusters = BTreeMap::new();
         for (steered, samples) in running.into_iter().zip(samples) {
             let (policy, pooled) = (&steered.policy.clone(), &steered.poolers.backends());
-            let options = &steered.cluster.options.get();
-            let around = server::Surroundings { machine, policy, options, pooled, pace, at };
+            let around = server::Surroundings { machine, policy, pooled, pace, at };
             if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &around)) {
                 seen.is_paused = steered.is_paused;
                 seen.is_starting = steered.cluster.is_unprepared();

@@ -16,7 +16,7 @@ pub fn task(
     watchdog: &mut Watchdog,
 ) -> Task {
     let (classes, role) =
-        (cluster.options.get().classes, cluster.policy.get().engine.sql_user.clone());
+        (cluster.policy.get().classes.clone(), cluster.policy.get().engine.sql_user.clone());
     let server =
         cluster.engine.get().server.filter(|it| it.phase != Phase::Starting && !classes.is_empty());
     let is_paused = clusters.pause.get().holds_for(&cluster.name);

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use numasteer_model::policy::{
-    Document, Draft, Facts, LARGEST_FILE, Location, Policies, Policy, PolicyError, nearest, shipped,
+    Document, Draft, Facts, LARGEST_FILE, Location, Policies, PolicyError, nearest, shipped,
 };
 
 use super::{Root, TuningError, facts, names};
@@ -16,7 +16,7 @@ const LONGEST_CHAIN: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Loaded {
-    pub policy: Policy,
+    pub policies: Policies,
     /// The files read, by absolute path, in the order in which they count. Shipped policies
     /// are not among them.
     pub files: Vec<PathBuf>,
@@ -24,90 +24,61 @@ pub struct Loaded {
     pub drop_in_dir: Option<PathBuf>,
 }
 
-/// As [`Loaded`], with what the policy says of each cluster.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Whole {
-    pub policies: Policies,
-    pub files: Vec<PathBuf>,
-    pub drop_in_dir: Option<PathBuf>,
-}
-
 /// Whose files may be read.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Writers {
+    #[default]
     Anyone,
     /// Files that anybody but root or this user could change are refused.
     Trusted,
 }
 
-/// `source` is a shipped policy's name or a path. `overrides` are dotted keys with YAML values.
-/// `root` gives the facts that conditions test, and the names of the kernel's settings.
-///
-/// Each file that is looked for, good, bad or missing, is added to `sought`. After a failure, one
-/// of those is what has to change.
-pub fn load_whole(
-    source: &str,
-    root: &Root,
-    overrides: &[(String, String)],
+#[derive(Default)]
+pub struct Loader {
+    /// Dotted keys with YAML values.
+    overrides: Vec<(String, String)>,
     writers: Writers,
-    sought: &mut Vec<PathBuf>,
-) -> Result<Whole, TuningError> {
-    let whole = fold(source, &facts::read(root)?, overrides, writers, sought)?;
-    names::check(&whole.policies.defaults, root)?;
-    Ok(whole)
+    /// Each file that was looked for: good, bad or missing. After a failure, one of them has to
+    /// change.
+    pub sought: Vec<PathBuf>,
 }
 
-/// For a host of which only these facts are known.
-pub fn load_for(source: &str, facts: &Facts) -> Result<Policies, PolicyError> {
-    fold(source, facts, &[], Writers::Anyone, &mut Vec::new()).map(|whole| whole.policies)
-}
+impl Loader {
+    pub fn new(overrides: impl IntoIterator<Item = (String, String)>, writers: Writers) -> Self {
+        Self { overrides: overrides.into_iter().collect(), writers, sought: Vec::new() }
+    }
 
-/// The top level of [`load_whole`].
-pub fn load(
-    source: &str,
-    root: &Root,
-    overrides: &[(String, String)],
-) -> Result<Loaded, TuningError> {
-    load_whole(source, root, overrides, Writers::Anyone, &mut Vec::new()).map(Whole::top_level)
-}
+    /// `source` is a shipped policy's name or a path. `root` gives the facts that conditions
+    /// test, and the names of the kernel's settings.
+    pub fn load(&mut self, source: &str, root: &Root) -> Result<Loaded, TuningError> {
+        let loaded = self.load_for(source, &facts::read(root)?)?;
+        names::check(&loaded.policies.defaults, root)?;
+        Ok(loaded)
+    }
 
-/// As [`load`], with [`Writers::Trusted`].
-pub fn load_trusted(
-    source: &str,
-    root: &Root,
-    overrides: &[(String, String)],
-) -> Result<Loaded, TuningError> {
-    load_whole(source, root, overrides, Writers::Trusted, &mut Vec::new()).map(Whole::top_level)
-}
-
-impl Whole {
-    fn top_level(self) -> Loaded {
-        Loaded { policy: self.policies.defaults, files: self.files, drop_in_dir: self.drop_in_dir }
+    /// For a host of which only these facts are known, such as a recorded one.
+    pub fn load_for(&mut self, source: &str, facts: &Facts) -> Result<Loaded, PolicyError> {
+        let mut reader = Reader {
+            draft: Draft::new(facts),
+            trusted_only: self.writers == Writers::Trusted,
+            sought: &mut self.sought,
+            files: Vec::new(),
+            chain: Vec::new(),
+            laid: 0,
+        };
+        reader.lay(source, Path::new(""), None)?;
+        let drop_in_dir =
+            shipped::text(source).is_none().then(|| absolute(source).with_extension("d"));
+        if let Some(dir) = &drop_in_dir {
+            reader.lay_drop_ins(dir)?;
+        }
+        let Reader { mut draft, files, .. } = reader;
+        self.overrides.iter().try_for_each(|(key, value)| draft.set(key, value))?;
+        Ok(Loaded { policies: draft.finish()?, files, drop_in_dir })
     }
 }
 
-fn fold(
-    source: &str,
-    facts: &Facts,
-    overrides: &[(String, String)],
-    writers: Writers,
-    sought: &mut Vec<PathBuf>,
-) -> Result<Whole, PolicyError> {
-    let (draft, trusted_only) = (Draft::new(facts), writers == Writers::Trusted);
-    let mut loader =
-        Loader { draft, trusted_only, sought, files: Vec::new(), chain: Vec::new(), laid: 0 };
-    loader.lay(source, Path::new(""), None)?;
-    let drop_in_dir = shipped::text(source).is_none().then(|| absolute(source).with_extension("d"));
-    if let Some(dir) = &drop_in_dir {
-        loader.lay_drop_ins(dir)?;
-    }
-    let Loader { mut draft, files, .. } = loader;
-    overrides.iter().try_for_each(|(key, value)| draft.set(key, value))?;
-    Ok(Whole { policies: draft.finish_all()?, files, drop_in_dir })
-}
-
-struct Loader<'a> {
+struct Reader<'a> {
     draft: Draft<'a>,
     trusted_only: bool,
     sought: &'a mut Vec<PathBuf>,
@@ -117,7 +88,7 @@ struct Loader<'a> {
     laid: usize,
 }
 
-impl Loader<'_> {
+impl Reader<'_> {
     fn lay(&mut self, source: &str, dir: &Path, at: Option<&Location>) -> Result<(), PolicyError> {
         let fail = |message| PolicyError { message, at: at.cloned() };
         if let Some(text) = shipped::text(source) {

@@ -69,7 +69,11 @@ fn check(root: &Root, [name, nodes, pools, memory, last_cpus]: [&str; 5]) {
     }
     let host = Host::new(root.clone(), root.path("state"));
     let plan = |source, overrides: &[(String, String)]| {
-        let policy = policy_files::load(source, root, overrides).unwrap().policy;
+        let policy = policy_files::Loader::new(overrides.to_vec(), Default::default())
+            .load(source, root)
+            .unwrap()
+            .policies
+            .defaults;
         host.plan(&policy, &EngineNeeds::default()).unwrap()
     };
     for source in shipped::names() {

@@ -1,6 +1,6 @@
 //! The `clusters` section.
 
-use numasteer_linux::tuning::policy_files::{Writers, load_whole};
+use numasteer_linux::tuning::policy_files::{Loader, Writers};
 use numasteer_model::ClusterName;
 use numasteer_model::policy::{EngineMode, Policies, PoolsBy, Strategy};
 
@@ -11,9 +11,7 @@ fn load(fake: &Fake, yaml: &str, overrides: &[(&str, &str)]) -> Policies {
     let overrides: Vec<_> =
         overrides.iter().map(|&(key, value)| (key.into(), value.into())).collect();
     let source = fake.path("policy.yaml").display().to_string();
-    load_whole(&source, &fake.root(), &overrides, Writers::Anyone, &mut Vec::new())
-        .unwrap()
-        .policies
+    Loader::new(overrides, Writers::Anyone).load(&source, &fake.root()).unwrap().policies
 }
 
 #[test]
@@ -82,9 +80,9 @@ fn a_standby_is_launched_and_only_where_the_policy_says_so() {
     let yaml = "pools: {by: Cache}\nclusters:\n  main:\n  reads:\n    engine: {standby_of: main, port: 5433}";
     let policies = load(&Fake::new(), yaml, &[]);
     let [main, reads] = ["main", "reads"].map(ClusterName::like);
-    let options = [&main, &reads].map(|name| policies.options_of(name));
-    assert_eq!(options.map(|it| it.standby_of.as_ref()), [None, Some(&main)]);
-    assert_eq!(options.map(|it| it.pools_by), [PoolsBy::Cache; 2]);
+    let both = [&main, &reads].map(|name| policies.of(name).unwrap());
+    assert_eq!(both.map(|it| it.engine.standby_of.as_ref()), [None, Some(&main)]);
+    assert_eq!(both.map(|it| it.pools.by), [PoolsBy::Cache; 2]);
     assert_eq!(policies.of(&reads).unwrap().engine.mode, EngineMode::Launch);
 }
 
@@ -101,7 +99,7 @@ fn a_standby_that_could_not_work_is_refused_at_its_line() {
         let fake = Fake::new();
         fake.put("policy.yaml", &yaml);
         let source = fake.path("policy.yaml").display().to_string();
-        let loaded = load_whole(&source, &fake.root(), &[], Writers::Anyone, &mut Vec::new());
+        let loaded = Loader::default().load(&source, &fake.root());
         let why = loaded.err().unwrap().to_string();
         assert!(why.contains("policy.yaml:4:") && why.contains(words), "{why}");
     }

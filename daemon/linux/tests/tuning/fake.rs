@@ -156,7 +156,10 @@ impl Fake {
     }
 
     pub fn load_file(&self, file: &str) -> Result<Policy, TuningError> {
-        Ok(policy_files::load(self.path(file).to_str().unwrap(), &self.root(), &[])?.policy)
+        Ok(policy_files::Loader::default()
+            .load(self.path(file).to_str().unwrap(), &self.root())?
+            .policies
+            .defaults)
     }
 
     pub fn load(&self, yaml: impl AsRef<[u8]>) -> Result<Policy, TuningError> {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use numasteer_linux::tuning::policy_files::{load, load_trusted};
+use numasteer_linux::tuning::policy_files::{Loader, Writers};
 use numasteer_linux::tuning::{Root, snapshot};
 use numasteer_model::host::Target;
 use numasteer_model::policy::{EngineMode, HostPolicy, Strategy, shipped};
@@ -26,11 +26,12 @@ fn later_layers_win_key_by_key() {
     );
     fake.put("policy.d/30-off.yaml", "# host: {swappiness: 9}");
     fake.put("policy.d/40-old.yaml.dpkg-old", "nonsense");
-    let loaded = load(fake.path("policy.yaml").to_str().unwrap(), &fake.root(), &[]).unwrap();
+    let loaded =
+        Loader::default().load(fake.path("policy.yaml").to_str().unwrap(), &fake.root()).unwrap();
     assert_eq!(loaded.files.len(), 6);
     let flat = "host: {numa_balancing: 0, transparent_hugepages: never, zone_reclaim: 0, swappiness: 2, \
                 dirty_bytes: 1GB}\nengine: {settings: {work_mem: 8MB}, prewarm: [c]}";
-    assert_eq!(loaded.policy, Fake::new().policy(flat));
+    assert_eq!(loaded.policies.defaults, Fake::new().policy(flat));
 }
 
 #[test]
@@ -76,8 +77,9 @@ fn overrides_are_read_like_the_file() {
     let with = |pairs: &[(&str, &str)]| {
         let overrides: Vec<_> =
             pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
-        load("postgres-oltp", &fake.root(), &overrides)
-            .map(|loaded| loaded.policy)
+        Loader::new(overrides, Writers::Anyone)
+            .load("postgres-oltp", &fake.root())
+            .map(|loaded| loaded.policies.defaults)
             .map_err(|e| e.to_string())
     };
     let policy = with(&[
@@ -117,12 +119,12 @@ fn a_policy_that_others_can_change_is_refused() {
     };
     files.iter().chain(&dirs).for_each(|path| chmod(path, 0o755));
     let source = fake.path(files[0]).display().to_string();
-    let trusted = || load_trusted(&source, &fake.root(), &[]);
+    let trusted = || Loader::new([], Writers::Trusted).load(&source, &fake.root());
     for path in files.iter().chain(&dirs) {
         trusted().unwrap();
         chmod(path, 0o757);
         assert_says(trusted().unwrap_err().to_string(), &["writable by everyone"]);
-        load(&source, &fake.root(), &[]).unwrap();
+        Loader::default().load(&source, &fake.root()).unwrap();
         chmod(path, 0o755);
     }
     chmod("etc", 0o1777);
@@ -133,7 +135,7 @@ fn a_policy_that_others_can_change_is_refused() {
 
 #[test]
 fn shipped_policies_load_here_and_set_neither_smt_nor_interrupts() {
-    let policy = |name| load(name, &Root::live(), &[]).unwrap().policy;
+    let policy = |name| Loader::default().load(name, &Root::live()).unwrap().policies.defaults;
     for name in shipped::names() {
         let keys: Vec<String> = policy(name).host.settings.keys().map(Target::to_string).collect();
         assert!(!keys.iter().any(|key| key == "smt" || key == "irq_affinity"), "{name}");

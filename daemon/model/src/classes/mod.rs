@@ -33,7 +33,6 @@ pub struct Class {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum BackendKind {
     #[default]
     Client,

@@ -36,7 +36,6 @@ pub struct WeightsStatus {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Weighing {
     /// The nice value of each backend's own scheduling group.
     Autogroup,

@@ -10,7 +10,6 @@ use crate::status::Pace;
 use crate::{ClusterName, CpuSet, NodeId, NodeSet, Pid, PoolId, Rate};
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Desired {
     /// An error says why the policy fits nothing of what is left to that cluster.
     pub clusters: BTreeMap<ClusterName, Result<DesiredCluster, PolicyError>>,
@@ -18,7 +17,6 @@ pub struct Desired {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct DesiredCluster {
     /// The policy within the operator's limits.
     pub setting: Arc<Setting>,
@@ -58,7 +56,6 @@ pub struct Pool {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum Limitation {
     OperatorsLimits(String),
     PolicyGivesWay(String),

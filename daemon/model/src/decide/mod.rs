@@ -4,6 +4,7 @@
 mod allot;
 mod clients;
 mod desired;
+mod policy;
 mod standbys;
 mod writers;
 
@@ -11,40 +12,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use self::allot::{Allotter, Claim};
 pub use self::desired::{Desired, DesiredCluster, Limitation, Pins, Pool};
+pub use self::policy::{ClusterSteering, SteeringPolicy};
 use self::writers::Writers;
 use crate::bounds::{self, Bounds};
 use crate::observation::{Cluster, Host, Observation};
 use crate::placement::{
     Allotment, Controller, PagePlan, Plan, SamplingPace, Setting, default_budget,
 };
-use crate::policy::{
-    Options, PlacementPolicy, Policies, Policy, PolicyError, PoolsBy, PoolsPolicy, Selection,
-    Strategy,
-};
+use crate::policy::{Policy, PolicyError, PoolsBy, Selection, Strategy};
 use crate::topology::{Cache, Topology};
 use crate::tunables::TUNABLES;
 use crate::{ClusterName, CpuSet, NodeId, NodeSet, Rate};
-
-/// The part of a policy that bears on decisions.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SteeringPolicy {
-    /// A cluster that is absent is only watched.
-    pub clusters: BTreeMap<ClusterName, ClusterPolicy>,
-    /// For all clusters together. Unstated, it grows with their segments.
-    pub move_budget: Option<Rate>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct ClusterPolicy {
-    pub pools: PoolsPolicy,
-    pub placement: PlacementPolicy,
-    #[serde(default)]
-    pub options: Options,
-}
 
 /// All that is carried from one decision to the next.
 #[derive(Default)]
@@ -64,7 +44,7 @@ struct Memory {
 
 #[derive(PartialEq)]
 struct Inputs {
-    policy: ClusterPolicy,
+    policy: ClusterSteering,
     topology: Arc<Topology>,
     caches: Arc<[Cache]>,
     bounds: Bounds,
@@ -74,42 +54,6 @@ struct Inputs {
 struct Resolved {
     setting: Arc<Setting>,
     limitations: Vec<Limitation>,
-}
-
-impl SteeringPolicy {
-    pub fn new<'a>(
-        defaults: &Policy,
-        clusters: impl IntoIterator<Item = (&'a ClusterName, &'a Policy)>,
-    ) -> Self {
-        let part = |(name, policy): (&ClusterName, &Policy)| {
-            let (pools, placement) = (policy.pools.clone(), policy.placement.clone());
-            (name.clone(), ClusterPolicy { pools, placement, options: Options::default() })
-        };
-        Self {
-            clusters: clusters.into_iter().map(part).collect(),
-            move_budget: defaults.states_move_budget().then_some(defaults.placement.move_budget),
-        }
-    }
-
-    pub fn with_options_of(mut self, policies: &Policies) -> Self {
-        for (name, cluster) in &mut self.clusters {
-            cluster.options = policies.options_of(name).clone();
-        }
-        self
-    }
-
-    fn primary_of(&self, cluster: &ClusterName) -> Option<&ClusterName> {
-        self.clusters.get(cluster)?.options.standby_of.as_ref()
-    }
-
-    fn of(&self, cluster: &ClusterName, move_budget: Rate) -> ClusterPolicy {
-        let mut policy = self.clusters.get(cluster).cloned().unwrap_or_else(|| ClusterPolicy {
-            placement: PlacementPolicy { strategy: Strategy::Off, ..PlacementPolicy::default() },
-            ..ClusterPolicy::default()
-        });
-        policy.placement.move_budget = move_budget;
-        policy
-    }
 }
 
 impl Decider {
@@ -190,7 +134,7 @@ impl Decider {
 impl Memory {
     fn resolve(
         &mut self,
-        policy: ClusterPolicy,
+        policy: ClusterSteering,
         host: &Host,
         cluster: &Cluster,
     ) -> Result<Resolved, PolicyError> {
@@ -278,15 +222,8 @@ impl Memory {
     }
 }
 
-impl ClusterPolicy {
-    fn leaves_nodes_open(&self) -> bool {
-        self.placement.strategy != Strategy::Off
-            && (&self.pools.nodes, &self.pools.cpus) == (&Selection::All, &Selection::All)
-    }
-}
-
 impl Inputs {
-    fn new(policy: ClusterPolicy, host: &Host, cluster: &Cluster) -> Self {
+    fn new(policy: ClusterSteering, host: &Host, cluster: &Cluster) -> Self {
         let (topology, caches) = (host.topology.clone(), host.caches.clone());
         Self { policy, topology, caches, bounds: cluster.bounds.clone() }
     }
@@ -298,16 +235,16 @@ impl Resolved {
     }
 
     fn from(Inputs { policy, topology, caches, bounds }: &Inputs) -> Result<Self, PolicyError> {
-        let ClusterPolicy { pools, placement, options } = policy.clone();
+        let ClusterSteering { pools, placement, standby_of } = policy.clone();
         let mut policy = Policy { pools, placement, ..Policy::default() };
         let (mut setting, mut compromise) = bounds::resolve(&policy, topology, Some(bounds))?;
         // A copy is worth having only if its memory is beside its CPUs.
-        if options.standby_of.is_some() && policy.placement.nodes == Selection::All {
+        if standby_of.is_some() && policy.placement.nodes == Selection::All {
             let nearest = setting.layout.pools.iter().map(|pool| pool.memory_node);
             policy.placement.nodes = Selection::Only(nearest.collect());
             (setting, compromise) = bounds::resolve(&policy, topology, Some(bounds))?;
         }
-        if options.pools_by == PoolsBy::Cache {
+        if policy.pools.by == PoolsBy::Cache {
             setting.divide_by(caches);
         }
         let limitations = [

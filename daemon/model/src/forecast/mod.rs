@@ -19,7 +19,6 @@ use crate::tunables::{TUNABLES, seconds};
 use crate::{Bytes, ClusterName};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Forecast {
     pub name: ClusterName,
     pub verdict: Verdict,
@@ -38,7 +37,6 @@ pub struct Forecast {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Verdict {
     WouldHelp,
     NothingToGain,

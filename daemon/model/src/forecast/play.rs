@@ -118,7 +118,7 @@ impl Remedy {
                 let own = policy.clusters.entry(name.clone()).or_default();
                 own.placement.strategy = Strategy::Adaptive;
                 if let Self::Caches = self {
-                    own.options.pools_by = PoolsBy::Cache;
+                    own.pools.by = PoolsBy::Cache;
                 }
             }
             let taken = self.standby_nodes(name, observation);
@@ -133,8 +133,8 @@ impl Remedy {
     /// The standbys that do not run yet take the last nodes, and never all of them.
     fn standby_nodes(&self, primary: &ClusterName, observation: &Observation) -> NodeSet {
         let Self::Given(policies) = self else { return NodeSet::new() };
-        let awaited = policies.named.iter().filter(|(name, _)| {
-            policies.options_of(name).standby_of.as_ref() == Some(primary)
+        let awaited = policies.named.iter().filter(|(name, policy)| {
+            policy.engine.standby_of.as_ref() == Some(primary)
                 && !observation.clusters.contains_key(name)
         });
         let nodes = nodes_with_cpus(observation);

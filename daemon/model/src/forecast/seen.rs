@@ -75,11 +75,11 @@ impl Seen {
         let steering =
             policy.clusters.get(name).filter(|it| it.placement.strategy != Strategy::Off);
         self.is_steered = steering.is_some();
-        self.is_steered_by_cache = steering.is_some_and(|it| it.options.pools_by == PoolsBy::Cache);
+        self.is_steered_by_cache = steering.is_some_and(|it| it.pools.by == PoolsBy::Cache);
         let mut standbys = policy
             .clusters
             .iter()
-            .filter_map(|(standby, its)| Some([standby, its.options.standby_of.as_ref()?]));
+            .filter_map(|(standby, its)| Some([standby, its.standby_of.as_ref()?]));
         self.has_standby = standbys.any(|pair| pair.contains(&name));
     }
 

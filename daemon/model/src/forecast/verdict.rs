@@ -114,7 +114,8 @@ impl Forecast {
         let found = format!("long queries want {:.1} CPUs", crowded.long_queries);
         let (is_relieved, keys) = match (remedy, crowded.suggestion()) {
             (Remedy::Given(it), _) => (
-                !it.withholds_weights && crowded.is_relieved_by(&it.options_of(name).classes),
+                !it.withholds_weights
+                    && crowded.is_relieved_by(&it.of(name).unwrap_or(&it.defaults).classes),
                 None,
             ),
             (_, class) => (class.is_some(), class.map(|class| format!("{WEIGHTS}{class}\n"))),

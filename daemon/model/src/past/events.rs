@@ -146,20 +146,13 @@ fn changed_sections(old: &Policies, new: &Policies) -> Vec<&'static str> {
     let both = new.named.iter().filter_map(|(name, new)| Some((old.of(name)?, new)));
     let both: Vec<_> = both.chain([(&old.defaults, &new.defaults)]).collect();
     let names = |it: &Policies| Vec::from_iter(it.named.iter().map(|(name, _)| name.clone()));
-    let options = |name| (old.options_of(name), new.options_of(name));
-    // The name of no cluster gives those of the top level.
-    let top = ClusterName::default();
-    let options: Vec<_> =
-        new.named.iter().map(|(name, _)| name).chain([&top]).map(options).collect();
-    let pools = options.iter().any(|(a, b)| (a.pools_by, &a.clients) != (b.pools_by, &b.clients));
-    let standbys = options.iter().any(|(old, new)| old.standby_of != new.standby_of);
     let sections = [
         ("host", old.defaults.host != new.defaults.host),
         ("clusters", names(old) != names(new) || old.others.is_some() != new.others.is_some()),
-        ("engine", standbys || both.iter().any(|(old, new)| old.engine != new.engine)),
-        ("pools", pools || both.iter().any(|(old, new)| old.pools != new.pools)),
+        ("engine", both.iter().any(|(old, new)| old.engine != new.engine)),
+        ("pools", both.iter().any(|(old, new)| old.pools != new.pools)),
         ("placement", both.iter().any(|(old, new)| old.placement != new.placement)),
-        ("classes", options.iter().any(|(old, new)| old.classes != new.classes)),
+        ("classes", both.iter().any(|(old, new)| old.classes != new.classes)),
         ("neighbours", old.neighbours != new.neighbours),
         ("weights", old.withholds_weights != new.withholds_weights),
         ("metrics", old.defaults.metrics != new.defaults.metrics),

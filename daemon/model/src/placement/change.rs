@@ -19,7 +19,6 @@ pub struct Change {
 type Homes = Vec<(String, NodeSet)>;
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum Action {
     Watch(NodeSet),
     Interleave(NodeSet),
@@ -36,7 +35,6 @@ pub enum Action {
 
 /// Loads are in CPUs, and shares run from 0 to 1.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub enum Reason {
     #[default]
     NoGainYet,

@@ -131,7 +131,9 @@ impl Reweighing {
     /// Without a cluster, it holds for each that has such a class.
     pub fn lay(self, policies: &mut Policies) -> Result<()> {
         let (mut names, mut is_known) = (Vec::new(), false);
-        for class in policies.options_mut(self.cluster.as_ref()).flat_map(|it| &mut it.classes) {
+        for class in
+            policies.each_mut(self.cluster.as_ref()).into_iter().flat_map(|it| &mut it.classes)
+        {
             if class.name == self.class {
                 (class.weight, is_known) = (self.weight, true);
             } else if !names.contains(&class.name.as_str()) {

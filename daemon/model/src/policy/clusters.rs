@@ -13,8 +13,8 @@ use super::spelling::{Said, is_word};
 use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::Node;
 use super::{
-    EngineMode, Facts, HistoryPolicy, MOVE_BUDGET, Options, Policy, Result, classes,
-    server_settings, standbys,
+    EngineMode, Facts, HistoryPolicy, MOVE_BUDGET, Policy, Result, classes, server_settings,
+    standbys,
 };
 use crate::ClusterName;
 use crate::classes::{Class, Neighbour};
@@ -24,7 +24,6 @@ const FORMS: &str = "`clusters` is `all`, or has a `NAME:` entry for each cluste
 
 /// A whole policy, with what it says of each cluster.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Policies {
     /// The top level: the host, the metrics, and each cluster's defaults.
     pub defaults: Policy,
@@ -37,9 +36,6 @@ pub struct Policies {
     /// `weights: off`: classes are only counted, and neighbours left alone.
     pub withholds_weights: bool,
     pub history: HistoryPolicy,
-    /// The top level's.
-    options: Options,
-    own_options: BTreeMap<ClusterName, Options>,
 }
 
 /// The sections that one cluster can have of its own.
@@ -81,21 +77,21 @@ impl Policies {
         named.map(|(_, policy)| policy).or(self.others.as_ref())
     }
 
-    pub fn options_of(&self, cluster: &ClusterName) -> &Options {
-        self.own_options.get(cluster).unwrap_or(&self.options)
+    /// One cluster's policy, or without a name the top level's and every cluster's.
+    pub(super) fn each_mut(&mut self, only: Option<&ClusterName>) -> Vec<&mut Policy> {
+        let Some(only) = only else {
+            let named = self.named.iter_mut().map(|(_, policy)| policy);
+            return named.chain(&mut self.others).chain([&mut self.defaults]).collect();
+        };
+        Vec::from_iter(self.entry(only))
     }
 
-    /// One cluster's, or without a name the top level's and every cluster's.
-    pub(super) fn options_mut(
-        &mut self,
-        only: Option<&ClusterName>,
-    ) -> impl Iterator<Item = &mut Options> {
-        if let Some(name) = only.filter(|name| self.of(name).is_some()) {
-            self.own_options.entry(name.clone()).or_insert_with(|| self.options.clone());
+    /// A cluster's own policy. One that `clusters: all` covers is given an entry first.
+    pub fn entry(&mut self, cluster: &ClusterName) -> Option<&mut Policy> {
+        if self.named.iter().all(|(name, _)| name != cluster) {
+            self.named.push((cluster.clone(), self.others.clone()?));
         }
-        let own =
-            self.own_options.iter_mut().filter(move |(name, _)| only.is_none_or(|it| it == *name));
-        own.map(|(_, options)| options).chain(only.is_none().then_some(&mut self.options))
+        self.named.iter_mut().find(|(name, _)| name == cluster).map(|(_, policy)| policy)
     }
 
     /// Each that some cluster may run under.
@@ -114,21 +110,15 @@ impl Policies {
 
 impl ClusterKeys {
     /// `node` is where they were written.
-    pub fn lay(
-        self,
-        policy: &mut Policy,
-        options: &mut Options,
-        node: &Node,
-        facts: &Facts,
-    ) -> Result<()> {
+    pub fn lay(self, policy: &mut Policy, node: &Node, facts: &Facts) -> Result<()> {
         for section in ["engine", "pools", "placement", "classes"] {
             node.get(section).inspect(|node| policy.origins.note_all(section, node));
         }
-        self.engine.keys().unwrap_or_default().lay(&mut policy.engine, options);
-        self.pools.keys().unwrap_or_default().lay(&mut policy.pools, options);
+        self.engine.keys().unwrap_or_default().lay(&mut policy.engine);
+        self.pools.keys().unwrap_or_default().lay(&mut policy.pools);
         self.placement.keys().unwrap_or_default().lay(&mut policy.placement);
-        self.classes.lay(&mut options.classes);
-        node.get("classes").map_or(Ok(()), |node| classes::check(&options.classes, node))?;
+        self.classes.lay(&mut policy.classes);
+        node.get("classes").map_or(Ok(()), |node| classes::check(&policy.classes, node))?;
         let settings = node.get("engine").and_then(|engine| engine.get("settings"));
         settings.map_or(Ok(()), |settings| server_settings::lay(policy, settings, facts))
     }
@@ -157,7 +147,7 @@ impl ClusterLayers {
             let keys = keys.keys().unwrap_or_default();
             // Its mistakes show now, in a section for other hosts too.
             let mut alone = Policy::default();
-            keys.clone().lay(&mut alone, &mut Options::default(), &entry.node, facts)?;
+            keys.clone().lay(&mut alone, &entry.node, facts)?;
             if alone.origins.has(MOVE_BUDGET) {
                 let why = "one move budget serves all clusters; give it at the top level";
                 return Err(alone.origins.error(MOVE_BUDGET, why));
@@ -175,43 +165,29 @@ impl ClusterLayers {
     }
 
     /// `top` is the top level as written, and `defaults` the same once it has been checked.
-    pub fn finish(
-        self,
-        top: &Policy,
-        defaults: Policy,
-        options: Options,
-        facts: &Facts,
-    ) -> Result<Policies> {
-        standbys::check_top_level(top, &options)?;
+    pub fn finish(self, top: &Policy, defaults: Policy, facts: &Facts) -> Result<Policies> {
+        standbys::check_top_level(top)?;
         if self.all.is_none() && self.named.is_empty() {
-            return Ok(Policies { options, ..defaults.into() });
+            return Ok(defaults.into());
         }
         let others = self.all.map(|at| for_any_cluster(&defaults, &at)).transpose()?;
-        let (mut named, mut own_options) = (Vec::new(), BTreeMap::new());
+        let mut named = Vec::new();
         for (name, layers) in self.named {
-            let (mut policy, mut own) = (top.clone(), options.clone());
+            let mut policy = top.clone();
             for (keys, node) in layers {
-                keys.lay(&mut policy, &mut own, &node, facts)?;
+                keys.lay(&mut policy, &node, facts)?;
             }
             if !policy.origins.has("engine.mode") {
-                let is_standby = own.standby_of.is_some();
+                let is_standby = policy.engine.standby_of.is_some();
                 policy.engine.mode =
                     if is_standby { EngineMode::Launch } else { EngineMode::Attach };
             }
-            own_options.insert(name.clone(), own);
             server_settings::agree_on_huge_pages(&mut policy)?;
             named.push((name, policy));
         }
         check_apart(&named, facts)?;
-        let policies = Policies {
-            defaults,
-            named,
-            others,
-            has_clusters: true,
-            options,
-            own_options,
-            ..Policies::default()
-        };
+        let policies =
+            Policies { defaults, named, others, has_clusters: true, ..Policies::default() };
         standbys::check(&policies).map(|()| policies)
     }
 }

@@ -17,9 +17,7 @@ use super::metrics::MetricsKeys;
 use super::spelling::{MISSING, number};
 use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::{self, Entry, Node, Value};
-use super::{
-    Facts, Options, Policies, Policy, Result, kernel_settings, neighbours, server_settings,
-};
+use super::{Facts, Policies, Policy, Result, kernel_settings, neighbours, server_settings};
 use crate::ClusterName;
 use crate::classes::{Class, Neighbour};
 
@@ -59,7 +57,6 @@ pub struct Document(Node);
 pub struct Draft<'a> {
     facts: &'a Facts,
     policy: Policy,
-    options: Options,
     clusters: ClusterLayers,
     neighbours: Vec<Neighbour>,
     weighs: bool,
@@ -97,8 +94,15 @@ impl Document {
 
 impl<'a> Draft<'a> {
     pub fn new(facts: &'a Facts) -> Self {
-        let (policy, options, clusters, neighbours, reweighings, history) = Default::default();
-        Self { facts, policy, options, clusters, neighbours, weighs: true, reweighings, history }
+        Self {
+            facts,
+            policy: Policy::default(),
+            clusters: ClusterLayers::default(),
+            neighbours: Vec::new(),
+            weighs: true,
+            reweighings: Vec::new(),
+            history: HistoryPolicy::default(),
+        }
     }
 
     /// Lays a file's own sections, then those of its `when` that hold. What it `extends` is
@@ -130,13 +134,8 @@ impl<'a> Draft<'a> {
         self.sections(&node, "override", &[])
     }
 
-    /// The top level of [`finish_all`](Self::finish_all).
-    pub fn finish(self) -> Result<Policy> {
-        self.finish_all().map(|policies| policies.defaults)
-    }
-
     /// Checks what no single key can show.
-    pub fn finish_all(self) -> Result<Policies> {
+    pub fn finish(self) -> Result<Policies> {
         let mut checked = self.policy.clone();
         server_settings::agree_on_huge_pages(&mut checked)?;
         for (target, wanted) in &checked.host.settings {
@@ -144,7 +143,7 @@ impl<'a> Draft<'a> {
                 return Err(checked.origins.error(&target.to_string(), why));
             }
         }
-        let mut policies = self.clusters.finish(&self.policy, checked, self.options, self.facts)?;
+        let mut policies = self.clusters.finish(&self.policy, checked, self.facts)?;
         (policies.neighbours, policies.withholds_weights) = (self.neighbours, !self.weighs);
         self.reweighings.into_iter().try_for_each(|it| it.lay(&mut policies))?;
         policies.history = self.history;
@@ -164,14 +163,14 @@ impl<'a> Draft<'a> {
             metrics,
             history,
         } = key::read(node, name, other_keys)?;
-        let Self { facts, policy, options, .. } = self;
+        let Self { facts, policy, .. } = self;
         if let Some((keys, node)) = host.keys().zip(node.get("host")) {
             policy.origins.note_all("host", node);
             let laid = keys.lay(&mut policy.host, facts);
             laid.map_err(|why| policy.origins.error("host.hugepages", why))?;
             kernel_settings::lay(policy, node, facts)?;
         }
-        ClusterKeys { engine, pools, placement, classes }.lay(policy, options, node, facts)?;
+        ClusterKeys { engine, pools, placement, classes }.lay(policy, node, facts)?;
         neighbours.lay(&mut self.neighbours);
         if let Some(node) = node.get("neighbours") {
             neighbours::check(&self.neighbours, node, &mut policy.origins)?;

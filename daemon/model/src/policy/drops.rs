@@ -43,11 +43,8 @@ impl Policy {
 impl Policies {
     /// As [`Policy::drops_from`], for every cluster.
     pub fn drops_from(&self, running: &Self) -> Vec<String> {
-        let has_classes = |it: &Self| {
-            let names = it.named.iter().map(|(name, _)| name.clone()).chain([Default::default()]);
-            !it.withholds_weights
-                && names.clone().any(|name| !it.options_of(&name).classes.is_empty())
-        };
+        let has_classes =
+            |it: &Self| !it.withholds_weights && it.each().any(|policy| !policy.classes.is_empty());
         let has_neighbours = |it: &Self| !it.withholds_weights && !it.neighbours.is_empty();
         let weights = [
             (has_classes(running) && !has_classes(self), "drops the backends' weights (`classes`)"),
@@ -77,12 +74,13 @@ impl Policies {
         };
         let others = (running.others.is_some() && self.others.is_none())
             .then(|| "drops the clusters that `clusters: all` finds: they go on, unsteered".into());
-        let standbys = running.named.iter().filter_map(|(name, _)| {
-            let primary = running.options_of(name).standby_of.as_ref()?;
-            (self.options_of(name).standby_of.is_none())
+        let standbys = running.named.iter().filter_map(|(name, old)| {
+            let primary = old.engine.standby_of.as_ref()?;
+            self.of(name)
+                .is_none_or(|new| new.engine.standby_of.is_none())
                 .then(|| format!("stops {name}, the standby of {primary}, and its readers with it"))
         });
-        let is_plain = |(name, _): &&(_, Policy)| running.options_of(name).standby_of.is_none();
+        let is_plain = |(_, old): &&(_, Policy)| old.engine.standby_of.is_none();
         let plain = running.named.iter().filter(is_plain).flat_map(of_cluster);
         plain.chain(standbys).chain(others).collect()
     }
@@ -97,7 +95,7 @@ mod tests {
         let facts = Facts::default();
         let mut draft = Draft::new(&facts);
         draft.lay(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
-        draft.finish().unwrap()
+        draft.finish().unwrap().defaults
     }
 
     #[test]

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Options;
 use super::key::{AnyKeys, Key, Section, Spelling};
 use super::spelling::Said;
 use crate::ClusterName;
@@ -28,6 +27,8 @@ pub struct EnginePolicy {
     pub settings: BTreeMap<String, String>,
     /// Databases loaded into the buffers at launch, one after another.
     pub prewarm: Vec<String>,
+    /// The cluster of which this one is a standby.
+    pub standby_of: Option<ClusterName>,
 }
 
 impl EnginePolicy {
@@ -79,8 +80,8 @@ pub(super) struct EngineKeys {
 }
 
 impl EngineKeys {
-    pub fn lay(self, engine: &mut EnginePolicy, options: &mut Options) {
-        self.standby_of.lay(&mut options.standby_of);
+    pub fn lay(self, engine: &mut EnginePolicy) {
+        self.standby_of.lay(&mut engine.standby_of);
         self.mode.lay(&mut engine.mode);
         self.data_dir.lay(&mut engine.data_dir);
         self.bin_dir.lay(&mut engine.bin_dir);

@@ -16,7 +16,6 @@ const KEEPS: RangeInclusive<u64> = 60..=3660 * DAY;
 const SIZES: RangeInclusive<Bytes> = Bytes::mib(1)..=Bytes::gib(1024);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct HistoryPolicy {
     pub is_on: bool,
     pub keep: Duration,
@@ -119,7 +118,7 @@ mod tests {
             let document = Document::parse("p.yaml", &format!("history: {layer}")).unwrap();
             draft.lay(&document).map_err(|error| error.message)?;
         }
-        let HistoryPolicy { is_on, keep, size } = draft.finish_all().unwrap().history;
+        let HistoryPolicy { is_on, keep, size } = draft.finish().unwrap().history;
         Ok((is_on, keep.as_secs() / 3600, size))
     }
 

@@ -13,7 +13,6 @@ mod kernel_settings;
 mod key;
 mod metrics;
 mod neighbours;
-mod options;
 mod schema;
 mod server_settings;
 pub mod shipped;
@@ -31,14 +30,16 @@ pub use error::{Location, Origins, PolicyError, nearest};
 pub use history::HistoryPolicy;
 pub use host::{Drift, HostPolicy, HugePages, HugePool};
 pub use metrics::MetricsPolicy;
-pub use options::{Options, PoolsBy};
 pub use schema::json_schema;
 pub use server_settings::may_hold_a_secret;
 pub(crate) use spelling::switch_word;
-pub use steering::{Assign, PlacementPolicy, PoolerPolicy, PoolsPolicy, Rule, Selection, Strategy};
+pub use steering::{
+    Assign, PlacementPolicy, PoolerPolicy, PoolsBy, PoolsPolicy, Rule, Selection, Strategy,
+};
 pub use yaml::LARGEST_FILE;
 
 use crate::Bytes;
+use crate::classes::Class;
 
 const MOVE_BUDGET: &str = "placement.move_budget";
 
@@ -51,6 +52,7 @@ pub struct Policy {
     pub engine: EnginePolicy,
     pub pools: PoolsPolicy,
     pub placement: PlacementPolicy,
+    pub classes: Vec<Class>,
     pub metrics: MetricsPolicy,
     pub origins: Origins,
 }

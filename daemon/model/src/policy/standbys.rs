@@ -1,20 +1,20 @@
 //! What a policy must hold to for `engine.standby_of`.
 
 use super::error::hint;
-use super::{EngineMode, Options, Policies, Policy, Result};
+use super::{EngineMode, Policies, Policy, Result};
 use crate::ClusterName;
 
 const KEY: &str = "engine.standby_of";
 
 /// Nothing becomes a standby by inheriting a default.
-pub(super) fn check_top_level(top: &Policy, options: &Options) -> Result<()> {
+pub(super) fn check_top_level(top: &Policy) -> Result<()> {
     let why = "a standby is a cluster of its own; give `standby_of` under its name in `clusters`";
-    options.standby_of.as_ref().map_or(Ok(()), |_| Err(top.origins.error(KEY, why)))
+    top.engine.standby_of.as_ref().map_or(Ok(()), |_| Err(top.origins.error(KEY, why)))
 }
 
 pub(super) fn check(policies: &Policies) -> Result<()> {
     for (name, policy) in &policies.named {
-        let Some(primary) = &policies.options_of(name).standby_of else { continue };
+        let Some(primary) = &policy.engine.standby_of else { continue };
         if let Some(why) = objection(policies, name, policy, primary) {
             return Err(policy.origins.error(KEY, why));
         }
@@ -37,7 +37,7 @@ fn objection(
     };
     Some(match () {
         () if primary == name => format!("`{name}` cannot be a standby of itself"),
-        () if policies.options_of(primary).standby_of.is_some() => {
+        () if theirs.standby_of.is_some() => {
             format!("`{primary}` is a standby too; name its primary")
         }
         () if theirs.mode == EngineMode::None => format!("`{primary}` has `engine.mode: none`"),

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::key::{Key, Section, Spelling, or_scalar};
 use super::spelling::{Count, Said};
-use super::{Options, PoolsBy};
 use crate::{Bytes, CpuSet, NodeId, NodeSet, Rate};
 
 const PGBOUNCER_PORT: u16 = 6432;
@@ -22,6 +21,8 @@ pub enum Selection<T> {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PoolsPolicy {
+    #[serde(skip)]
+    pub by: PoolsBy,
     pub nodes: Selection<NodeSet>,
     pub cpus: Selection<CpuSet>,
     /// Cores on each node kept out of the pools.
@@ -30,6 +31,18 @@ pub struct PoolsPolicy {
     /// The first rule that matches a backend decides its node.
     pub rules: Vec<Rule>,
     pub pooler: Option<PoolerPolicy>,
+    /// The programs on this host that may be held beside their backends.
+    #[serde(skip)]
+    pub clients: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PoolsBy {
+    #[default]
+    Node,
+    /// One pool for each last-level cache.
+    Cache,
 }
 
 /// How backends that no rule matches are grouped.
@@ -160,9 +173,9 @@ struct PoolerKeys {
 }
 
 impl PoolsKeys {
-    pub fn lay(self, pools: &mut PoolsPolicy, options: &mut Options) {
-        self.by.lay(&mut options.pools_by);
-        self.clients.lay(&mut options.clients);
+    pub fn lay(self, pools: &mut PoolsPolicy) {
+        self.by.lay(&mut pools.by);
+        self.clients.lay(&mut pools.clients);
         self.nodes.lay(&mut pools.nodes);
         self.cpus.lay(&mut pools.cpus);
         self.reserve.lay(&mut pools.reserve);

@@ -25,7 +25,6 @@ pub const LONGEST_LINE: u64 = 32 << 20;
 pub const MOST_FRAMES: u64 = 2 * 86_400;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Header {
     format: String,
     version: u32,
@@ -83,7 +82,6 @@ enum SurveyedLine {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum RecordingError {
     #[error("not a recording that `numasteerctl record` made")]
     NotARecording,
@@ -126,7 +124,6 @@ pub fn policy_for(policies: &Policies, observation: &Observation) -> SteeringPol
         Some((name, if policies.has_clusters { policies.of(name)? } else { &policies.defaults }))
     };
     SteeringPolicy::new(&policies.defaults, observation.clusters.keys().filter_map(of))
-        .with_options_of(policies)
 }
 
 impl Decided {

@@ -21,10 +21,10 @@ impl Aliases {
                 self.rename([&mut it.database, &mut it.role, &mut it.application]);
             }
         }
-        for options in frame.policy.clusters.values_mut().map(|it| &mut it.options) {
-            options.clients.iter_mut().for_each(|name| *name = self.of("program", name));
-            let primary = options.standby_of.as_ref().map(|it| self.of("cluster", it.as_str()));
-            options.standby_of = primary.as_deref().map(ClusterName::like);
+        for steering in frame.policy.clusters.values_mut() {
+            steering.pools.clients.iter_mut().for_each(|name| *name = self.of("program", name));
+            let primary = steering.standby_of.as_ref().map(|it| self.of("cluster", it.as_str()));
+            steering.standby_of = primary.as_deref().map(ClusterName::like);
         }
         for rule in frame.policy.clusters.values_mut().flat_map(|it| &mut it.pools.rules) {
             self.rename([&mut rule.database, &mut rule.role, &mut rule.application]);

@@ -11,7 +11,6 @@ use crate::tunables::TUNABLES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Topic {
     Pages,
     Queries,
@@ -19,7 +18,6 @@ pub enum Topic {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Survey {
     /// Runs of neighbouring pages, evenly spread over the segment, in the size in which pages move.
     /// Samples of accesses cannot tell which relations share one.

@@ -7,7 +7,7 @@ use numasteer_model::bounds::Bounds;
 use numasteer_model::decide::{Decider, DesiredCluster, SteeringPolicy};
 use numasteer_model::observation::{Cluster, Host, Observation};
 use numasteer_model::placement::{Backend, Load};
-use numasteer_model::policy::{Options, Policy, PoolsBy, Strategy};
+use numasteer_model::policy::{Policy, PoolsBy, Strategy};
 use numasteer_model::topology::{Cache, Topology};
 use numasteer_model::{Bytes, ClusterName, CpuSet, NodeId, NodeSet, Pid};
 
@@ -19,7 +19,6 @@ const NODE_MEMORY: Bytes = Bytes::gib(16);
 
 struct Server {
     policy: Policy,
-    options: Options,
     demand: f64,
     seen: Cluster,
     desired: Option<DesiredCluster>,
@@ -46,8 +45,7 @@ impl Simulation {
             let bounds = Bounds { cpus: topology.online_cpus(), memory: None };
             let mut seen = Cluster { bounds, can_move_pages: true, ..Cluster::default() };
             spread(&mut seen, Bytes::gib(1), &(0..nodes).map(NodeId).collect());
-            let (policy, options) = Default::default();
-            (name(at), Server { policy, options, demand, seen, desired: None })
+            (name(at), Server { policy: Policy::default(), demand, seen, desired: None })
         };
         let servers = demands.iter().enumerate().map(server).collect();
         let (decider, second, changes, wasted, wake_up_delay) = Default::default();
@@ -80,10 +78,7 @@ impl Simulation {
             self.second += 1;
             let observation = self.observe();
             let policies = self.servers.iter().map(|(name, server)| (name, &server.policy));
-            let mut policy = SteeringPolicy::new(&Policy::default(), policies);
-            for (name, cluster) in &mut policy.clusters {
-                cluster.options = self.servers[name].options.clone();
-            }
+            let policy = SteeringPolicy::new(&Policy::default(), policies);
             for (name, desired) in self.decider.decide(&policy, &observation).clusters {
                 let (server, desired) = (self.servers.get_mut(&name).unwrap(), desired.unwrap());
                 self.changes += desired.changes.len();
@@ -262,7 +257,7 @@ fn on_one_node_two_light_clusters_take_a_cache_each_if_asked_to() {
     let mut host = Simulation::new(1, &[0.8, 0.8], 1);
     host.run(60);
     assert_eq!([0, 1].map(|at| cpus_of(&mut host, at)), ["", ""]);
-    host.servers.values_mut().for_each(|it| it.options.pools_by = PoolsBy::Cache);
+    host.servers.values_mut().for_each(|it| it.policy.pools.by = PoolsBy::Cache);
     host.run(60);
     let mut held = [0, 1].map(|at| cpus_of(&mut host, at));
     held.sort();
@@ -272,7 +267,7 @@ fn on_one_node_two_light_clusters_take_a_cache_each_if_asked_to() {
 #[test]
 fn a_primary_leaves_a_node_to_its_standby_but_borrows_what_idles_there() {
     let mut host = Simulation::new(2, &[2.0, 0.1], 1);
-    host.server(1).options.standby_of = Some(name(0));
+    host.server(1).policy.engine.standby_of = Some(name(0));
     host.run(30);
     assert_eq!((host.homes()[0].as_str(), cpus_of(&mut host, 0).as_str()), ("0", "0-3"));
     let standby = host.server(1).desired.clone().unwrap();

@@ -149,7 +149,7 @@ impl Scene {
             let facts = Facts { nodes: self.nodes as usize, ..Facts::default() };
             let mut draft = Draft::new(&facts);
             draft.lay(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
-            draft.finish_all().unwrap()
+            draft.finish().unwrap()
         });
         let (mut forecaster, mut dice) = (Forecaster::new(policies), Dice(1));
         let mut surveys = [self.survey(), self.queries()].into_iter();

@@ -14,7 +14,6 @@ use crate::discover::{self, Phase, Postmaster};
 use crate::launch;
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Member {
     pub name: ClusterName,
     /// With `engine.data_dir` filled in where the cluster was found by its name or port.
@@ -119,7 +118,7 @@ pub fn members(policies: &Policies, known: &Known, state_dir: &Path) -> Vec<Memb
     // Alone in a policy, a cluster is whichever one runs, as under `engine: {mode: attach}`.
     let is_alone = members.len() == 1 && policies.others.is_none();
     // Its own standbys are no other clusters that could be meant.
-    let is_standby = |it: &&Member| policies.options_of(&it.name).standby_of.is_some();
+    let is_standby = |it: &&Member| it.policy.engine.standby_of.is_some();
     let has_only_standbys = policies.others.is_none()
         && !is_alone
         && members.iter().filter(is_standby).count() + 1 == members.len();
@@ -187,7 +186,7 @@ mod tests {
             Presence::Unmatched => format!("{name}?"),
             _ => format!("{name}={}", policy.engine.data_dir.unwrap_or_default().display()),
         };
-        let members = members(&draft.finish_all().unwrap(), &known, "/state".as_ref());
+        let members = members(&draft.finish().unwrap(), &known, "/state".as_ref());
         members.into_iter().map(show).collect::<Vec<_>>().join(" ")
     }
 

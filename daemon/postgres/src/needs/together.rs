@@ -32,7 +32,7 @@ impl Demand {
         let mut members = lineup::members(policies, &known, state_dir);
         members.retain(|member| member.policy.engine.mode != EngineMode::None);
         let mut demands = ask_each(&members);
-        size_standbys(policies, &members, &mut demands);
+        size_standbys(&members, &mut demands);
         let root = Root::live();
         let page_size = (policy.host.huge_pool().and_then(|pool| pool.page_size))
             .or(demands.iter().find_map(|demand| demand.page_size));
@@ -58,9 +58,9 @@ impl Demand {
 }
 
 /// A standby has its primary's settings, and is sized before it has any files of its own.
-fn size_standbys(policies: &Policies, members: &[Member], demands: &mut [Demand]) {
+fn size_standbys(members: &[Member], demands: &mut [Demand]) {
     for (at, member) in members.iter().enumerate() {
-        let primary = policies.options_of(&member.name).standby_of.as_ref();
+        let primary = member.policy.engine.standby_of.as_ref();
         let Some(primary) = members.iter().position(|it| Some(&it.name) == primary) else {
             continue;
         };

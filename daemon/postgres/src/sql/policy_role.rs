@@ -4,7 +4,7 @@ use std::path::Path;
 
 use numasteer_linux::steering::container::is_same_file;
 use numasteer_linux::tuning::Root;
-use numasteer_linux::tuning::policy_files::{self, Writers};
+use numasteer_linux::tuning::policy_files::{Loader, Writers};
 use numasteer_model::policy::EngineMode;
 use numasteer_model::protocol::Status;
 
@@ -22,14 +22,8 @@ pub fn policy_role(
     state_dir: &Path,
 ) -> Option<String> {
     let source = daemon.map_or(SERVICE_POLICY, |status| &status.policy_source);
-    let overrides = Vec::from_iter(daemon.into_iter().flat_map(|status| status.overrides.clone()));
-    let loaded = policy_files::load_whole(
-        source,
-        &Root::live(),
-        &overrides,
-        Writers::Anyone,
-        &mut Vec::new(),
-    );
+    let overrides = daemon.into_iter().flat_map(|status| status.overrides.clone());
+    let loaded = Loader::new(overrides, Writers::Anyone).load(source, &Root::live());
     let policies = loaded.ok()?.policies;
     if policies.has_clusters {
         let members = lineup::members(&policies, &Known::look(state_dir), state_dir);

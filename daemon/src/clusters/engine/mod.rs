@@ -159,7 +159,7 @@ impl Supervisor {
 
     fn look(&mut self) -> EngineState {
         let policy = self.cluster.policy.get();
-        let primary = self.cluster.options.get().standby_of;
+        let primary = self.cluster.policy.get().engine.standby_of.clone();
         if primary.is_none() && self.standby.is_some() {
             self.end_standby();
         }

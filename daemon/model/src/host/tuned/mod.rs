@@ -204,7 +204,7 @@ fn parse(text: &str) -> Result<Policy, PolicyError> {
     let facts = Facts::default();
     let mut draft = Draft::new(&facts);
     draft.lay(&Document::parse("import", text)?)?;
-    draft.finish()
+    draft.finish().map(|policies| policies.defaults)
 }
 
 impl std::fmt::Display for LeftOut {
