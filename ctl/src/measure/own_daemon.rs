@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use numasteer_linux::durable;
 use numasteer_model::policy::EngineMode;
-use numasteer_model::protocol::{Call, EngineAction, HostState, Overview, Request, Status};
+use numasteer_model::protocol::{EngineAction, Envelope, HostState, Overview, Request, Status};
 use numasteer_postgres::discover::running_clusters;
 use serde_json::Value;
 
@@ -82,7 +82,7 @@ impl OwnDaemon {
     pub fn undo(mut self) -> anyhow::Result<()> {
         let socket = self.socket();
         let ask = |cluster, request| {
-            let answer = client::send::<Value>(&socket, &Call::Request { cluster, request })?;
+            let answer = client::send::<Value>(&socket, &Envelope { cluster, request })?;
             answer.map(drop).ok_or_else(|| client::not_running(&socket))
         };
         let mut steps = Vec::new();

@@ -29,9 +29,9 @@ fn measure(backends: usize) -> Cost {
         host.add_tenant(1, (backends + tenant) / TENANTS, 7.0, Bytes::gib(16));
     }
     let decide = |_| {
-        let snapshot = host.snapshot();
+        let observation = host.observe();
         let started = Instant::now();
-        host.decide(&snapshot);
+        host.decide(&observation);
         started.elapsed()
     };
     let mut times: Vec<Duration> = (0..90).map(decide).collect();

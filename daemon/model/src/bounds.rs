@@ -72,8 +72,7 @@ pub fn resolve(
             (layout.map_err(|_| why)?, Some(what))
         }
     };
-    let (pools, placement) = (policy.pools.clone(), policy.placement.clone());
-    Ok((Setting { pools, placement, layout, topology }, compromise))
+    Ok((Setting::new(policy, layout, topology), compromise))
 }
 
 fn giving_way(policy: &Policy, topology: &Topology) -> Policy {

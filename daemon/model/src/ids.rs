@@ -36,10 +36,6 @@ id! {
     NodeId
 }
 id! {
-    /// One of a cluster's pools. A pool that is a whole node has the node's number.
-    PoolId
-}
-id! {
     /// A logical CPU, by the kernel's number.
     CpuId
 }

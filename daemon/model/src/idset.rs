@@ -14,9 +14,14 @@ const HIGHEST_ID: u32 = 65_535;
 pub type CpuSet = IdSet<CpuId>;
 pub type NodeSet = IdSet<NodeId>;
 
-pub trait Id: Copy + Ord + From<u32> + Into<u32> {}
+pub trait Id: Copy + Ord {}
 impl Id for CpuId {}
 impl Id for NodeId {}
+
+/// An id that the kernel writes as a number.
+pub trait Numbered: Id + From<u32> + Into<u32> {}
+impl Numbered for CpuId {}
+impl Numbered for NodeId {}
 
 /// An ordered set of ids. In JSON it is an array of numbers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -113,7 +118,7 @@ impl<T: Id> FromIterator<T> for IdSet<T> {
     }
 }
 
-impl<T: Id> FromStr for IdSet<T> {
+impl<T: Numbered> FromStr for IdSet<T> {
     type Err = IdSetError;
 
     fn from_str(text: &str) -> Result<Self, IdSetError> {
@@ -148,7 +153,7 @@ impl<T: Id> FromStr for IdSet<T> {
     }
 }
 
-impl<T: Id> fmt::Display for IdSet<T> {
+impl<T: Numbered> fmt::Display for IdSet<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut runs: Vec<(u32, u32)> = Vec::new();
         for id in self.iter().map(Into::into) {

@@ -17,6 +17,7 @@ pub mod observation;
 pub mod past;
 pub mod placement;
 pub mod policy;
+mod pool_id;
 pub mod poolers;
 pub mod protocol;
 pub mod recording;
@@ -29,6 +30,7 @@ pub mod trial;
 mod tunables;
 
 pub use cluster_name::ClusterName;
-pub use ids::{CpuId, NodeId, Pid, PoolId};
+pub use ids::{CpuId, NodeId, Pid};
 pub use idset::{CpuSet, NodeSet};
+pub use pool_id::{PoolId, PoolSet};
 pub use size::{Bytes, Rate};

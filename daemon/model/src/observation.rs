@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bounds::Bounds;
 use crate::ids::Oid;
-use crate::placement::{Backend, NodeState, Setting, Snapshot, Subject, Touch};
+use crate::placement::{Backend, Subject, Touch};
 use crate::topology::{Cache, Topology};
 use crate::{Bytes, ClusterName, CpuId, CpuSet, NodeId, NodeSet, Pid};
 
@@ -97,28 +97,5 @@ impl Cluster {
 
     pub fn bytes_on(&self, node: NodeId) -> Bytes {
         self.segment_on.get(&node).copied().unwrap_or_default()
-    }
-
-    /// As its own controller sees it.
-    pub(crate) fn snapshot(&self, host: &Host, setting: &Setting) -> Snapshot {
-        let state = |id| NodeState {
-            idle: setting.pool(id).and_then(|pool| host.idle_among(&pool.cpus)).unwrap_or(0.0),
-            room: host.room_on(id),
-            segment_bytes: self.bytes_on(id),
-        };
-        let nodes = setting.topology.nodes.iter().map(|node| node.id);
-        let pools = setting.layout.pools.iter().map(|pool| pool.node);
-        Snapshot {
-            nodes: nodes.chain(pools).map(|id| (id, state(id))).collect(),
-            backends: self.backends.clone(),
-            touches: self.touches.clone(),
-            transient_load: self.transient_load,
-            segment_bytes: self.segment_bytes,
-            census: self.census.clone(),
-            databases: self.databases.clone(),
-            remote_share: self.remote_share,
-            tps: self.tps,
-            settled: self.is_settled,
-        }
     }
 }

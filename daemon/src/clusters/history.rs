@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use numasteer_model::analysis::effect::{Effects, Readings};
 use numasteer_model::past;
-use numasteer_model::placement::{Event, EventKind};
+use numasteer_model::placement::{Change, ChangeKind};
 use numasteer_model::protocol::JudgedDecision;
 use numasteer_model::status::{Decision, Measures};
 
@@ -21,7 +21,7 @@ const TPS_RENEWAL: Duration = Duration::from_secs(35);
 
 struct Entry {
     decision: Decision,
-    kind: EventKind,
+    kind: ChangeKind,
     made: Instant,
     before: Readings,
     /// When the readings that show its effect are taken.
@@ -51,10 +51,10 @@ pub struct History {
 }
 
 impl History {
-    pub fn record(&mut self, event: Event, before: Measures, now: Instant) {
-        if event.kind == EventKind::Undo
+    pub fn record(&mut self, change: &Change, before: Measures, now: Instant) {
+        if change.kind == ChangeKind::Undo
             && let Some(trial) =
-                self.entries.iter_mut().rfind(|entry| entry.kind == EventKind::Trial)
+                self.entries.iter_mut().rfind(|entry| entry.kind == ChangeKind::Trial)
         {
             trial.decision.undone = true;
         }
@@ -71,7 +71,8 @@ impl History {
             self.entries.pop_front();
         }
         let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let Event { action, reason, kind } = event;
+        let (action, reason) = (change.action.to_string(), change.reason.to_string());
+        let kind = change.kind;
         let decision = Decision { unix_time, action, reason, before, after: None, undone: false };
         let (before, watched, effects, told) = (readings, None, None, None);
         self.entries.push_back(Entry { decision, kind, made: now, before, watched, effects, told });
@@ -155,7 +156,17 @@ fn readings_since(all: &VecDeque<Reading>, start: Option<Instant>) -> Readings {
 mod tests {
     use numasteer_model::analysis::effect::Change;
 
+    use numasteer_model::placement::{Action, Reason};
+
     use super::*;
+
+    fn change(kind: ChangeKind) -> super::Change {
+        super::Change {
+            action: Action::Partition(Default::default()),
+            reason: Reason::Policy,
+            kind,
+        }
+    }
 
     /// The verdicts on the remote share and on throughput, for a decision after `DECIDED` seconds.
     fn verdicts(
@@ -170,8 +181,7 @@ mod tests {
             let now = start + Duration::from_secs(second);
             history.measure(measures, true, now);
             if second == DECIDED {
-                let (action, reason) = ("partition".into(), "why".into());
-                history.record(Event { action, reason, kind: EventKind::Firm }, measures, now);
+                history.record(&change(ChangeKind::Firm), measures, now);
             }
         }
         let effects = history.decisions()[0].effects.unwrap();
@@ -209,17 +219,16 @@ mod tests {
 
     #[test]
     fn an_effect_is_read_after_the_pages_settle_and_an_undo_marks_its_trial() {
-        let event = |kind| Event { action: "partition".into(), reason: "why".into(), kind };
         let remote = |share| Measures { remote_share: Some(share), ..Measures::default() };
         let (mut history, start) = (History::default(), Instant::now());
         let at = |second| start + Duration::from_secs(second);
-        history.record(event(EventKind::Trial), remote(0.5), at(0));
+        history.record(&change(ChangeKind::Trial), remote(0.5), at(0));
         history.measure(remote(0.3), false, at(20));
         history.measure(remote(0.2), true, at(21));
         history.measure(remote(0.1), true, at(30));
-        history.record(event(EventKind::Firm), remote(0.1), at(31));
+        history.record(&change(ChangeKind::Firm), remote(0.1), at(31));
         assert_eq!([history.take_news().len(), history.take_news().len()], [2, 0]);
-        history.record(event(EventKind::Undo), remote(0.4), at(32));
+        history.record(&change(ChangeKind::Undo), remote(0.4), at(32));
         assert_eq!(history.take_news(), history.decisions());
         let decisions: Vec<_> = history.decisions().into_iter().map(|it| it.decision).collect();
         let effects: Vec<_> = decisions.iter().map(|one| one.after).collect();

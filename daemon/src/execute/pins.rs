@@ -14,7 +14,7 @@ use numasteer_linux::steering::limits::Cpuset;
 use numasteer_linux::steering::process::{self, Process};
 use numasteer_linux::{Error, Result};
 use numasteer_model::status::Pinning;
-use numasteer_model::{CpuSet, NodeId, Pid, PoolId};
+use numasteer_model::{CpuSet, Pid, PoolId, PoolSet};
 use numasteer_postgres::launch;
 
 use super::undo::Undo;
@@ -133,8 +133,8 @@ impl Pinner {
 
     fn shape(&mut self, pool: PoolId, cpus: Arc<CpuSet>) -> Result<()> {
         if let Some(unit) = &self.unit {
-            let given = unit.keeping_masks(|| unit.set_cpus(group_of(pool), &cpus))?;
-            is_as_asked(format_args!("pool {pool}"), &given, &cpus)?;
+            let given = unit.keeping_masks(|| unit.set_cpus(Group::Pool(pool), &cpus))?;
+            is_as_asked(format_args!("the pool of {}", PoolSet::single(pool)), &given, &cpus)?;
             let members = self.held.members.values_mut().filter(|place| place.pool == pool);
             members.for_each(|place| place.cpus = cpus.clone());
         }
@@ -193,7 +193,7 @@ impl Pinner {
                 continue;
             }
             let pinned = match &self.unit {
-                Some(unit) => unit.add(group_of(pool), pid),
+                Some(unit) => unit.add(Group::Pool(pool), pid),
                 None => affinity::set(pid, &place.cpus),
             };
             if let Err(why) = pinned.and_then(|()| confirm(pid, &place.cpus)) {
@@ -219,11 +219,6 @@ impl Pinner {
             places.filter_map(|(pid, place)| Some((*self.processes.get(pid)?, &*place.cpus)));
         undo.declare(|changed| changed.masks.set_pins(pins))
     }
-}
-
-/// Its cgroup has the name that earlier releases gave it.
-fn group_of(pool: PoolId) -> Group {
-    Group::Pool(NodeId(pool.0))
 }
 
 /// In a launched engine that is the unit's, since the cpusets inside it are ours.

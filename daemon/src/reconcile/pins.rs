@@ -65,7 +65,7 @@ pub fn commands(wanted: &Pins, held: &Held, is_by_hand: impl Fn(Pid) -> bool) ->
 
 #[cfg(test)]
 mod tests {
-    use numasteer_model::decide::Pool;
+    use numasteer_model::decide::PinnedPool;
     use numasteer_model::{CpuId, NodeId};
     use proptest::collection::{btree_map, vec};
     use proptest::prelude::*;
@@ -94,13 +94,17 @@ mod tests {
         }
     }
 
+    fn pool(node: u32) -> PoolId {
+        PoolId::Node(NodeId(node))
+    }
+
     fn any_pins() -> impl Strategy<Value = Pins> {
         let cpus = || (0..2u32).prop_map(|cpu| CpuSet::single(CpuId(cpu)));
-        let members = btree_map((0..6u32).prop_map(Pid), (0..2u32).prop_map(PoolId), 0..6);
+        let members = btree_map((0..6u32).prop_map(Pid), (0..2u32).prop_map(pool), 0..6);
         (proptest::option::of(cpus()), [cpus(), cpus()], members).prop_map(
             |(limit, pools, members)| {
-                let pools = pools.map(|cpus| Pool { cpus: cpus.into(), memory: NodeId(0) });
-                Pins { limit, pools: (0..).map(PoolId).zip(pools).collect(), members }
+                let pools = pools.map(|cpus| PinnedPool { cpus: cpus.into(), memory: NodeId(0) });
+                Pins { limit, pools: (0..).map(pool).zip(pools).collect(), members }
             },
         )
     }

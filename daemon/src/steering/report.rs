@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use numasteer_model::decide::DesiredCluster;
-use numasteer_model::layout::Pool;
 use numasteer_model::observation::Cluster;
-use numasteer_model::placement::{Heat, Load, Plan, Setting, Subject, Tenant, range_of};
+use numasteer_model::placement::{Heat, Load, Plan, Pool, Setting, Subject, Tenant, range_of};
 use numasteer_model::policy::Policy;
 use numasteer_model::status::{
     NodeStatus, Pace, PlacementStatus, PoolStatus, RegionStatus, RelationStatus, Report,
@@ -34,8 +33,8 @@ pub struct Surroundings<'a> {
 }
 
 pub fn without_engine(around: &Surroundings, policy: &Policy, why: String) -> Report {
-    let layout = bounds::resolve(policy, &around.machine.topology, None)
-        .map(|(setting, _)| setting.layout)
+    let pools = bounds::resolve(policy, &around.machine.topology, None)
+        .map(|(setting, _)| setting.pools)
         .unwrap_or_default();
     let empty = |pool: Pool| PoolStatus {
         node: pool.node,
@@ -52,7 +51,7 @@ pub fn without_engine(around: &Surroundings, policy: &Policy, why: String) -> Re
             ..PlacementStatus::default()
         },
         nodes: nodes(around.machine, |_| None),
-        pools: layout.pools.into_iter().map(empty).collect(),
+        pools: pools.into_iter().map(empty).collect(),
         remote_share_floor_reason: Some(why.clone()),
         private_local_share_reason: Some(why.clone()),
         remote_share_reason: Some(why),
@@ -162,13 +161,8 @@ fn pools(server: &Server, setting: &Setting, seen: &Cluster) -> Vec<PoolStatus> 
     let mut members: BTreeMap<PoolId, (Vec<Pid>, Load)> = BTreeMap::new();
     for backend in &seen.backends {
         let ran_on = || setting.pool_of_cpu(server.observer.backends.last_cpu(backend.pid)?);
-        if let Some(pool) = server
-            .pinner
-            .held
-            .members
-            .get(&backend.pid)
-            .map(|place| place.pool)
-            .or_else(|| ran_on().map(PoolId::of_node))
+        if let Some(pool) =
+            server.pinner.held.members.get(&backend.pid).map(|place| place.pool).or_else(ran_on)
         {
             let (pids, load) = members.entry(pool).or_default();
             pids.push(backend.pid);
@@ -176,17 +170,17 @@ fn pools(server: &Server, setting: &Setting, seen: &Cluster) -> Vec<PoolStatus> 
         }
     }
     let status = |pool: &Pool| {
-        let id = PoolId::of_node(pool.node);
+        let id = pool.id;
         let (pids, load) = members.remove(&id).unwrap_or_default();
         PoolStatus {
-            node: setting.node_of_pool(pool.node),
+            node: pool.node,
             cpus: server.pinner.held.pools.get(&id).map_or(&pool.cpus, |cpus| cpus).clone(),
             pids,
             running: Some(load.running),
             waiting: server.observer.backends.counts_waiting.then_some(load.waiting),
         }
     };
-    setting.layout.pools.iter().map(status).collect()
+    setting.pools.iter().map(status).collect()
 }
 
 fn relations(observer: &Observer, plan: &Plan) -> Vec<RelationStatus> {
@@ -242,7 +236,7 @@ fn tenants(observer: &Observer, plan: &Plan, setting: &Setting) -> Vec<TenantSta
             Some(subject) => format!("{} ({})", tenant.name, name_of(subject, observer)),
             None => tenant.name.clone(),
         },
-        nodes: setting.nodes_of_pools(&tenant.nodes),
+        nodes: setting.nodes_of_pools(&tenant.pools),
         backends: tenant.backends,
         running: tenant.running,
         best_port: None,

@@ -8,7 +8,7 @@ use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::sampler::Sample;
 use numasteer_model::bounds::Bounds;
 use numasteer_model::decide::DesiredCluster;
-use numasteer_model::placement::{Event, cpus_to_sample};
+use numasteer_model::placement::cpus_to_sample;
 use numasteer_model::policy::Strategy;
 use numasteer_model::protocol::ClientStatus;
 use numasteer_model::status::{Measures, Pace};
@@ -235,13 +235,14 @@ impl Server {
         cluster.history.with(|history| history.measure(measures, seen.is_settled, Instant::now()));
         let readings = std::mem::take(&mut self.observer.readings);
         cluster.history.with(|history| history.add_unstored(readings));
-        for event in desired.changes.iter().map(Event::from) {
-            let (action, reason) = (printable(&event.action), printable(&event.reason));
+        for change in &desired.changes {
+            let action = printable(&change.action.to_string());
+            let reason = printable(&change.reason.to_string());
             log::info!(
                 action = action.as_str(), reason = reason.as_str(), cluster = cluster.name.as_str();
-                "{}", cluster.says(&format!("{}: {}", event.action, event.reason))
+                "{}", cluster.says(&format!("{}: {}", change.action, change.reason))
             );
-            cluster.history.with(|history| history.record(event, measures, Instant::now()));
+            cluster.history.with(|history| history.record(change, measures, Instant::now()));
         }
     }
 }

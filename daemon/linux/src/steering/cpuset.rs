@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use cgroups_rs::CgroupPid;
 use cgroups_rs::fs::cpuset::CpuSetController;
 use cgroups_rs::fs::{Cgroup, Controller, Hierarchy, Subsystem};
-use numasteer_model::{CpuSet, NodeId, Pid};
+use numasteer_model::{CpuId, CpuSet, NodeId, Pid, PoolId};
 
 use super::limits::{Cpuset, MOUNT};
 use super::{affinity, load, process};
@@ -22,7 +22,7 @@ const EFFECTIVE: &str = "cpuset.cpus.effective";
 pub enum Group {
     /// The postmaster, its helpers, and every backend until it is given a pool.
     Main,
-    Pool(NodeId),
+    Pool(PoolId),
 }
 
 #[derive(Clone, Debug)]
@@ -113,12 +113,14 @@ impl Delegated {
     }
 
     /// The pools that exist, whichever daemon made them.
-    pub fn pools(&self) -> Vec<NodeId> {
+    pub fn pools(&self) -> Vec<PoolId> {
+        let pool = |name: &str| {
+            let number = |prefix| name.strip_prefix(prefix)?.parse().ok();
+            (number("node").map(|it| PoolId::Node(NodeId(it))))
+                .or_else(|| number("cache").map(|it| PoolId::Cache(CpuId(it))))
+        };
         let entries = fs::read_dir(&self.unit_dir).into_iter().flatten().flatten();
-        entries
-            .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
-            .map(NodeId)
-            .collect()
+        entries.filter_map(|entry| pool(entry.file_name().to_str()?)).collect()
     }
 
     /// Gives every group all of the unit's CPUs, with no process changing its cgroup.
@@ -158,7 +160,8 @@ impl Group {
     fn name(self) -> String {
         match self {
             Self::Main => "main".into(),
-            Self::Pool(node) => format!("node{node}"),
+            Self::Pool(PoolId::Node(node)) => format!("node{node}"),
+            Self::Pool(PoolId::Cache(cpu)) => format!("cache{cpu}"),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The kernel's bit masks of CPUs and nodes, sized at run time.
 
 use libc::c_ulong;
-use numasteer_model::idset::{Id, IdSet};
+use numasteer_model::idset::{IdSet, Numbered};
 
 pub struct Mask(pub Vec<c_ulong>);
 
@@ -10,7 +10,7 @@ impl Mask {
         Self(vec![0; bits.div_ceil(c_ulong::BITS as usize)])
     }
 
-    pub fn of<T: Id>(ids: &IdSet<T>) -> Self {
+    pub fn of<T: Numbered>(ids: &IdSet<T>) -> Self {
         let mut mask = Self::with_room_for(Self::maxnode(ids));
         for id in ids.iter().map(Into::<u32>::into) {
             mask.0[(id / c_ulong::BITS) as usize] |= 1 << (id % c_ulong::BITS);
@@ -19,7 +19,7 @@ impl Mask {
     }
 
     /// The memory policy calls read one bit fewer than they are told to.
-    pub fn maxnode<T: Id>(ids: &IdSet<T>) -> usize {
+    pub fn maxnode<T: Numbered>(ids: &IdSet<T>) -> usize {
         ids.last().map_or(0, Into::<u32>::into) as usize + 2
     }
 
@@ -27,7 +27,7 @@ impl Mask {
         size_of_val(&self.0[..])
     }
 
-    pub fn ids<T: Id>(&self) -> IdSet<T> {
+    pub fn ids<T: Numbered>(&self) -> IdSet<T> {
         let words = self.0.iter().zip(0..).filter(|(word, _)| **word != 0);
         let bits = |(&word, at): (&c_ulong, u32)| {
             (0..c_ulong::BITS)

@@ -7,7 +7,7 @@ use hwlocality::object::TopologyObject;
 use hwlocality::object::attributes::ObjectAttributes;
 use hwlocality::object::types::ObjectType;
 use hwlocality::topology::builder::BuildFlags;
-use numasteer_model::idset::{Id, IdSet};
+use numasteer_model::idset::{IdSet, Numbered};
 use numasteer_model::topology::Cache;
 use numasteer_model::{Bytes, CpuSet, NodeSet};
 
@@ -60,7 +60,7 @@ fn last_level_caches(topology: &Topology) -> Vec<Cache> {
     caches
 }
 
-fn ids<T: Id>(indices: impl Iterator<Item = impl Into<usize>>) -> IdSet<T> {
+fn ids<T: Numbered>(indices: impl Iterator<Item = impl Into<usize>>) -> IdSet<T> {
     indices.map(|index| T::from(index.into() as u32)).collect()
 }
 

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use crate::back_off::BackOff;
 use crate::observation::{Cluster, Host};
-use crate::placement::{Allotment, NewNodes, Reason, Setting, Standing, Streak};
+use crate::placement::{Allotment, NewPools, Reason, Setting, Standing, Streak};
 use crate::tunables::TUNABLES;
-use crate::{Bytes, ClusterName, CpuSet, NodeId, NodeSet};
+use crate::{Bytes, ClusterName, CpuSet, NodeId, PoolId, PoolSet};
 
 pub(super) struct Claim<'a> {
     pub name: &'a ClusterName,
@@ -19,7 +19,7 @@ pub(super) struct Claim<'a> {
     pub setting: &'a Setting,
     pub standing: Standing,
     /// The pools that its standbys leave to it. It stays on those, and borrows what idles.
-    pub beside_standby: Option<NodeSet>,
+    pub beside_standby: Option<PoolSet>,
 }
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ struct Round<'a> {
 }
 
 impl Allotter {
-    /// Nothing for a cluster that has the host to itself: its own controller chooses.
+    /// Nothing for a cluster that has the host to itself: its own planner chooses.
     pub fn allot(
         &mut self,
         claims: Vec<Claim>,
@@ -72,16 +72,16 @@ impl Allotter {
         for at in 0..round.claims.len() {
             let name = round.claims[at].0.name;
             let memory = self.clusters.entry(name.clone()).or_default();
-            let new_nodes = round.reconsider(at, memory, &mut self.no_swap_until, now);
-            if let Some(new) = &new_nodes {
-                round.claims[at].0.standing.nodes = new.nodes.clone();
+            let new_pools = round.reconsider(at, memory, &mut self.no_swap_until, now);
+            if let Some(new) = &new_pools {
+                round.claims[at].0.standing.pools = new.pools.clone();
             }
             let held = |Claim { standing, setting, .. }: &Claim| {
-                standing.nodes.len() < setting.layout.pools.len() || setting.layout.limits_cpus
+                standing.pools.len() < setting.pools.len() || setting.layout.limits_cpus
             };
             let others = round.demand_beside(at, held);
             let is_near = memory.too_many.has_begun();
-            allotments.insert(name.clone(), Allotment { new_nodes, is_near, others });
+            allotments.insert(name.clone(), Allotment { new_pools, is_near, others });
         }
         allotments
     }
@@ -103,23 +103,23 @@ impl<'a> Round<'a> {
         memory: &mut Memory,
         no_swap_until: &mut Duration,
         now: Duration,
-    ) -> Option<NewNodes> {
+    ) -> Option<NewPools> {
         let (Claim { cluster, setting, standing, beside_standby, .. }, demand) = &self.claims[at];
-        let (present, all) = (&standing.nodes, setting.pool_nodes());
+        let (present, all) = (&standing.pools, setting.all_pools());
         if !standing.is_movable || all.len() == 1 {
             *memory = Memory { demand: memory.demand, ..Memory::default() };
             return None;
         }
         let fits =
-            |nodes: &&NodeSet| self.holds_segment(at, nodes, 1.0) && !standing.is_out_of_reach;
-        if let Some(nodes) = beside_standby.as_ref().filter(fits) {
+            |pools: &&PoolSet| self.holds_segment(at, pools, 1.0) && !standing.is_out_of_reach;
+        if let Some(pools) = beside_standby.as_ref().filter(fits) {
             (memory.too_few, memory.too_many, memory.crowded) = Default::default();
-            let is_due = nodes != present && standing.takes_trials;
+            let is_due = pools != present && standing.takes_trials;
             return is_due
-                .then(|| NewNodes { nodes: nodes.clone(), reason: Reason::BesideStandby });
+                .then(|| NewPools { pools: pools.clone(), reason: Reason::BesideStandby });
         }
         let share = Reason::ShareOfHost { demand: *demand, others: self.demand - demand };
-        let (count, reason) = match self.nodes_filled(at, TUNABLES.host.excess.1) {
+        let (count, reason) = match self.pools_filled(at, TUNABLES.host.excess.1) {
             _ if standing.is_out_of_reach => (all.len(), Reason::OutOfReach),
             _ if !self.holds_segment(at, present, 1.0) => {
                 (present.len() + 1, Reason::SegmentExceeds)
@@ -132,15 +132,15 @@ impl<'a> Round<'a> {
                 memory.back_off.fail(now, TUNABLES.confining.back_off);
             }
             memory.too_few = Streak::default();
-            return Some(NewNodes { nodes: self.choose(at, present.clone(), count), reason });
+            return Some(NewPools { pools: self.choose(at, present.clone(), count), reason });
         }
 
         let may_move = standing.takes_trials
             && !standing.is_out_of_reach
             && *demand >= TUNABLES.confining.idle
             && memory.back_off.allows(now);
-        let count = self.nodes_filled(at, TUNABLES.host.excess.0).min(present.len());
-        let best = may_move.then(|| self.choose(at, NodeSet::new(), count));
+        let count = self.pools_filled(at, TUNABLES.host.excess.0).min(present.len());
+        let best = may_move.then(|| self.choose(at, PoolSet::new(), count));
         let is_fewer = best.as_ref().is_some_and(|best| best.len() < present.len());
         let relieves = best.as_ref().is_some_and(|best| {
             best.len() == present.len() && now >= *no_swap_until && self.relieves(at, best)
@@ -159,67 +159,67 @@ impl<'a> Round<'a> {
         }
         (memory.too_many, memory.crowded) = Default::default();
         memory.narrowed_at = Some(now);
-        Some(NewNodes { nodes: best?, reason: share })
+        Some(NewPools { pools: best?, reason: share })
     }
 
     /// Under overload a node's fair share is more than its CPUs.
-    fn nodes_filled(&self, at: usize, excess: f64) -> usize {
+    fn pools_filled(&self, at: usize, excess: f64) -> usize {
         let (claim, demand) = &self.claims[at];
         let layout = &claim.setting.layout;
-        let a_node = layout.engine_cpus.len() as f64 / layout.pools.len() as f64;
-        let filled = demand / (a_node * self.mean_pressure.max(TUNABLES.host.filled));
+        let a_pool = layout.engine_cpus.len() as f64 / claim.setting.pools.len() as f64;
+        let filled = demand / (a_pool * self.mean_pressure.max(TUNABLES.host.filled));
         ((filled - excess).ceil() as usize).max(1)
     }
 
     /// Adds the best nodes to `nodes` until there are `count`, and they hold the segment.
-    fn choose(&self, at: usize, mut nodes: NodeSet, count: usize) -> NodeSet {
+    fn choose(&self, at: usize, mut pools: PoolSet, count: usize) -> PoolSet {
         let (Claim { cluster, setting, .. }, demand) = &self.claims[at];
         let others = self.demand_beside(at, |_| true);
         let placed: Bytes = cluster.segment_on.values().copied().sum();
         let part = Bytes(cluster.segment_bytes.0 / count as u64);
-        let (all, stay) = (setting.pool_nodes(), TUNABLES.allocating.stay_with_pages);
-        while nodes.len() < count || !self.holds_segment(at, &nodes, TUNABLES.confining.memory) {
-            let cost = |node: NodeId| {
-                let memory = setting.pool(node).map_or(node, |pool| pool.memory_node);
-                let farness = |other| f64::from(setting.distance(node, other)) / 10.0 - 1.0;
-                let apart = nodes.iter().map(farness).sum::<f64>() / nodes.len().max(1) as f64;
+        let (all, stay) = (setting.all_pools(), TUNABLES.allocating.stay_with_pages);
+        while pools.len() < count || !self.holds_segment(at, &pools, TUNABLES.confining.memory) {
+            let cost = |pool: PoolId| {
+                let memory = setting.memory_node(pool);
+                let farness = |other| f64::from(setting.distance(pool, other)) / 10.0 - 1.0;
+                let apart = pools.iter().map(farness).sum::<f64>() / pools.len().max(1) as f64;
                 let local = cluster.bytes_on(memory).0 as f64 / placed.0.max(1) as f64;
                 let has_room =
                     part.0 as f64 <= TUNABLES.confining.memory * self.space(at, memory).0 as f64;
-                let wanted = others.get(&node).unwrap_or(&0.0) + demand / count as f64;
-                wanted / setting.capacity(node) / self.mean_pressure
+                let wanted = others.get(&pool).unwrap_or(&0.0) + demand / count as f64;
+                wanted / setting.capacity(pool) / self.mean_pressure
                     + stay * (apart - local)
                     + if has_room { 0.0 } else { TUNABLES.host.no_room }
             };
-            let costs = all.iter().filter(|&node| !nodes.contains(node)).map(|it| (it, cost(it)));
+            let costs = all.iter().filter(|&pool| !pools.contains(pool)).map(|it| (it, cost(it)));
             let Some((best, _)) = costs.min_by(|a, b| a.1.total_cmp(&b.1)) else { break };
-            nodes.insert(best);
+            pools.insert(best);
         }
-        nodes
+        pools
     }
 
     /// Whether its nodes are hot, and these would be clearly cooler.
-    fn relieves(&self, at: usize, nodes: &NodeSet) -> bool {
+    fn relieves(&self, at: usize, pools: &PoolSet) -> bool {
         let (Claim { setting, standing, .. }, demand) = &self.claims[at];
         let others = self.demand_beside(at, |_| true);
-        let pressure = |nodes: &NodeSet| {
-            let theirs: f64 = nodes.iter().filter_map(|node| others.get(&node)).sum();
-            (theirs + demand) / setting.capacity_of(nodes)
+        let pressure = |pools: &PoolSet| {
+            let theirs: f64 = pools.iter().filter_map(|pool| others.get(&pool)).sum();
+            (theirs + demand) / setting.capacity_of(pools)
         };
-        let (present, hot) = (pressure(&standing.nodes), TUNABLES.allocating.hot);
+        let (present, hot) = (pressure(&standing.pools), TUNABLES.allocating.hot);
         present >= hot.0.max(hot.1 * self.mean_pressure)
-            && pressure(nodes) < TUNABLES.allocating.worth_moving * present
+            && pressure(pools) < TUNABLES.allocating.worth_moving * present
     }
 
     /// What the other clusters that `count` want of each node.
-    fn demand_beside(&self, at: usize, count: impl Fn(&Claim) -> bool) -> BTreeMap<NodeId, f64> {
+    fn demand_beside(&self, at: usize, count: impl Fn(&Claim) -> bool) -> BTreeMap<PoolId, f64> {
         let (mut wanted, ours) = (BTreeMap::new(), self.claims[at].0.setting);
         for (Claim { setting, standing, .. }, demand) in self.beside(at).filter(|(it, _)| count(it))
         {
-            let a_cpu = demand / setting.capacity_of(&standing.nodes);
-            for pool in standing.nodes.iter().filter_map(|node| setting.pool(node)) {
-                if ours.pool(pool.node).is_some() {
-                    *wanted.entry(pool.node).or_default() += a_cpu * pool.cpus.len() as f64;
+            let a_cpu = demand / setting.capacity_of(&standing.pools);
+            for pool in standing.pools.iter().filter_map(|pool| setting.pool(pool)) {
+                if ours.pool(pool.id).is_some() {
+                    *wanted.entry(pool.id).or_default() += a_cpu * pool.cpus.len() as f64;
                     continue;
                 }
                 // One of the two has pools by cache.
@@ -231,9 +231,9 @@ impl<'a> Round<'a> {
         wanted
     }
 
-    fn holds_segment(&self, at: usize, nodes: &NodeSet, usable_share: f64) -> bool {
+    fn holds_segment(&self, at: usize, pools: &PoolSet, usable_share: f64) -> bool {
         let Claim { cluster, setting, .. } = &self.claims[at].0;
-        let space: Bytes = setting.memory_of(nodes).iter().map(|node| self.space(at, node)).sum();
+        let space: Bytes = setting.memory_of(pools).iter().map(|node| self.space(at, node)).sum();
         cluster.segment_bytes.0 as f64 <= usable_share * space.0 as f64
     }
 
@@ -243,8 +243,8 @@ impl<'a> Round<'a> {
         let mut space = self.host.room_on(node) + self.claims[at].0.cluster.bytes_on(node);
         let mut promised = Bytes::ZERO;
         for (Claim { cluster, setting, standing, .. }, _) in self.beside(at) {
-            if standing.nodes.len() < setting.layout.pools.len() {
-                let homes = setting.memory_of(&standing.nodes);
+            if standing.pools.len() < setting.pools.len() {
+                let homes = setting.memory_of(&standing.pools);
                 space += cluster.bytes_on(node);
                 if homes.contains(node) {
                     promised += Bytes(cluster.segment_bytes.0 / homes.len() as u64);

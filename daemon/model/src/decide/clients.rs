@@ -25,7 +25,7 @@ pub(super) fn cpus(cluster: &Cluster, pins: &Pins) -> BTreeMap<Pid, CpuSet> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Pool;
+    use super::super::PinnedPool;
     use super::*;
     use crate::{CpuId, NodeId, PoolId};
 
@@ -35,9 +35,11 @@ mod tests {
         let client_of = client_of.map(|(backend, client)| (Pid(backend), Pid(client))).into();
         let cluster = Cluster { client_of, ..Cluster::default() };
         let only = |cpu| CpuSet::single(CpuId(cpu));
-        let pools =
-            [0, 1].map(|it| (PoolId(it), Pool { cpus: only(it).into(), memory: NodeId(0) }));
-        let members = [(1, 0), (2, 0), (3, 0), (4, 1)].map(|(pid, pool)| (Pid(pid), PoolId(pool)));
+        let pools = [0, 1].map(|it| {
+            (PoolId::Node(NodeId(it)), PinnedPool { cpus: only(it).into(), memory: NodeId(0) })
+        });
+        let members = [(1, 0), (2, 0), (3, 0), (4, 1)]
+            .map(|(pid, pool)| (Pid(pid), PoolId::Node(NodeId(pool))));
         let pins = Pins { limit: None, pools: pools.into(), members: members.into() };
         assert_eq!(cpus(&cluster, &pins), [(Pid(10), only(0))].into());
         let standby = Pins { limit: Some(only(1)), ..Pins::default() };

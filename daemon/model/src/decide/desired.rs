@@ -42,13 +42,13 @@ pub struct DesiredCluster {
 pub struct Pins {
     /// For the postmaster, and every process that is in no pool.
     pub limit: Option<CpuSet>,
-    pub pools: BTreeMap<PoolId, Pool>,
+    pub pools: BTreeMap<PoolId, PinnedPool>,
     pub members: BTreeMap<Pid, PoolId>,
 }
 
 /// A set of CPUs and its nearest memory.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pool {
+pub struct PinnedPool {
     /// With those that it has borrowed.
     pub cpus: Arc<CpuSet>,
     /// Where its backends' own memory belongs.
@@ -66,35 +66,26 @@ pub enum Limitation {
     NoNodeForStandby,
 }
 
-impl PoolId {
-    pub fn of_node(node: NodeId) -> Self {
-        Self(node.0)
-    }
-}
-
 impl Pins {
     pub(super) fn of(plan: &Plan, setting: &Setting) -> Self {
         let Setting { layout, topology, .. } = setting;
         let limit = layout.limits_cpus.then(|| layout.engine_cpus.clone());
         // With one pool, every backend is in it as it is.
-        if layout.pools.len() == 1 || plan.pools.is_empty() {
+        if setting.pools.len() == 1 || plan.pools.is_empty() {
             return Self { limit, ..Self::default() };
         }
         let with_memory = topology.nodes.iter().filter(|node| node.has_usable_memory());
-        let pools = layout.pools.iter().map(|own| {
-            let lent =
-                |node| plan.borrowed.get(&own.node).is_some_and(|nodes| nodes.contains(node));
-            let reach = layout.pools.iter().filter(|it| it.node == own.node || lent(it.node));
-            let nearest = topology
-                .nearest(setting.node_of_pool(own.node), with_memory.clone().map(|node| node.id));
-            let pool = Pool {
+        let pools = setting.pools.iter().map(|own| {
+            let lent = |id| plan.borrowed.get(&own.id).is_some_and(|lenders| lenders.contains(id));
+            let reach = setting.pools.iter().filter(|it| it.id == own.id || lent(it.id));
+            let nearest = topology.nearest(own.node, with_memory.clone().map(|node| node.id));
+            let pool = PinnedPool {
                 cpus: Arc::new(reach.flat_map(|it| it.cpus.iter()).collect()),
                 memory: nearest.unwrap_or(own.memory_node),
             };
-            (PoolId::of_node(own.node), pool)
+            (own.id, pool)
         });
-        let members = plan.pools.iter().map(|(&pid, &node)| (pid, PoolId::of_node(node)));
-        Self { limit, pools: pools.collect(), members: members.collect() }
+        Self { limit, pools: pools.collect(), members: plan.pools.clone() }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,5 +1,5 @@
 //! From an [`Observation`] to what is [`Desired`]: the host gives each cluster its nodes, and then
-//! each cluster's controller places its own tenants.
+//! each cluster's planner places its own tenants.
 
 mod allot;
 mod clients;
@@ -13,18 +13,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::allot::{Allotter, Claim};
-pub use self::desired::{Desired, DesiredCluster, Limitation, Pins, Pool};
+pub use self::desired::{Desired, DesiredCluster, Limitation, PinnedPool, Pins};
 pub use self::policy::{ClusterSteering, SteeringPolicy};
 use self::writers::Writers;
 use crate::bounds::{self, Bounds};
 use crate::observation::{Cluster, Host, Observation};
 use crate::placement::{
-    Allotment, Controller, PagePlan, Plan, SamplingPace, Setting, default_budget,
+    Allotment, PagePlan, Plan, Planner, SamplingPace, Setting, Situation, default_budget,
 };
 use crate::policy::{Policy, PolicyError, PoolsBy, Selection, Strategy};
 use crate::topology::{Cache, Topology};
 use crate::tunables::TUNABLES;
-use crate::{ClusterName, CpuSet, NodeId, NodeSet, Rate};
+use crate::{ClusterName, NodeSet, PoolId, PoolSet, Rate};
 
 /// All that is carried from one decision to the next.
 #[derive(Default)]
@@ -36,7 +36,7 @@ pub struct Decider {
 #[derive(Default)]
 struct Memory {
     resolved: Option<(Inputs, Resolved)>,
-    controller: Controller,
+    planner: Planner,
     sampling: SamplingPace,
     writers: Writers,
     seen_at: Duration,
@@ -66,13 +66,13 @@ impl Decider {
 
         let claims = clusters.iter().filter_map(|(name, cluster)| {
             let setting = &*resolved[name].as_ref().ok()?.setting;
-            let mut standing = self.clusters.get(name)?.controller.standing(setting, *now);
+            let mut standing = self.clusters.get(name)?.planner.standing(setting, *now);
             if cluster.is_paused {
-                (standing.nodes, standing.is_movable) = (setting.pool_nodes(), false);
+                (standing.pools, standing.is_movable) = (setting.all_pools(), false);
             }
             let left = standby_nodes.get(name).map(|theirs| {
-                let is_ours = |pool: &NodeId| !theirs.contains(setting.node_of_pool(*pool));
-                setting.pool_nodes().iter().filter(is_ours).collect::<NodeSet>()
+                let is_ours = |pool: &PoolId| !theirs.contains(setting.node_of_pool(*pool));
+                setting.all_pools().iter().filter(is_ours).collect::<PoolSet>()
             });
             let beside_standby = left.filter(|pools| !pools.is_empty());
             Some(Claim { name, cluster, setting, standing, beside_standby })
@@ -169,14 +169,10 @@ impl Memory {
         cluster: &Cluster,
         now: Duration,
     ) -> DesiredCluster {
-        let snapshot = cluster.snapshot(host, &setting);
-        let pools_of =
-            |cpus: &CpuSet| cpus.iter().filter_map(|it| setting.pool_of_cpu(it)).collect();
-        let by_hand = cluster.by_hand.iter().map(|(&pid, cpus)| (pid, pools_of(cpus)));
-        self.controller.leave_alone(by_hand.collect());
+        let situation = Situation { setting: &setting, host, cluster, now };
         let (mut plan, changes) = match cluster.is_paused {
             true => (Plan::default(), Vec::new()),
-            false => self.controller.decide_beside(allotment, &setting, &snapshot, now),
+            false => self.planner.decide(allotment, &situation),
         };
         self.place_wal(&mut plan, &setting, cluster);
         // Its descriptors and locks were made on one node, before the segment had a policy. Every
@@ -186,14 +182,15 @@ impl Memory {
         {
             *pages = Arc::new(PagePlan::spread_over(NodeSet::clone(&pages.spread)));
         }
-        let is_deciding = !changes.is_empty() || self.controller.is_on_trial();
-        self.sampling.observe(&snapshot, is_deciding, now);
+        let is_deciding = !changes.is_empty() || self.planner.is_on_trial();
+        let has_one_place = setting.topology.nodes.len() == 1 && setting.pools.len() == 1;
+        self.sampling.observe(cluster, has_one_place, is_deciding, now);
         let halt = match plan.pages.as_ref().filter(|_| setting.topology.nodes.len() > 1) {
             Some(_) if host.is_short_of_memory => Some(Limitation::ShortOfMemory),
-            Some(_) if self.controller.pace() == 0.0 => Some(Limitation::GuardHoldsPages),
+            Some(_) if self.planner.pace() == 0.0 => Some(Limitation::GuardHoldsPages),
             _ => None,
         };
-        let pace = if halt.is_some() { 0.0 } else { self.controller.pace() };
+        let pace = if halt.is_some() { 0.0 } else { self.planner.pace() };
         limitations.extend(halt);
         let pins = if cluster.is_paused { Pins::default() } else { Pins::of(&plan, &setting) };
         DesiredCluster {
@@ -218,7 +215,7 @@ impl Memory {
         if pages.has_homes() {
             Arc::make_mut(pages).wal = Some(Arc::new(NodeSet::single(pool.memory_node)));
         }
-        plan.pools.extend(cluster.wal_helpers.iter().map(|&helper| (helper, pool.node)));
+        plan.pools.extend(cluster.wal_helpers.iter().map(|&helper| (helper, pool.id)));
     }
 }
 
@@ -231,7 +228,7 @@ impl Inputs {
 
 impl Resolved {
     fn nodes(&self) -> NodeSet {
-        self.setting.nodes_of_pools(&self.setting.pool_nodes())
+        self.setting.nodes_of_pools(&self.setting.all_pools())
     }
 
     fn from(Inputs { policy, topology, caches, bounds }: &Inputs) -> Result<Self, PolicyError> {
@@ -240,7 +237,7 @@ impl Resolved {
         let (mut setting, mut compromise) = bounds::resolve(&policy, topology, Some(bounds))?;
         // A copy is worth having only if its memory is beside its CPUs.
         if standby_of.is_some() && policy.placement.nodes == Selection::All {
-            let nearest = setting.layout.pools.iter().map(|pool| pool.memory_node);
+            let nearest = setting.pools.iter().map(|pool| pool.memory_node);
             policy.placement.nodes = Selection::Only(nearest.collect());
             (setting, compromise) = bounds::resolve(&policy, topology, Some(bounds))?;
         }

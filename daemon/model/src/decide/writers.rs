@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use crate::observation::Cluster;
 use crate::placement::{Plan, Target};
 use crate::tunables::TUNABLES;
-use crate::{NodeId, Pid};
+use crate::{Pid, PoolId};
 
 #[derive(Default)]
 pub(super) struct Writers {
     /// Recent samples in the WAL's part of the segment, by the backend's pool, if it has one.
-    samples: BTreeMap<Option<NodeId>, f64>,
-    pool: Option<NodeId>,
+    samples: BTreeMap<Option<PoolId>, f64>,
+    pool: Option<PoolId>,
 }
 
 impl Writers {
     /// The pool that has nearly all of the writing. It keeps the WAL until others write too.
-    pub fn pool(&mut self, cluster: &Cluster, plan: &Plan) -> Option<NodeId> {
+    pub fn pool(&mut self, cluster: &Cluster, plan: &Plan) -> Option<PoolId> {
         let tunables = &TUNABLES.writers;
         let wal = cluster.wal_region.map(|region| Target::Shared(Some(region)));
         let pool_of = |pid: Pid| plan.pools.get(&pid).copied();
@@ -29,7 +29,7 @@ impl Writers {
             |pool, share: f64| self.samples.get(&Some(pool)).is_some_and(|it| *it >= share * all);
         let is_used = |pool| plan.pools.values().any(|used| *used == pool);
         let mut pools = self.samples.keys().flatten().copied();
-        let earns = |&pool: &NodeId| all >= tunables.samples && has(pool, tunables.share.0);
+        let earns = |&pool: &PoolId| all >= tunables.samples && has(pool, tunables.share.0);
         let kept = self.pool.filter(|&pool| has(pool, tunables.share.1));
         self.pool = kept.or_else(|| pools.find(earns)).filter(|&pool| is_used(pool));
         self.pool
@@ -39,11 +39,12 @@ impl Writers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::NodeId;
     use crate::placement::Touch;
 
     #[test]
     fn the_wal_follows_writers_that_share_a_pool_and_no_others() {
-        let pools = [(Pid(1), NodeId(0)), (Pid(2), NodeId(1))].into();
+        let pools = [(Pid(1), PoolId::Node(NodeId(0))), (Pid(2), PoolId::Node(NodeId(1)))].into();
         let (mut writers, plan) = (Writers::default(), Plan { pools, ..Plan::default() });
         let mut after = |pids: &[u32], count: usize| {
             let touch = |&pid: &u32| Touch {
@@ -57,11 +58,11 @@ mod tests {
         };
         assert_eq!(
             [after(&[2], 5), after(&[2], 50), after(&[], 0)],
-            [None, Some(NodeId(1)), Some(NodeId(1))]
+            [None, Some(PoolId::Node(NodeId(1))), Some(PoolId::Node(NodeId(1)))]
         );
         assert_eq!(
             [after(&[1, 2], 100), after(&[3], 200), after(&[1], 200)],
-            [None, None, Some(NodeId(0))]
+            [None, None, Some(PoolId::Node(NodeId(0)))]
         );
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::snapshot::{Subject, Target, Touch};
+use super::samples::{Subject, Target, Touch};
 use crate::NodeId;
 use crate::status::{Access, Pace};
 use crate::tunables::TUNABLES;

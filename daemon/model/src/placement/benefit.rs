@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::snapshot::{Subject, Target};
+use super::samples::{Subject, Target};
 use crate::Bytes;
 use crate::ids::Oid;
 use crate::tunables::TUNABLES;
@@ -56,7 +56,7 @@ impl Worth {
 
 #[cfg(test)]
 mod tests {
-    use super::super::snapshot::Relation;
+    use super::super::samples::Relation;
     use super::*;
 
     fn table(number: u32) -> Subject {

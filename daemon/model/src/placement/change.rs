@@ -1,35 +1,43 @@
-//! What the controller does and why, and the words for it.
+//! A change of plan, its reason, and the words for both.
 
 use std::fmt;
 use std::time::Duration;
 
-use super::caches::first_cpu_of;
-use super::plan::{Event, EventKind};
 use crate::protocol::Backends;
-use crate::{CpuSet, NodeId, NodeSet};
+use crate::{NodeId, NodeSet, PoolId, PoolSet};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Change {
     pub action: Action,
     pub reason: Reason,
-    pub kind: EventKind,
+    pub kind: ChangeKind,
 }
 
-/// Tenants by name, each with its nodes.
-type Homes = Vec<(String, NodeSet)>;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChangeKind {
+    /// The policy or a lack of CPU calls for it, so it stands.
+    Firm,
+    /// The guard watches it.
+    Trial,
+    /// It takes back the last trial.
+    Undo,
+}
+
+/// Tenants by name, each with its pools.
+type Homes = Vec<(String, PoolSet)>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Watch(NodeSet),
     Interleave(NodeSet),
-    Confine(NodeSet),
-    Widen(NodeSet),
-    Partition(NodeSet),
-    EndPartition(NodeSet),
+    Confine(PoolSet),
+    Widen(PoolSet),
+    Partition(PoolSet),
+    EndPartition(PoolSet),
     Assign(Homes),
     Move(Homes),
-    Borrow { pool: NodeId, from: NodeSet },
-    GiveBack { pool: NodeId, to: NodeSet },
+    Borrow { pool: PoolId, from: PoolSet },
+    GiveBack { pool: PoolId, to: PoolSet },
     Undo(Box<Action>),
 }
 
@@ -90,40 +98,21 @@ pub enum Reason {
 
 impl Change {
     pub(super) fn firm(action: Action, reason: Reason) -> Self {
-        Self { action, reason, kind: EventKind::Firm }
+        Self { action, reason, kind: ChangeKind::Firm }
     }
 }
 
 impl Action {
     pub(super) fn by_rule(backends: Backends, node: NodeId) -> Self {
-        Self::Assign(vec![(backends.to_string(), NodeSet::single(node))])
+        Self::Assign(vec![(backends.to_string(), PoolSet::single(PoolId::Node(node)))])
     }
-}
-
-impl From<&Change> for Event {
-    fn from(Change { action, reason, kind }: &Change) -> Self {
-        Self { action: action.to_string(), reason: reason.to_string(), kind: *kind }
-    }
-}
-
-/// "nodes 0-1", or "the cache of CPU 8".
-fn named(pools: &NodeSet) -> String {
-    let nodes: NodeSet = pools.iter().filter(|&pool| first_cpu_of(pool).is_none()).collect();
-    let cpus: CpuSet = pools.iter().filter_map(first_cpu_of).collect();
-    let whole = format!("node{} {nodes}", if nodes.len() == 1 { "" } else { "s" });
-    let caches = match cpus.len() {
-        0 => return whole,
-        1 => format!("the cache of CPU {cpus}"),
-        _ => format!("the caches of CPUs {cpus}"),
-    };
-    if nodes.is_empty() { caches } else { format!("{whole} and {caches}") }
 }
 
 /// "shop to node 0, billing to node 1".
 fn listed(homes: &Homes) -> String {
     const MOST_NAMED: usize = 8;
     let first = homes.iter().take(MOST_NAMED);
-    let first = first.map(|(tenant, nodes)| format!("{tenant} to {}", named(nodes)));
+    let first = first.map(|(tenant, pools)| format!("{tenant} to {pools}"));
     let rest = (homes.len() > MOST_NAMED).then(|| format!("and {} more", homes.len() - MOST_NAMED));
     first.chain(rest).collect::<Vec<_>>().join(", ")
 }
@@ -131,19 +120,19 @@ fn listed(homes: &Homes) -> String {
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Watch(nodes) => write!(f, "watch {}", named(nodes)),
-            Self::Interleave(nodes) => write!(f, "interleave over {}", named(nodes)),
-            Self::Confine(nodes) => write!(f, "confine to {}", named(nodes)),
-            Self::Widen(nodes) => write!(f, "widen to {}", named(nodes)),
-            Self::Partition(nodes) => write!(f, "partition over {}", named(nodes)),
-            Self::EndPartition(nodes) => write!(f, "end the partition over {}", named(nodes)),
+            Self::Watch(nodes) => write!(f, "watch {}", PoolSet::from(nodes)),
+            Self::Interleave(nodes) => write!(f, "interleave over {}", PoolSet::from(nodes)),
+            Self::Confine(pools) => write!(f, "confine to {pools}"),
+            Self::Widen(pools) => write!(f, "widen to {pools}"),
+            Self::Partition(pools) => write!(f, "partition over {pools}"),
+            Self::EndPartition(pools) => write!(f, "end the partition over {pools}"),
             Self::Assign(homes) => write!(f, "assign {}", listed(homes)),
             Self::Move(homes) => write!(f, "move {}", listed(homes)),
             Self::Borrow { pool, from } => {
-                write!(f, "widen the pool of {} to {}", named(&NodeSet::single(*pool)), named(from))
+                write!(f, "widen the pool of {} to {from}", PoolSet::single(*pool))
             }
             Self::GiveBack { pool, to } => {
-                write!(f, "take the pool of {} off {}", named(&NodeSet::single(*pool)), named(to))
+                write!(f, "take the pool of {} off {to}", PoolSet::single(*pool))
             }
             Self::Undo(action) => write!(f, "undo: {action}"),
         }

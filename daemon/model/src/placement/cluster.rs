@@ -10,7 +10,7 @@
 
 use std::collections::HashMap;
 
-use super::snapshot::Subject;
+use super::samples::Subject;
 use crate::tunables::TUNABLES;
 
 const MOST_ROUNDS: usize = 12;

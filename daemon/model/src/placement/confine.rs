@@ -12,7 +12,7 @@ use super::streak::Streak;
 use crate::back_off::BackOff;
 use crate::policy::Strategy;
 use crate::tunables::TUNABLES;
-use crate::{Bytes, NodeId, NodeSet};
+use crate::{Bytes, PoolId, PoolSet};
 
 #[derive(Clone, Debug, Default)]
 pub struct Confinement {
@@ -23,8 +23,8 @@ pub struct Confinement {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct NewNodes {
-    pub nodes: NodeSet,
+pub struct NewPools {
+    pub pools: PoolSet,
     pub reason: Reason,
 }
 
@@ -38,12 +38,12 @@ impl Confinement {
         &mut self,
         situation: &Situation,
         evidence: &Evidence,
-        active: &NodeSet,
-    ) -> Option<NewNodes> {
+        active: &PoolSet,
+    ) -> Option<NewPools> {
         let (load, capacity) = (evidence.load(), situation.setting.capacity_of(active));
         let is_full = load.demand() > TUNABLES.confining.full * capacity
             || load.waiting > TUNABLES.confining.waiting * capacity;
-        let can_widen = active.len() < situation.setting.layout.pools.len();
+        let can_widen = active.len() < situation.setting.pools.len();
         let strays = situation.setting.placement.strategy == Strategy::Adaptive
             && mostly_out_of_reach(situation, evidence);
         let no_room = !holds_memory(situation, active, 1.0);
@@ -58,8 +58,8 @@ impl Confinement {
         if situation.now < self.narrowed_at + TUNABLES.confining.early {
             self.back_off.fail(situation.now, TUNABLES.confining.back_off);
         }
-        let wider = |nodes: &NodeSet| {
-            nodes.len() > active.len() && !strays && fits(situation, nodes, load.demand())
+        let wider = |pools: &PoolSet| {
+            pools.len() > active.len() && !strays && fits(situation, pools, load.demand())
         };
         let reason = if is_full {
             Reason::LoadExceeds { demand: load.demand(), capacity }
@@ -68,15 +68,15 @@ impl Confinement {
         } else {
             Reason::SegmentExceeds
         };
-        Some(NewNodes { nodes: grow(situation, active.clone(), wider), reason })
+        Some(NewPools { pools: grow(situation, active.clone(), wider), reason })
     }
 
     pub fn narrow(
         &mut self,
         situation: &Situation,
         evidence: &Evidence,
-        active: &NodeSet,
-    ) -> Option<NewNodes> {
+        active: &PoolSet,
+    ) -> Option<NewPools> {
         let demand = evidence.demand().max(evidence.load().demand());
         let worthwhile = (TUNABLES.confining.idle
             ..TUNABLES.confining.light * situation.setting.capacity_of(active))
@@ -85,67 +85,67 @@ impl Confinement {
             && self.back_off.allows(situation.now);
         let fewer = worthwhile
             .then(|| fewest(situation, demand))
-            .filter(|nodes| nodes.len() < active.len());
+            .filter(|pools| pools.len() < active.len());
         // A lull must outlast the moving that it causes.
         let elsewhere =
-            |nodes| situation.snapshot.segment_bytes.saturating_sub(held_by(situation, nodes));
+            |pools| situation.cluster.segment_bytes.saturating_sub(held_by(situation, pools));
         let moving = situation.setting.time_to_move(fewer.as_ref().map_or(Bytes::ZERO, elsewhere));
         let long = TUNABLES.confining.narrow_after.max(2 * moving);
         if !self.light.lasts(fewer.is_some(), situation.now, long) {
             return None;
         }
         (self.light, self.narrowed_at) = (Streak::default(), situation.now);
-        fewer.map(|nodes| {
-            let capacity = situation.setting.capacity_of(&nodes);
-            NewNodes { nodes, reason: Reason::LoadFits { demand, capacity } }
+        fewer.map(|pools| {
+            let capacity = situation.setting.capacity_of(&pools);
+            NewPools { pools, reason: Reason::LoadFits { demand, capacity } }
         })
     }
 }
 
 /// Of equally few and equally near nodes, those that hold most of the segment already.
-pub fn fewest(situation: &Situation, demand: f64) -> NodeSet {
-    (situation.setting.pool_nodes().iter())
-        .map(|seed| grow(situation, NodeSet::single(seed), |nodes| fits(situation, nodes, demand)))
-        .min_by_key(|nodes| {
-            let memory = situation.setting.memory_of(nodes);
-            let reach: u32 = nodes.iter().map(|node| distance_to(situation, node, &memory)).sum();
-            (nodes.len(), reach, std::cmp::Reverse(held_by(situation, nodes)))
+pub fn fewest(situation: &Situation, demand: f64) -> PoolSet {
+    (situation.setting.all_pools().iter())
+        .map(|seed| grow(situation, PoolSet::single(seed), |pools| fits(situation, pools, demand)))
+        .min_by_key(|pools| {
+            let memory = situation.setting.memory_of(pools);
+            let memory = PoolSet::from(&memory);
+            let reach: u32 = pools.iter().map(|pool| distance_to(situation, pool, &memory)).sum();
+            (pools.len(), reach, std::cmp::Reverse(held_by(situation, pools)))
         })
         .unwrap_or_default()
 }
 
 /// How much of the segment is in these pools' memory.
-fn held_by(situation: &Situation, pools: &NodeSet) -> Bytes {
-    situation.setting.memory_of(pools).iter().map(|node| situation.node(node).segment_bytes).sum()
+fn held_by(situation: &Situation, pools: &PoolSet) -> Bytes {
+    situation.setting.memory_of(pools).iter().map(|node| situation.cluster.bytes_on(node)).sum()
 }
 
 /// Adds the nearest pools, one at a time, until `enough` or there are no more.
-fn grow(situation: &Situation, mut nodes: NodeSet, enough: impl Fn(&NodeSet) -> bool) -> NodeSet {
-    let mut others: Vec<NodeId> =
-        situation.setting.pool_nodes().difference(&nodes).iter().collect();
-    others.sort_by_cached_key(|&node| distance_to(situation, node, &nodes));
-    for node in others {
-        if enough(&nodes) {
+fn grow(situation: &Situation, mut pools: PoolSet, enough: impl Fn(&PoolSet) -> bool) -> PoolSet {
+    let mut others: Vec<PoolId> = situation.setting.all_pools().difference(&pools).iter().collect();
+    others.sort_by_cached_key(|&pool| distance_to(situation, pool, &pools));
+    for pool in others {
+        if enough(&pools) {
             break;
         }
-        nodes.insert(node);
+        pools.insert(pool);
     }
-    nodes
+    pools
 }
 
-fn distance_to(situation: &Situation, from: NodeId, nodes: &NodeSet) -> u32 {
-    nodes.iter().map(|to| situation.setting.distance(from, to)).sum()
+fn distance_to(situation: &Situation, from: PoolId, pools: &PoolSet) -> u32 {
+    pools.iter().map(|to| situation.setting.distance(from, to)).sum()
 }
 
-fn fits(situation: &Situation, nodes: &NodeSet, demand: f64) -> bool {
-    demand <= TUNABLES.confining.light * situation.setting.capacity_of(nodes)
-        && holds_memory(situation, nodes, TUNABLES.confining.memory)
+fn fits(situation: &Situation, pools: &PoolSet, demand: f64) -> bool {
+    demand <= TUNABLES.confining.light * situation.setting.capacity_of(pools)
+        && holds_memory(situation, pools, TUNABLES.confining.memory)
 }
 
-fn holds_memory(situation: &Situation, nodes: &NodeSet, usable_share: f64) -> bool {
+fn holds_memory(situation: &Situation, pools: &PoolSet, usable_share: f64) -> bool {
     let space: Bytes =
-        situation.setting.memory_of(nodes).iter().map(|node| situation.space_on(node)).sum();
-    situation.snapshot.segment_bytes.0 as f64 <= usable_share * space.0 as f64
+        situation.setting.memory_of(pools).iter().map(|node| situation.space_on(node)).sum();
+    situation.cluster.segment_bytes.0 as f64 <= usable_share * space.0 as f64
 }
 
 /// Connections that end within a second run on every node, wherever the memory is, and backends
@@ -154,6 +154,5 @@ pub fn mostly_out_of_reach(situation: &Situation, evidence: &Evidence) -> bool {
     let by_hand = evidence.members.iter().filter(|member| member.by_hand.is_some());
     let by_hand: f64 = by_hand.map(|member| member.demand).sum();
     let ours = evidence.demand() - by_hand;
-    situation.snapshot.transient_load > ours.max(0.25)
-        || by_hand > ours.max(TUNABLES.confining.idle)
+    situation.cluster.transient_load > ours.max(0.25) || by_hand > ours.max(TUNABLES.confining.idle)
 }

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::snapshot::{Identity, Load, Snapshot, Subject, Target};
-use crate::{Bytes, NodeId, NodeSet, Pid};
+use super::samples::{Identity, Load, Subject, Target};
+use super::situation::Situation;
+use crate::observation::Cluster;
+use crate::{Bytes, NodeId, Pid, PoolId, PoolSet};
 
 /// Counts for a bounded number of keys; a new key takes the place of the faintest.
 #[derive(Clone, Debug)]
@@ -54,8 +56,8 @@ pub struct Member {
     pub identity: Identity,
     pub pooler: Option<NodeId>,
     pub born_on: Option<NodeId>,
-    /// The nodes that its operator has it run on, if they have set its CPUs.
-    pub by_hand: Option<NodeSet>,
+    /// The pools that its operator has it run on, if they have set its CPUs.
+    pub by_hand: Option<PoolSet>,
     pub touched: Tally<Subject>,
     /// Where the data that it touched was.
     pub data_on: Tally<NodeId>,
@@ -63,9 +65,9 @@ pub struct Member {
     pub load: Load,
     /// Over the last several.
     pub demand: f64,
-    /// The nodes that its group was last given.
-    pub home: Option<Arc<NodeSet>>,
-    pub pool: Option<NodeId>,
+    /// The pools that its group was last given.
+    pub home: Option<Arc<PoolSet>>,
+    pub pool: Option<PoolId>,
     pub in_pool_since: Duration,
 }
 
@@ -77,7 +79,6 @@ pub struct Evidence {
     pub transient: Tally<Subject>,
     /// Data samples a second.
     pub traffic: f64,
-    pub by_hand: BTreeMap<Pid, NodeSet>,
     census: BTreeMap<Option<Subject>, f64>,
     census_total: f64,
     segment_bytes: Bytes,
@@ -90,14 +91,15 @@ impl Evidence {
     const MEMORY_SECONDS: (f64, f64) = (5.0, 400.0);
     const SMOOTHING: f64 = 0.3;
 
-    pub fn update(&mut self, snapshot: &Snapshot, now: Duration) {
+    pub fn update(&mut self, situation: &Situation) {
+        let Situation { cluster, now, .. } = *situation;
         let elapsed = self.last_update.replace(now).map_or(1.0, |last| (now - last).as_secs_f64());
-        self.follow_backends(snapshot, now);
-        let data = snapshot.touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
+        self.follow_backends(situation);
+        let data = cluster.touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
         self.traffic += Self::SMOOTHING * (data.count() as f64 / elapsed.max(0.1) - self.traffic);
         self.fade(elapsed);
-        self.count_touches(snapshot);
-        self.count_census(snapshot);
+        self.count_touches(cluster);
+        self.count_census(cluster);
     }
 
     pub fn index_of(&self, pid: Pid) -> Option<usize> {
@@ -122,9 +124,9 @@ impl Evidence {
         Bytes((share * self.segment_bytes.0 as f64) as u64)
     }
 
-    fn follow_backends(&mut self, snapshot: &Snapshot, now: Duration) {
+    fn follow_backends(&mut self, &Situation { setting, cluster, now, .. }: &Situation) {
         let mut leaders: Vec<_> =
-            snapshot.backends.iter().filter(|one| one.leader.is_none()).collect();
+            cluster.backends.iter().filter(|one| one.leader.is_none()).collect();
         leaders.sort_unstable_by_key(|backend| backend.pid);
         let mut known = std::mem::take(&mut self.members).into_iter().peekable();
         self.members.reserve(leaders.len());
@@ -149,10 +151,13 @@ impl Evidence {
                 member.identity = backend.identity.clone();
             }
             (member.pooler, member.load) = (backend.pooler, backend.load);
-            member.by_hand = self.by_hand.get(&member.pid).cloned();
+            member.by_hand = cluster
+                .by_hand
+                .get(&member.pid)
+                .map(|cpus| cpus.iter().filter_map(|cpu| setting.pool_of_cpu(cpu)).collect());
             self.members.push(member);
         }
-        for worker in &snapshot.backends {
+        for worker in &cluster.backends {
             if let Some(leader) = worker.leader.and_then(|pid| self.index_of(pid)) {
                 self.members[leader].load += worker.load;
             }
@@ -175,10 +180,10 @@ impl Evidence {
         }
     }
 
-    fn count_touches(&mut self, snapshot: &Snapshot) {
-        let workers = snapshot.backends.iter().filter_map(|one| Some((one.pid, one.leader?)));
+    fn count_touches(&mut self, cluster: &Cluster) {
+        let workers = cluster.backends.iter().filter_map(|one| Some((one.pid, one.leader?)));
         let leader_of: BTreeMap<Pid, Pid> = workers.collect();
-        for touch in &snapshot.touches {
+        for touch in &cluster.touches {
             let Target::Data(subject) = touch.target else { continue };
             match self.index_of(*leader_of.get(&touch.pid).unwrap_or(&touch.pid)) {
                 Some(at) => {
@@ -190,15 +195,15 @@ impl Evidence {
         }
     }
 
-    fn count_census(&mut self, snapshot: &Snapshot) {
-        self.segment_bytes = snapshot.segment_bytes;
+    fn count_census(&mut self, cluster: &Cluster) {
+        self.segment_bytes = cluster.segment_bytes;
         self.census.retain(|_, count| {
             *count *= 0.9;
             *count > 0.2
         });
-        for &occupant in &snapshot.census {
+        for &occupant in &cluster.census {
             *self.census.entry(occupant).or_default() += 1.0;
         }
-        self.census_total = self.census_total * 0.9 + snapshot.census.len() as f64;
+        self.census_total = self.census_total * 0.9 + cluster.census.len() as f64;
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::cluster::distinct_clusters;
 use super::evidence::{Evidence, Member};
-use super::situation::Setting;
-use super::snapshot::{Identity, Subject};
+use super::samples::{Identity, Subject};
+use super::setting::Setting;
 use crate::policy::{Assign, Rule};
-use crate::{NodeId, NodeSet};
+use crate::{NodeId, PoolId, PoolSet};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -31,11 +31,11 @@ pub struct Group {
     pub demand: f64,
     pub samples: f64,
     /// Empty until it is allocated.
-    pub nodes: Arc<NodeSet>,
-    /// Whether those nodes were chosen for it, and so are to be kept.
+    pub pools: Arc<PoolSet>,
+    /// Whether those pools were chosen for it, and so are to be kept.
     pub keeps_home: bool,
-    /// The node on which the operator has pinned most of its load. The rest of it goes there too.
-    pub anchor: Option<NodeId>,
+    /// The pool to which the operator has pinned most of its load. The rest of it goes there too.
+    pub anchor: Option<PoolId>,
 }
 
 pub fn form(setting: &Setting, evidence: &Evidence) -> Vec<Group> {
@@ -50,7 +50,7 @@ pub fn form(setting: &Setting, evidence: &Evidence) -> Vec<Group> {
             members: Vec::new(),
             demand: 0.0,
             samples: 0.0,
-            nodes: Arc::default(),
+            pools: Arc::default(),
             keeps_home: false,
             anchor: None,
         });
@@ -66,18 +66,18 @@ pub fn form(setting: &Setting, evidence: &Evidence) -> Vec<Group> {
     groups
 }
 
-fn anchor(setting: &Setting, evidence: &Evidence, group: &Group) -> Option<NodeId> {
-    let mut pinned: BTreeMap<NodeId, f64> = BTreeMap::new();
+fn anchor(setting: &Setting, evidence: &Evidence, group: &Group) -> Option<PoolId> {
+    let mut pinned: BTreeMap<PoolId, f64> = BTreeMap::new();
     for member in group.each(evidence) {
-        let nodes = member.by_hand.as_ref().filter(|nodes| nodes.len() == 1);
-        if let Some(node) = nodes.and_then(NodeSet::first) {
-            *pinned.entry(node).or_default() += member.demand;
+        let pools = member.by_hand.as_ref().filter(|pools| pools.len() == 1);
+        if let Some(pool) = pools.and_then(PoolSet::first) {
+            *pinned.entry(pool).or_default() += member.demand;
         }
     }
-    let holds_most = |&(node, demand): &(NodeId, f64)| {
-        demand > group.demand / 2.0 && setting.pool(node).is_some()
+    let holds_most = |&(pool, demand): &(PoolId, f64)| {
+        demand > group.demand / 2.0 && setting.pool(pool).is_some()
     };
-    pinned.into_iter().find(holds_most).map(|(node, _)| node)
+    pinned.into_iter().find(holds_most).map(|(pool, _)| pool)
 }
 
 /// The group that the policy puts a backend in. A pooler comes before any rule: its backends
@@ -87,13 +87,13 @@ fn directed(setting: &Setting, member: &Member) -> Option<Kind> {
     if let Some(node) = member.pooler.filter(|&node| usable(node)) {
         return Some(Kind::Pooled(node));
     }
-    let mut rules = setting.pools.rules.iter().enumerate();
+    let mut rules = setting.pool_policy.rules.iter().enumerate();
     if let Some((at, rule)) =
         rules.find(|(_, rule)| usable(rule.node) && matches(rule, &member.identity))
     {
         return Some(Kind::Ruled(at, rule.node));
     }
-    let name = match setting.pools.assign {
+    let name = match setting.pool_policy.assign {
         Assign::Auto => return None,
         Assign::Spread => &None,
         Assign::Database => &member.identity.database,
@@ -158,7 +158,7 @@ impl Group {
         }
     }
 
-    /// Whether the controller chooses its nodes.
+    /// Whether its pools are ours to choose.
     pub fn is_movable(&self) -> bool {
         matches!(self.kind, Kind::Cluster(_) | Kind::Named(_)) && self.anchor.is_none()
     }
@@ -178,7 +178,7 @@ impl Group {
     pub fn name(&self, setting: &Setting, evidence: &Evidence) -> String {
         match &self.kind {
             Kind::Ruled(at, _) => {
-                let Rule { database, role, application, .. } = &setting.pools.rules[*at];
+                let Rule { database, role, application, .. } = &setting.pool_policy.rules[*at];
                 [database, role, application]
                     .into_iter()
                     .flatten()

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::change::Reason;
-use super::snapshot::Load;
+use super::samples::Load;
 use crate::back_off::BackOff;
 use crate::tunables::TUNABLES;
 

@@ -10,11 +10,11 @@ use super::evidence::Evidence;
 use super::groups::Group;
 use super::pages::{Homeless, PagePlan};
 use super::plan::Reach;
+use super::samples::Subject;
 use super::situation::Situation;
-use super::snapshot::Subject;
 use crate::ids::Oid;
 use crate::tunables::{TUNABLES, seconds};
-use crate::{Bytes, NodeId, NodeSet};
+use crate::{Bytes, NodeId, NodeSet, PoolSet};
 
 const MOST_SUBJECTS: usize = 8192;
 
@@ -23,7 +23,7 @@ type Users = Vec<(usize, f64)>;
 
 /// Who uses what.
 pub struct Usage {
-    pools: Vec<Arc<NodeSet>>,
+    pools: Vec<Arc<PoolSet>>,
     /// For each of those, the node of each pool.
     nodes: Vec<Vec<NodeId>>,
     subjects: BTreeMap<Subject, Users>,
@@ -49,7 +49,7 @@ fn total(users: &Users) -> f64 {
 
 impl Usage {
     pub fn of(situation: &Situation, evidence: &Evidence, groups: &[Group]) -> Self {
-        let mut pools = vec![Arc::new(situation.setting.pool_nodes())];
+        let mut pools = vec![Arc::new(situation.setting.all_pools())];
         let mut subjects: HashMap<Subject, Users> = HashMap::new();
         let mut add = |user: usize, entries: &[(Subject, f32)]| {
             for &(subject, count) in entries {
@@ -58,13 +58,13 @@ impl Usage {
         };
         add(0, evidence.transient.entries());
         for group in groups {
-            let user = pools.iter().position(|known| *known == group.nodes).unwrap_or_else(|| {
-                pools.push(group.nodes.clone());
+            let user = pools.iter().position(|known| *known == group.pools).unwrap_or_else(|| {
+                pools.push(group.pools.clone());
                 pools.len() - 1
             });
             group.each(evidence).for_each(|member| add(user, member.touched.entries()));
         }
-        let nodes_of = |pools: &Arc<NodeSet>| {
+        let nodes_of = |pools: &Arc<PoolSet>| {
             pools.iter().map(|pool| situation.setting.node_of_pool(pool)).collect()
         };
         Self {
@@ -215,7 +215,7 @@ fn place_databases(
             None => drop(homes.remove(&database)),
         }
     }
-    let known = &situation.snapshot.databases;
+    let known = &situation.cluster.databases;
     let ruled: BTreeMap<Oid, _> = (known.iter())
         .filter_map(|(&database, name)| Some((database, ruled_home(situation, name)?)))
         .collect();
@@ -237,7 +237,7 @@ fn place_databases(
 
 /// Where a rule sends all of a database's backends, its buffers go even while it is idle.
 fn ruled_home(situation: &Situation, name: &str) -> Option<Arc<NodeSet>> {
-    let pools = &situation.setting.pools;
+    let pools = &situation.setting.pool_policy;
     let rule = pools
         .rules
         .iter()

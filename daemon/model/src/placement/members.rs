@@ -1,42 +1,41 @@
 //! Putting each backend in one of its group's pools.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::evidence::{Evidence, Member};
 use super::groups::Group;
 use super::situation::Situation;
 use crate::policy::Strategy;
 use crate::tunables::TUNABLES;
-use crate::{NodeId, NodeSet};
+use crate::{PoolId, PoolSet};
 
-struct Pressures(BTreeMap<NodeId, (f64, f64)>);
+struct Pressures(BTreeMap<PoolId, (f64, f64)>);
 
 pub fn assign(situation: &Situation, evidence: &mut Evidence, groups: &[Group]) {
-    let pools = situation.setting.layout.pools.iter();
+    let pools = situation.setting.pools.iter();
     let mut pressures =
-        Pressures(pools.map(|pool| (pool.node, (0.0, pool.cpus.len() as f64))).collect());
+        Pressures(pools.map(|pool| (pool.id, (0.0, pool.cpus.len() as f64))).collect());
     for group in groups {
         for &at in &group.members {
             let member = &mut evidence.members[at];
-            member.home = group.keeps_home.then(|| group.nodes.clone());
+            member.home = group.keeps_home.then(|| group.pools.clone());
             let stays = roaming(situation, member, group).is_none();
-            member.pool = member.pool.filter(|&pool| stays && group.nodes.contains(pool));
+            member.pool = member.pool.filter(|&pool| stays && group.pools.contains(pool));
             pressures.add(member.pool, weight(member));
-            if let Some(nodes) = roaming(situation, member, group) {
-                let part = weight(member) / nodes.len() as f64;
-                nodes.iter().for_each(|node| pressures.add(Some(node), part));
+            if let Some(pools) = roaming(situation, member, group) {
+                let part = weight(member) / pools.len() as f64;
+                pools.iter().for_each(|pool| pressures.add(Some(pool), part));
             }
         }
     }
     // Groups with no choice come first, so that the others fill in around them.
     let mut by_choice: Vec<&Group> = groups.iter().collect();
-    by_choice.sort_by_key(|group| group.nodes.len());
+    by_choice.sort_by_key(|group| group.pools.len());
     for group in by_choice {
         for &at in &group.members {
             let member = &mut evidence.members[at];
             if roaming(situation, member, group).is_none()
-                && let Some(pool) = pressures.better_pool(member, &group.nodes, situation.now)
+                && let Some(pool) = pressures.better_pool(situation, member, &group.pools)
             {
                 pressures.add(member.pool, -weight(member));
                 pressures.add(Some(pool), weight(member));
@@ -46,13 +45,13 @@ pub fn assign(situation: &Situation, evidence: &mut Evidence, groups: &[Group]) 
     }
 }
 
-/// The nodes on which a backend runs with no pin of ours, if it does. In a group that has every
+/// The pools in which a backend runs with no pin of ours, if it does. In a group that has every
 /// pool, a pin would bring it no nearer to its data; the policy may ask for one all the same.
-fn roaming<'a>(situation: &Situation, member: &'a Member, group: &'a Group) -> Option<&'a NodeSet> {
+fn roaming<'a>(situation: &Situation, member: &'a Member, group: &'a Group) -> Option<&'a PoolSet> {
     let setting = situation.setting;
     let asked_for = setting.directed() || setting.placement.strategy == Strategy::Interleave;
-    let gains_nothing = !asked_for && group.nodes.len() == setting.layout.pools.len();
-    member.by_hand.as_ref().or(gains_nothing.then_some(&group.nodes))
+    let gains_nothing = !asked_for && group.pools.len() == setting.pools.len();
+    member.by_hand.as_ref().or(gains_nothing.then_some(&group.pools))
 }
 
 fn weight(member: &Member) -> f64 {
@@ -60,27 +59,32 @@ fn weight(member: &Member) -> f64 {
 }
 
 impl Pressures {
-    fn better_pool(&self, member: &Member, nodes: &NodeSet, now: Duration) -> Option<NodeId> {
+    fn better_pool(
+        &self,
+        situation: &Situation,
+        member: &Member,
+        pools: &PoolSet,
+    ) -> Option<PoolId> {
         let present = member.pool.map(|pool| self.with(pool, 0.0));
         let may_leave = member.demand > 10.0 * TUNABLES.backends.least_demand
-            && now >= member.in_pool_since + TUNABLES.backends.shortest_stay;
+            && situation.now >= member.in_pool_since + TUNABLES.backends.shortest_stay;
         if present.is_some_and(|pressure| pressure < TUNABLES.backends.busy || !may_leave) {
             return None;
         }
-        let away = |node: NodeId| member.born_on != Some(node);
+        let away = |pool: PoolId| member.born_on != Some(situation.setting.node_of_pool(pool));
         let (coolest, after) =
-            (nodes.iter().map(|node| (node, self.with(node, weight(member)))))
+            (pools.iter().map(|pool| (pool, self.with(pool, weight(member)))))
                 .min_by(|a, b| a.1.total_cmp(&b.1).then(away(a.0).cmp(&away(b.0))))?;
         present
             .is_none_or(|pressure| after < TUNABLES.backends.worth_moving * pressure)
             .then_some(coolest)
     }
 
-    fn with(&self, pool: NodeId, more: f64) -> f64 {
+    fn with(&self, pool: PoolId, more: f64) -> f64 {
         self.0.get(&pool).map_or(f64::INFINITY, |(demand, cpus)| (demand + more) / cpus)
     }
 
-    fn add(&mut self, pool: Option<NodeId>, more: f64) {
+    fn add(&mut self, pool: Option<PoolId>, more: f64) {
         if let Some((demand, _)) = pool.and_then(|pool| self.0.get_mut(&pool)) {
             *demand += more;
         }

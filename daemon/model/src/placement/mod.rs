@@ -1,17 +1,14 @@
 //! Where backends and shared memory should be.
 //!
-//! [`Controller::decide`] takes a [`Snapshot`] each second and returns a [`Plan`]: the state that
-//! is wanted, and the reason for each change in it. The daemon then works towards that state.
+//! Each second a cluster's `Planner` takes its observation and returns a [`Plan`]: the state that is
+//! wanted. The daemon then works towards that state.
 
 mod accesses;
 mod allocate;
 mod benefit;
-mod caches;
 mod change;
 mod cluster;
-mod compat;
 mod confine;
-mod controller;
 mod evidence;
 mod groups;
 mod guard;
@@ -23,28 +20,26 @@ mod parallel;
 mod partition;
 mod passes;
 mod plan;
+mod planner;
+mod samples;
 mod sampling;
+mod setting;
 mod situation;
-mod snapshot;
 mod spreading;
 mod streak;
 mod tenants;
 mod widen;
 
 pub use accesses::{Accesses, Heat};
-pub use change::{Action, Change, Reason};
-#[allow(deprecated)]
-pub use compat::Attention;
-pub(crate) use confine::NewNodes;
-pub use controller::Controller;
-pub(crate) use controller::{Allotment, Standing};
+pub use change::{Action, Change, ChangeKind, Reason};
+pub(crate) use confine::NewPools;
 pub use pacing::{BATCH_CAP, Pacing, default_budget};
 pub use pages::{Mixing, PageMove, PagePlan, claim, moves_in_slice, range_of};
 pub use passes::{Pass, Passes};
-pub use plan::{Event, EventKind, Plan, Reach, Tenant};
+pub use plan::{Plan, Reach, Tenant};
+pub(crate) use planner::{Allotment, Planner, Standing};
+pub use samples::{Backend, Buffer, Identity, Load, Relation, Subject, Target, Touch};
 pub use sampling::{Activity, SamplingPace, cpus_to_sample};
-pub use situation::Setting;
-pub use snapshot::{
-    Backend, Buffer, Identity, Load, NodeState, Relation, Snapshot, Subject, Target, Touch,
-};
+pub use setting::{Pool, Setting};
+pub(crate) use situation::Situation;
 pub(crate) use streak::Streak;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::benefit::Worth;
-use super::snapshot::{Buffer, Relation, Subject};
+use super::samples::{Buffer, Relation, Subject};
 use crate::ids::Oid;
 use crate::tunables::TUNABLES;
 use crate::{Bytes, NodeId, NodeSet};

@@ -5,24 +5,23 @@
 
 use std::collections::BTreeMap;
 
-use super::situation::Setting;
-use super::snapshot::Snapshot;
+use super::samples::Backend;
+use super::setting::Setting;
 use crate::tunables::TUNABLES;
-use crate::{NodeId, Pid};
+use crate::{Pid, PoolId};
 
 /// The workers that go with their leaders, whose pools are in `pools`.
 pub fn workers(
     setting: &Setting,
-    snapshot: &Snapshot,
-    pools: &BTreeMap<Pid, NodeId>,
-) -> Vec<(Pid, NodeId)> {
+    backends: &[Backend],
+    pools: &BTreeMap<Pid, PoolId>,
+) -> Vec<(Pid, PoolId)> {
     let mut teams: BTreeMap<Pid, Vec<Pid>> = BTreeMap::new();
-    for (leader, worker) in snapshot.backends.iter().filter_map(|one| Some((one.leader?, one.pid)))
-    {
+    for (leader, worker) in backends.iter().filter_map(|one| Some((one.leader?, one.pid))) {
         teams.entry(leader).or_default().push(worker);
     }
-    let mut taken: BTreeMap<NodeId, f64> = BTreeMap::new();
-    for backend in snapshot.backends.iter().filter(|_| !teams.is_empty()) {
+    let mut taken: BTreeMap<PoolId, f64> = BTreeMap::new();
+    for backend in backends.iter().filter(|_| !teams.is_empty()) {
         if let Some(&pool) = pools.get(&backend.pid) {
             let leads = teams.contains_key(&backend.pid);
             *taken.entry(pool).or_default() += if leads { 1.0 } else { backend.load.demand() };
@@ -43,7 +42,7 @@ pub fn workers(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::placement::{Backend, Identity, Load};
+    use crate::placement::{Identity, Load};
     use crate::policy::Policy;
     use crate::topology::Topology;
     use crate::{Bytes, bounds};
@@ -62,8 +61,8 @@ mod tests {
         };
         let mut backends = vec![backend(1, None, 0.0), backend(2, None, other_load)];
         backends.extend((0..team).map(|worker| backend(10 + worker, Some(Pid(1)), 0.0)));
-        let pools = BTreeMap::from([(Pid(1), NodeId(0)), (Pid(2), NodeId(0))]);
-        workers(&setting, &Snapshot { backends, ..Snapshot::default() }, &pools).len()
+        let pools = [1, 2].map(|pid| (Pid(pid), setting.pools[0].id)).into();
+        workers(&setting, &backends, &pools).len()
     }
 
     #[test]

@@ -22,7 +22,7 @@ impl Partitioning {
         evidence: &Evidence,
         groups: &[Group],
     ) -> Option<Reason> {
-        let remote = situation.snapshot.remote_share.unwrap_or(0.0);
+        let remote = situation.cluster.remote_share.unwrap_or(0.0);
         // Samples cannot see lines pass between caches, but tenants that run anywhere fill them all.
         let by_cache = situation.setting.has_cache_pools();
         let separable = smaller_tenants(evidence, groups)
@@ -62,7 +62,7 @@ impl Partitioning {
         let long = TUNABLES
             .partitioning
             .stop_after
-            .max(2 * situation.setting.time_to_move(situation.snapshot.segment_bytes));
+            .max(2 * situation.setting.time_to_move(situation.cluster.segment_bytes));
         self.separable = Streak::default();
         self.inseparable.lasts(inseparable, situation.now, long).then_some(Reason::Inseparable)
     }

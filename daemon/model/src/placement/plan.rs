@@ -1,12 +1,12 @@
-//! What the controller wants.
+//! What is wanted for one cluster.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::pages::{Mixing, PagePlan};
-use super::snapshot::Subject;
+use super::samples::Subject;
 use crate::status::Shape;
-use crate::{NodeId, NodeSet, Pid};
+use crate::{NodeSet, Pid, PoolId, PoolSet};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
@@ -14,17 +14,15 @@ pub struct Plan {
     /// Why this shape.
     pub reason: String,
     /// Each backend's pool. One that is absent runs anywhere.
-    pub pools: BTreeMap<Pid, NodeId>,
-    /// The other nodes whose CPUs a pool may use for now.
-    pub borrowed: BTreeMap<NodeId, NodeSet>,
+    pub pools: BTreeMap<Pid, PoolId>,
+    /// The other pools whose CPUs a pool may use for now.
+    pub borrowed: BTreeMap<PoolId, PoolSet>,
     /// `None` leaves every page where it is.
     pub pages: Option<Arc<PagePlan>>,
     /// The busiest first.
     pub tenants: Vec<Tenant>,
     /// `None` until there are samples.
     pub reach: Option<Reach>,
-    /// What changed since the last plan.
-    pub events: Vec<Event>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,26 +31,9 @@ pub struct Tenant {
     /// What it uses most, given when the name alone does not tell it from another tenant.
     pub told_apart_by: Option<Subject>,
     /// Empty when it is spread over every pool.
-    pub nodes: NodeSet,
+    pub pools: PoolSet,
     pub backends: usize,
     pub running: f64,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Event {
-    pub action: String,
-    pub reason: String,
-    pub kind: EventKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum EventKind {
-    /// The policy or a lack of CPU calls for it, so it stands.
-    Firm,
-    /// The guard watches it.
-    Trial,
-    /// It takes back the last trial.
-    Undo,
 }
 
 /// The share of all data accesses that will be local once pages are at each of these homes.

@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
-use super::snapshot::{Snapshot, Target};
+use super::samples::Target;
 use crate::CpuSet;
+use crate::observation::Cluster;
 use crate::status::Pace;
 use crate::tunables::TUNABLES;
 
@@ -55,16 +56,22 @@ pub struct SamplingPace {
 }
 
 impl SamplingPace {
-    /// Takes each snapshot, and whether it led to a decision.
-    pub fn observe(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) {
+    /// Takes each observation, and whether it led to a decision.
+    pub fn observe(
+        &mut self,
+        cluster: &Cluster,
+        has_one_place: bool,
+        decided: bool,
+        now: Duration,
+    ) {
         let tunables = &TUNABLES.sampling;
-        let data = snapshot.touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
+        let data = cluster.touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
         let elapsed = self.observed_at.replace(now).map_or(1.0, |at| (now - at).as_secs_f64());
         let latest = data.count() as f64 / elapsed.max(1.0);
         self.traffic += tunables.smoothing * (latest - self.traffic);
         // With one node and one pool, no decision depends on the samples.
-        self.is_steady = snapshot.nodes.len() == 1 || self.has_been_steady(snapshot, decided, now);
-        let busy = snapshot.backends.iter().filter(|backend| backend.load.running > 0.0).count();
+        self.is_steady = has_one_place || self.has_been_steady(cluster, decided, now);
+        let busy = cluster.backends.iter().filter(|backend| backend.load.running > 0.0).count();
         let wanted = tunables.wanted.0 + tunables.wanted.1 * busy as f64;
         self.rest = match self.rest {
             _ if !self.is_steady => None,
@@ -88,14 +95,14 @@ impl SamplingPace {
         self.is_steady
     }
 
-    fn has_been_steady(&mut self, snapshot: &Snapshot, decided: bool, now: Duration) -> bool {
-        let Some(remote_share) = snapshot.remote_share.filter(|_| snapshot.settled && !decided)
+    fn has_been_steady(&mut self, cluster: &Cluster, decided: bool, now: Duration) -> bool {
+        let Some(remote_share) = cluster.remote_share.filter(|_| cluster.is_settled && !decided)
         else {
             self.baseline = None;
             return false;
         };
-        let running = snapshot.backends.iter().map(|backend| backend.load.running).sum::<f64>()
-            + snapshot.transient_load;
+        let running = cluster.backends.iter().map(|backend| backend.load.running).sum::<f64>()
+            + cluster.transient_load;
         self.baseline.take_if(|baseline| {
             (remote_share - baseline.remote_share).abs() > TUNABLES.sampling.share_drift
                 || (running - baseline.running).abs()
@@ -109,26 +116,28 @@ impl SamplingPace {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::placement::{NodeState, Subject, Touch};
+    use crate::placement::{Subject, Touch};
     use crate::tunables::seconds;
     use crate::{NodeId, Pid};
 
-    fn steady(nodes: u32, samples: usize) -> Snapshot {
+    fn steady(nodes: u32, samples: usize) -> Cluster {
         let target = Target::Data(Subject::Range(0));
         let touch = Touch { pid: Pid(1), cpu_node: NodeId(0), memory_node: NodeId(0), target };
-        Snapshot {
-            nodes: (0..nodes).map(|id| (NodeId(id), NodeState::default())).collect(),
+        Cluster {
+            segment_on: (0..nodes).map(|id| (NodeId(id), crate::Bytes::mib(1))).collect(),
             touches: vec![touch; samples],
             transient_load: 2.0,
             remote_share: Some(0.02),
-            settled: true,
-            ..Snapshot::default()
+            is_settled: true,
+            ..Cluster::default()
         }
     }
 
-    fn after(snapshot: &Snapshot, last_second: u64) -> SamplingPace {
+    fn after(cluster: &Cluster, last_second: u64) -> SamplingPace {
         let mut pace = SamplingPace::default();
-        (0..=last_second).for_each(|second| pace.observe(snapshot, false, seconds(second)));
+        (0..=last_second).for_each(|second| {
+            pace.observe(cluster, cluster.segment_on.len() == 1, false, seconds(second))
+        });
         pace
     }
 
@@ -172,19 +181,19 @@ mod tests {
 
     #[test]
     fn any_change_ends_the_rest_but_its_own_fewer_samples_do_not() {
-        let pace_after = |snapshot: Snapshot, decided| {
+        let pace_after = |cluster: Cluster, decided| {
             let mut pace = after(&steady(2, 55), 30);
-            (31..45).for_each(|second| pace.observe(&snapshot, decided, seconds(second)));
+            (31..45).for_each(|second| pace.observe(&cluster, false, decided, seconds(second)));
             pace.pace()
         };
         assert_eq!(pace_after(steady(2, 11), false), Pace::Resting);
         assert_eq!(pace_after(steady(2, 55), true), Pace::Full);
         for changed in [
-            Snapshot { settled: false, ..steady(2, 55) },
-            Snapshot { remote_share: Some(0.2), ..steady(2, 55) },
-            Snapshot { remote_share: None, ..steady(2, 55) },
-            Snapshot { transient_load: 1.0, ..steady(2, 55) },
-            Snapshot { transient_load: 3.0, ..steady(2, 55) },
+            Cluster { is_settled: false, ..steady(2, 55) },
+            Cluster { remote_share: Some(0.2), ..steady(2, 55) },
+            Cluster { remote_share: None, ..steady(2, 55) },
+            Cluster { transient_load: 1.0, ..steady(2, 55) },
+            Cluster { transient_load: 3.0, ..steady(2, 55) },
             steady(2, 2),
         ] {
             assert_eq!(pace_after(changed, false), Pace::Full);

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use super::change::Reason;
 use super::pages::PagePlan;
+use super::samples::Target;
 use super::situation::Situation;
-use super::snapshot::Target;
 use super::streak::Streak;
 use crate::tunables::TUNABLES;
 use crate::{NodeId, NodeSet};
@@ -30,13 +30,13 @@ impl Spreading {
         may: bool,
     ) -> Option<Reason> {
         self.routes.values_mut().for_each(|count| *count *= TUNABLES.spreading.fading);
-        for touch in &situation.snapshot.touches {
+        for touch in &situation.cluster.touches {
             if matches!(touch.target, Target::Data(subject) if *pages.home_of(subject) == pages.spread)
             {
                 *self.routes.entry((touch.cpu_node, touch.memory_node)).or_default() += 1.0;
             }
         }
-        let pools = situation.setting.pool_nodes();
+        let pools = situation.setting.all_pools();
         let heavy = demand
             >= TUNABLES.spreading.heavy * situation.setting.capacity_of(&pools)
                 / pools.len() as f64;
@@ -69,9 +69,8 @@ fn gain(routes: &BTreeMap<(NodeId, NodeId), f64>, spread: &NodeSet, heavy: bool)
 /// Whether the segment is on these nodes, in about equal parts.
 pub fn lies_evenly(situation: &Situation, spread: &NodeSet) -> bool {
     let held: Vec<f64> =
-        spread.iter().map(|node| situation.node(node).segment_bytes.0 as f64).collect();
-    let all: f64 =
-        situation.snapshot.nodes.values().map(|state| state.segment_bytes.0 as f64).sum();
+        spread.iter().map(|node| situation.cluster.bytes_on(node).0 as f64).collect();
+    let all: f64 = situation.cluster.segment_on.values().map(|bytes| bytes.0 as f64).sum();
     held.iter().sum::<f64>() >= 0.9 * all && imbalance(&held) <= TUNABLES.spreading.lopsided
 }
 

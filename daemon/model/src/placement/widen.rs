@@ -1,23 +1,23 @@
-//! Locality never costs CPU: a pool whose workers wait borrows the nearest node that idles.
+//! Locality never costs CPU: a pool whose workers wait borrows the nearest one that idles.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::change::{Action, Change, Reason};
 use super::evidence::Evidence;
+use super::samples::Load;
 use super::situation::Situation;
-use super::snapshot::Load;
 use super::streak::Streak;
 use crate::back_off::BackOff;
 use crate::tunables::{TUNABLES, seconds};
-use crate::{NodeId, NodeSet};
+use crate::{PoolId, PoolSet};
 
 #[derive(Clone, Debug, Default)]
-pub struct Loans(BTreeMap<NodeId, Borrower>);
+pub struct Loans(BTreeMap<PoolId, Borrower>);
 
 #[derive(Clone, Debug, Default)]
 struct Borrower {
-    borrowed: NodeSet,
+    borrowed: PoolSet,
     starved: Streak,
     sated: Streak,
     returned_at: Option<Duration>,
@@ -25,37 +25,38 @@ struct Borrower {
 }
 
 impl Loans {
-    /// `lenders` are the nodes that may lend, each with the CPUs that other clusters want there.
+    /// `lenders` are the pools that may lend, each with the CPUs that other clusters want there.
     pub fn update(
         &mut self,
         situation: &Situation,
         evidence: &Evidence,
-        active: &NodeSet,
-        lenders: impl Iterator<Item = (NodeId, f64)>,
+        active: &PoolSet,
+        lenders: impl Iterator<Item = (PoolId, f64)>,
     ) -> Vec<Change> {
-        let mut loads: BTreeMap<NodeId, Load> =
-            lenders.map(|(node, running)| (node, Load { running, waiting: 0.0 })).collect();
+        let mut loads: BTreeMap<PoolId, Load> =
+            lenders.map(|(lender, running)| (lender, Load { running, waiting: 0.0 })).collect();
         for member in &evidence.members {
             if let Some(load) = member.pool.and_then(|pool| loads.get_mut(&pool)) {
                 *load += member.load;
             }
         }
         self.0.retain(|&pool, borrower| {
-            active.contains(pool) && borrower.borrowed.iter().all(|node| loads.contains_key(&node))
+            active.contains(pool)
+                && borrower.borrowed.iter().all(|lender| loads.contains_key(&lender))
         });
-        let mut events = Vec::new();
+        let mut changes = Vec::new();
         for pool in active.iter() {
             let borrower = self.0.entry(pool).or_default();
-            events.extend(
+            changes.extend(
                 borrower
                     .borrow(situation, pool, &loads)
                     .or_else(|| borrower.give_back(situation, pool, &loads)),
             );
         }
-        events
+        changes
     }
 
-    pub fn borrowed(&self) -> BTreeMap<NodeId, NodeSet> {
+    pub fn borrowed(&self) -> BTreeMap<PoolId, PoolSet> {
         let loans = self.0.iter().filter(|(_, borrower)| !borrower.borrowed.is_empty());
         loans.map(|(&pool, borrower)| (pool, borrower.borrowed.clone())).collect()
     }
@@ -65,38 +66,38 @@ impl Borrower {
     fn borrow(
         &mut self,
         situation: &Situation,
-        pool: NodeId,
-        loads: &BTreeMap<NodeId, Load>,
+        pool: PoolId,
+        loads: &BTreeMap<PoolId, Load>,
     ) -> Option<Change> {
         let setting = situation.setting;
-        let idles = |node: NodeId| {
-            situation.node(node).idle >= TUNABLES.loans.idle * setting.capacity(node)
+        let idles = |lender: PoolId| {
+            situation.idle(lender) >= TUNABLES.loans.idle * setting.capacity(lender)
         };
         let waiting = loads[&pool].waiting;
-        let reach = self.borrowed.union(&NodeSet::single(pool));
+        let reach = self.borrowed.union(&PoolSet::single(pool));
         // Waiting beside idle CPUs of its own is wake-up delay, which more CPUs do not cure.
         let starved = waiting
             > TUNABLES.loans.waiting.0 + TUNABLES.loans.waiting.1 * setting.capacity(pool)
             && !reach.iter().all(idles);
         // So is the idle time of a node whose own workers want all of it: a loan would end at once.
-        let has_spare = |node: NodeId| {
-            idles(node)
-                && loads[&node].demand() < TUNABLES.loans.needed_back * setting.capacity(node)
+        let has_spare = |lender: PoolId| {
+            idles(lender)
+                && loads[&lender].demand() < TUNABLES.loans.needed_back * setting.capacity(lender)
         };
-        let mut lenders: Vec<NodeId> = loads
+        let mut lenders: Vec<PoolId> = loads
             .keys()
             .copied()
-            .filter(|&node| starved && !reach.contains(node) && has_spare(node))
+            .filter(|&lender| starved && !reach.contains(lender) && has_spare(lender))
             .collect();
         if !self.starved.lasts(!lenders.is_empty(), situation.now, TUNABLES.loans.widen_after) {
             return None;
         }
-        lenders.sort_by_key(|&node| setting.distance(pool, node));
-        let (mut taken, mut gained) = (NodeSet::new(), 0.0);
-        for node in lenders {
+        lenders.sort_by_key(|&lender| setting.distance(pool, lender));
+        let (mut taken, mut gained) = (PoolSet::new(), 0.0);
+        for lender in lenders {
             if gained < waiting {
-                taken.insert(node);
-                gained += situation.node(node).idle;
+                taken.insert(lender);
+                gained += situation.idle(lender);
             }
         }
         if self.returned_at.is_some_and(|returned| situation.now < returned + seconds(30)) {
@@ -113,17 +114,17 @@ impl Borrower {
     fn give_back(
         &mut self,
         situation: &Situation,
-        pool: NodeId,
-        loads: &BTreeMap<NodeId, Load>,
+        pool: PoolId,
+        loads: &BTreeMap<PoolId, Load>,
     ) -> Option<Change> {
-        let fills = |node: NodeId, share: f64| {
-            loads[&node].demand() >= share * situation.setting.capacity(node)
+        let fills = |lender: PoolId, share: f64| {
+            loads[&lender].demand() >= share * situation.setting.capacity(lender)
         };
         let fits_again = !fills(pool, TUNABLES.loans.fits_again);
-        let unwanted: NodeSet = self
+        let unwanted: PoolSet = self
             .borrowed
             .iter()
-            .filter(|&node| fits_again || fills(node, TUNABLES.loans.needed_back))
+            .filter(|&lender| fits_again || fills(lender, TUNABLES.loans.needed_back))
             .collect();
         if !self.sated.lasts(!unwanted.is_empty(), situation.now, TUNABLES.loans.narrow_after)
             || !self.keep.allows(situation.now)

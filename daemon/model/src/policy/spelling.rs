@@ -9,7 +9,7 @@ use super::error::hint;
 use super::key::{SCALAR, Spelling};
 use super::{Assign, Drift, EngineMode, Facts, PoolsBy, Selection, Strategy};
 use crate::classes::BackendKind;
-use crate::idset::{Id, IdSet};
+use crate::idset::{IdSet, Numbered};
 use crate::{Bytes, NodeId};
 
 /// A value, or what is wrong with it.
@@ -81,7 +81,7 @@ pub(super) fn choice<'a>(text: &str, choices: &[&'a str]) -> Said<&'a str> {
     found.copied().ok_or_else(|| format!("`{text}` is not a choice here; {}", hint(text, choices)))
 }
 
-pub(super) fn ids<T: Id>(text: &str) -> Said<IdSet<T>> {
+pub(super) fn ids<T: Numbered>(text: &str) -> Said<IdSet<T>> {
     match text.parse::<IdSet<T>>() {
         Ok(ids) if ids.is_empty() => Err("this list cannot be empty".into()),
         parsed => parsed.map_err(|error| error.to_string()),
@@ -171,7 +171,7 @@ impl<const LEAST: u64, const MOST: u64> From<Count<LEAST, MOST>> for Option<u32>
     }
 }
 
-impl<T: Id> Spelling for Selection<IdSet<T>> {
+impl<T: Numbered> Spelling for Selection<IdSet<T>> {
     fn scalar(text: &str) -> Said<Self> {
         if is_word(text, "all") { Ok(Self::All) } else { ids(text).map(Self::Only) }
     }

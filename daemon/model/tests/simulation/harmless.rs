@@ -1,7 +1,5 @@
 //! Nothing moves without an expected gain, and what the operator has pinned is planned around.
 
-use std::collections::BTreeMap;
-
 use numasteer_model::policy::{Policy, Selection, Strategy};
 use numasteer_model::status::Shape;
 use numasteer_model::{Bytes, NodeId, NodeSet};
@@ -83,7 +81,8 @@ fn pages_leave_the_nodes_that_the_policy_does_not_name() {
 
 fn pin_by_hand(host: &mut Host, tenant: usize, backends: usize, node: &NodeSet) {
     let pids = host.tenants[tenant].pids.iter().take(backends);
-    host.controller.leave_alone(pids.map(|&pid| (pid, node.clone())).collect::<BTreeMap<_, _>>());
+    let cpus = &host.topology.node(node.first().unwrap()).unwrap().cpus;
+    host.by_hand = pids.map(|&pid| (pid, cpus.clone())).collect();
 }
 
 #[test]

@@ -1,18 +1,22 @@
-//! An imaginary host for the controller: tenants with noisy loads, a fair scheduler, a sampler,
+//! An imaginary host for the `Decider`: tenants with noisy loads, a fair scheduler, a sampler,
 //! and pages that move as fast as the budget allows.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use numasteer_model::bounds::Bounds;
+use numasteer_model::decide::{Decider, SteeringPolicy};
 use numasteer_model::ids::Oid;
 use numasteer_model::layout::Layout;
+use numasteer_model::observation::{self, Cluster, Observation};
 use numasteer_model::placement::{
-    Backend, Controller, Event, Identity, Load, NodeState, Pacing, Plan, Relation, SamplingPace,
-    Setting, Snapshot, Subject, Target, Touch,
+    Backend, Change, Identity, Load, Pacing, Plan, Relation, Subject, Target, Touch,
 };
 use numasteer_model::policy::Policy;
+use numasteer_model::status::Pace;
 use numasteer_model::topology::Topology;
-use numasteer_model::{Bytes, NodeId, NodeSet, Pid, Rate};
+use numasteer_model::{Bytes, ClusterName, CpuSet, NodeId, NodeSet, Pid, PoolId, Rate};
 
 /// Pages move in lumps of this size, which keeps a terabyte cheap to simulate.
 const LUMP: Bytes = Bytes::mib(32);
@@ -43,24 +47,31 @@ pub struct Tenant {
 }
 
 pub struct Host {
-    pub setting: Setting,
+    pub policy: Policy,
+    pub topology: Arc<Topology>,
+    layout: Layout,
+    /// The backends whose CPUs the operator has set.
+    pub by_hand: BTreeMap<Pid, CpuSet>,
     pub tenants: Vec<Tenant>,
     /// The share of every tenant's accesses that go to one table in database 1.
     pub common_share: f64,
     /// Samples a second on data, when every CPU is busy.
     pub sample_rate: f64,
-    pub sampling: SamplingPace,
+    pub sampling: Pace,
+    sample_share: f64,
+    /// The share of the budget at which pages may move.
+    move_pace: f64,
     /// Multiplies throughput, by the plan in force.
     pub speed: fn(&Plan) -> f64,
     pub plan: Plan,
-    pub events: Vec<(u64, Event)>,
+    pub changes: Vec<(u64, Change)>,
     pub second: u64,
     pub moved: Bytes,
     pub remote: f64,
     /// CPUs' worth of waiting that idle CPUs could have served.
     pub wasted: f64,
     pub lumps: BTreeMap<Subject, Vec<NodeId>>,
-    pub controller: Controller,
+    decider: Decider,
     pacing: Pacing,
     settled: bool,
     dice: Dice,
@@ -71,31 +82,35 @@ fn subject(database: u32, file: u32) -> Subject {
     Subject::Relation(Relation { database: Oid(database), file: Oid(file) })
 }
 
+fn node_of(pool: PoolId) -> NodeId {
+    let PoolId::Node(node) = pool else { panic!("this host's pools are nodes") };
+    node
+}
+
 impl Host {
     pub fn new(topology: Topology, policy: &Policy, seed: u64) -> Self {
         let layout = Layout::resolve(policy, &topology).unwrap();
-        let setting = Setting {
-            pools: policy.pools.clone(),
-            placement: policy.placement.clone(),
-            layout,
-            topology,
-        };
-        let lumps = BTreeMap::from([(subject(1, 1), setting.layout.memory_nodes.iter().collect())]);
+        let lumps = BTreeMap::from([(subject(1, 1), layout.memory_nodes.iter().collect())]);
         Self {
-            setting,
+            policy: policy.clone(),
+            topology: topology.into(),
+            layout,
+            by_hand: BTreeMap::new(),
             tenants: Vec::new(),
             common_share: 0.0,
             sample_rate: 800.0,
-            sampling: SamplingPace::default(),
+            sampling: Pace::Full,
+            sample_share: 1.0,
+            move_pace: 0.0,
             speed: |_| 1.0,
             plan: Plan::default(),
-            events: Vec::new(),
+            changes: Vec::new(),
             second: 0,
             moved: Bytes::ZERO,
             remote: 1.0,
             wasted: 0.0,
             lumps,
-            controller: Controller::default(),
+            decider: Decider::default(),
             pacing: Pacing::default(),
             settled: true,
             dice: Dice(seed),
@@ -105,7 +120,7 @@ impl Host {
 
     /// Its pages start out interleaved.
     pub fn add_tenant(&mut self, database: u32, backends: usize, demand: f64, size: Bytes) {
-        let nodes = &self.setting.layout.memory_nodes;
+        let nodes = &self.layout.memory_nodes;
         let first_file = 100 + FILES_A_TENANT * self.tenants.len() as u32;
         let lumps = (size.0 / LUMP.0).div_ceil(FILES_A_TENANT.into()) as usize;
         for file in 0..FILES_A_TENANT {
@@ -129,7 +144,10 @@ impl Host {
 
     /// As when the daemon is restarted: backends are freed, and only the pages remember anything.
     pub fn restart(&mut self) {
-        (self.controller, self.sampling, self.plan, self.moved) = Default::default();
+        self.decider = Decider::default();
+        self.sample_share = 1.0;
+        self.plan = Plan::default();
+        self.moved = Bytes::ZERO;
     }
 
     pub fn size(&self) -> Bytes {
@@ -137,55 +155,60 @@ impl Host {
     }
 
     pub fn pools_of(&self, tenant: usize) -> NodeSet {
-        self.tenants[tenant]
-            .pids
-            .iter()
-            .filter_map(|pid| self.plan.pools.get(pid).copied())
-            .collect()
+        self.tenants[tenant].pids.iter().filter_map(|pid| self.node_of(*pid)).collect()
+    }
+
+    fn node_of(&self, backend: Pid) -> Option<NodeId> {
+        self.plan.pools.get(&backend).copied().map(node_of)
     }
 
     pub fn run(&mut self, seconds: u64) {
         for _ in 0..seconds {
-            let snapshot = self.snapshot();
-            self.decide(&snapshot);
+            let observation = self.observe();
+            self.decide(&observation);
             self.move_pages();
         }
     }
 
-    pub fn decide(&mut self, snapshot: &Snapshot) {
-        self.second += 1;
-        self.plan =
-            self.controller.decide(&self.setting, snapshot, Duration::from_secs(self.second));
-        let decided = !self.plan.events.is_empty();
-        self.sampling.observe(snapshot, decided, Duration::from_secs(self.second));
-        self.events.extend(self.plan.events.iter().map(|event| (self.second, event.clone())));
+    pub fn decide(&mut self, observation: &Observation) {
+        let name = ClusterName::default();
+        let mut policy = SteeringPolicy::new(&self.policy, [(&name, &self.policy)]);
+        policy.move_budget = Some(self.policy.placement.move_budget);
+        let desired = self.decider.decide(&policy, observation).clusters.remove(&name);
+        let desired = desired.unwrap().unwrap();
+        self.plan = desired.plan;
+        self.sampling = desired.sampling;
+        self.sample_share = desired.sample_share;
+        self.move_pace = desired.pace;
+        self.changes.extend(desired.changes.into_iter().map(|change| (self.second, change)));
     }
 
-    pub fn snapshot(&mut self) -> Snapshot {
+    pub fn observe(&mut self) -> Observation {
+        self.second += 1;
         let mut wants = Vec::new();
         for (tenant, about) in self.tenants.iter().enumerate() {
             let each = about.demand / about.pids.len() as f64 * (0.85 + 0.3 * self.dice.unit());
             for &pid in &about.pids {
-                wants.push((
-                    tenant,
-                    pid,
-                    self.plan.pools.get(&pid).copied(),
-                    each * (0.5 + self.dice.unit()),
-                ));
+                wants.push((tenant, pid, self.node_of(pid), each * (0.5 + self.dice.unit())));
             }
         }
         let schedule = Schedule::of(self, wants.iter().map(|&(_, _, pool, want)| (pool, want)));
-        let capacity = self.setting.layout.engine_cpus.len() as f64;
+        let capacity = self.layout.engine_cpus.len() as f64;
         // The remote share is judged on all that the full rate would give, also while sampling rests.
-        let (sample_rate, share, mut touches) =
-            (self.sample_rate, self.sampling.share(), Vec::new());
-        let mut snapshot =
-            Snapshot { segment_bytes: self.size(), settled: self.settled, ..Snapshot::default() };
+        let (sample_rate, share, mut touches) = (self.sample_rate, self.sample_share, Vec::new());
+        let mut cluster = Cluster {
+            bounds: Bounds { cpus: self.topology.online_cpus(), memory: None },
+            by_hand: self.by_hand.clone(),
+            can_move_pages: true,
+            segment_bytes: self.size(),
+            is_settled: self.settled,
+            ..Cluster::default()
+        };
         for (tenant, pid, pool, want) in wants {
             let running = want * schedule.served(pool);
             let (identity, load) =
                 (self.tenants[tenant].identity.clone(), Load { running, waiting: want - running });
-            snapshot.backends.push(Backend {
+            cluster.backends.push(Backend {
                 pid,
                 identity,
                 leader: None,
@@ -198,16 +221,18 @@ impl Host {
                 touches.push(self.touch(tenant, pid, cpu_node));
             }
         }
-        let load: Load = snapshot.backends.iter().map(|backend| backend.load).sum();
+        let load: Load = cluster.backends.iter().map(|backend| backend.load).sum();
         self.wasted = load.waiting.min(capacity - load.running);
         let remote = touches.iter().filter(|touch| touch.cpu_node != touch.memory_node).count();
         self.remote = remote as f64 / touches.len().max(1) as f64;
         touches.retain(|_| share == 1.0 || self.dice.unit() < share);
-        snapshot.touches = touches;
-        (snapshot.remote_share, snapshot.tps) =
+        cluster.touches = touches;
+        (cluster.remote_share, cluster.tps) =
             (Some(self.remote), Some(1000.0 * load.running * (self.speed)(&self.plan)));
-        self.describe_memory(&mut snapshot, &schedule);
-        snapshot
+        let host = self.describe_host(&mut cluster, &schedule);
+        let (at, clusters) =
+            (Duration::from_secs(self.second), [(ClusterName::default(), cluster)]);
+        Observation { at, unix_time: self.second, host, clusters: clusters.into() }
     }
 
     fn touch(&mut self, tenant: usize, pid: Pid, cpu_node: NodeId) -> Touch {
@@ -224,31 +249,28 @@ impl Host {
         }
     }
 
-    fn describe_memory(&mut self, snapshot: &mut Snapshot, schedule: &Schedule) {
+    fn describe_host(&mut self, cluster: &mut Cluster, schedule: &Schedule) -> observation::Host {
         let all: Vec<(Subject, NodeId)> = self
             .lumps
             .iter()
             .flat_map(|(&subject, lumps)| lumps.iter().map(move |&node| (subject, node)))
             .collect();
-        for node in &self.setting.topology.nodes {
-            let state = NodeState {
-                idle: schedule.idle(node.id),
-                room: node.memory_bytes,
-                segment_bytes: Bytes::ZERO,
-            };
-            snapshot.nodes.insert(node.id, state);
+        for &(_, node) in &all {
+            *cluster.segment_on.entry(node).or_default() += LUMP;
         }
-        for (_, node) in &all {
-            let state = snapshot.nodes.get_mut(node).unwrap();
-            (state.room, state.segment_bytes) =
-                (state.room.saturating_sub(LUMP), state.segment_bytes + LUMP);
+        let mut host = observation::Host { topology: self.topology.clone(), ..Default::default() };
+        for node in &self.topology.nodes {
+            host.room.insert(node.id, node.memory_bytes.saturating_sub(cluster.bytes_on(node.id)));
+            let idle = schedule.idle(node.id) / node.cpus.len() as f64;
+            host.idle.extend(node.cpus.iter().map(|cpu| (cpu, idle)));
         }
-        snapshot.census = (0..128).map(|_| Some(all[self.dice.below(all.len())].0)).collect();
+        cluster.census = (0..128).map(|_| Some(all[self.dice.below(all.len())].0)).collect();
+        host
     }
 
     fn move_pages(&mut self) {
         let Some(pages) = &self.plan.pages else { return };
-        let budget = self.setting.placement.move_budget.0.0 as f64 * self.controller.pace();
+        let budget = self.policy.placement.move_budget.0.0 as f64 * self.move_pace;
         self.pacing.refill(Rate(Bytes(budget as u64)), Duration::from_secs(self.second));
         self.settled = true;
         for (&subject, lumps) in &mut self.lumps {
@@ -283,20 +305,16 @@ impl Schedule {
         let mut demands: BTreeMap<Option<NodeId>, f64> = BTreeMap::new();
         wants.for_each(|(pool, want)| *demands.entry(pool).or_default() += want);
         let reach = |pool: Option<NodeId>| match pool {
-            Some(pool) => host
-                .plan
-                .borrowed
-                .get(&pool)
-                .cloned()
-                .unwrap_or_default()
-                .union(&NodeSet::single(pool)),
-            None => host.setting.pool_nodes(),
+            Some(node) => {
+                let lenders = host.plan.borrowed.get(&PoolId::Node(node)).into_iter();
+                lenders.flat_map(|it| it.iter().map(node_of)).chain([node]).collect()
+            }
+            None => host.layout.pool_nodes(),
         };
         let even =
             |nodes: NodeSet| nodes.iter().map(|node| (node, 1.0 / nodes.len() as f64)).collect();
         let shares = demands.keys().map(|&pool| (pool, even(reach(pool)))).collect();
         let nodes = host
-            .setting
             .layout
             .pools
             .iter()

@@ -1,4 +1,4 @@
-//! Seeded simulations of the controller: it converges, keeps its budget and does not oscillate.
+//! Seeded simulations of the `Decider`: it converges, keeps its budget and does not oscillate.
 
 mod clusters;
 mod forecast;
@@ -7,7 +7,7 @@ mod host;
 mod live;
 
 use host::{Dice, Host};
-use numasteer_model::placement::EventKind;
+use numasteer_model::placement::{Action, ChangeKind};
 use numasteer_model::policy::{Assign, Policy, Rule, Strategy};
 use numasteer_model::status::{Pace, Shape};
 use numasteer_model::topology::Topology;
@@ -34,9 +34,9 @@ fn saturated(nodes: u32, policy: &Policy, seed: u64, database: impl Fn(u32) -> u
 /// Nothing is decided for `seconds`, and under 1% of the segment moves.
 #[track_caller]
 fn assert_rests(host: &mut Host, seconds: u64) {
-    let (moved, events) = (host.moved, host.events.len());
+    let (moved, changes) = (host.moved, host.changes.len());
     host.run(seconds);
-    assert_eq!(host.events[events..], []);
+    assert_eq!(host.changes[changes..], []);
     assert!(
         host.moved.0 - moved.0 <= host.size().0 / 100,
         "{} moved",
@@ -52,7 +52,7 @@ fn nodes(list: &str) -> NodeSet {
 fn tenants_separate_within_the_budget_and_then_nothing_moves() {
     for (count, seed) in [(2, 1), (4, 2), (16, 3), (64, 4)] {
         let mut host = saturated(count, &Policy::default(), seed, |tenant| 10 + tenant);
-        let budget = host.setting.placement.move_budget.0;
+        let budget = host.policy.placement.move_budget.0;
         for _ in 0..30 + host.size().0 / budget.0 {
             host.run(1);
             assert!(host.moved.0 <= budget.0 * host.second + Bytes::mib(32).0);
@@ -60,7 +60,7 @@ fn tenants_separate_within_the_budget_and_then_nothing_moves() {
         assert!(host.remote <= 0.02, "{count} nodes: {:.2} remote", host.remote);
         assert!(host.moved.0 <= host.size().0 * 11 / 10, "{count} nodes: {} moved", host.moved);
         assert_rests(&mut host, 60);
-        assert_eq!(host.sampling.pace(), Pace::Resting);
+        assert_eq!(host.sampling, Pace::Resting);
     }
 }
 
@@ -122,11 +122,11 @@ fn tenants_that_part_ways_while_sampling_rests_are_still_separated() {
         host.common_share = 1.0;
         for _ in 0..300 {
             host.run(1);
-            if host.sampling.pace() == Pace::Resting {
+            if host.sampling == Pace::Resting {
                 break;
             }
         }
-        assert_eq!((host.plan.shape, host.sampling.pace()), (Shape::Interleaved, Pace::Resting));
+        assert_eq!((host.plan.shape, host.sampling), (Shape::Interleaved, Pace::Resting));
         host.common_share = 0.0;
         host.run(90);
         assert!(host.remote <= 0.05, "seed {seed}: {:.2} remote", host.remote);
@@ -176,8 +176,11 @@ fn a_load_that_swings_every_half_minute_is_not_chased() {
         host.tenants[0].demand = if swing % 2 == 0 { 1.0 } else { 10.0 };
         host.run(30);
     }
-    let confinements =
-        host.events.iter().filter(|(_, event)| event.action.starts_with("confine")).count();
+    let confinements = host
+        .changes
+        .iter()
+        .filter(|(_, change)| matches!(change.action, Action::Confine(_)))
+        .count();
     assert!((1..=6).contains(&confinements), "confined {confinements} times");
 }
 
@@ -227,9 +230,9 @@ fn a_change_that_hurts_is_undone_and_tried_ever_more_seldom() {
     host.speed = |plan| if plan.shape == Shape::Partitioned { 0.4 } else { 1.0 };
     host.run(900);
     let undone: Vec<u64> = host
-        .events
+        .changes
         .iter()
-        .filter(|(_, event)| event.kind == EventKind::Undo)
+        .filter(|(_, change)| change.kind == ChangeKind::Undo)
         .map(|(at, _)| *at)
         .collect();
     let gaps: Vec<u64> = undone.windows(2).map(|pair| pair[1] - pair[0]).collect();
@@ -246,7 +249,7 @@ fn a_rule_takes_a_tenant_and_its_data_along() {
     host.run(30);
     let elsewhere = host.pools_of(1);
     let node = elsewhere.first().unwrap();
-    host.setting.pools.rules =
+    host.policy.pools.rules =
         vec![Rule { database: Some("db10".into()), role: None, application: None, node }];
     host.run(60);
     assert_eq!(host.pools_of(0), elsewhere);

@@ -1,33 +1,12 @@
-//! One second of observation, as plain data.
+//! What is seen of backends, and of the memory that they touch.
 
-use std::collections::BTreeMap;
 use std::ops::{Add, AddAssign};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::ids::Oid;
-use crate::{Bytes, NodeId, Pid};
-
-#[derive(Clone, Debug, Default)]
-pub struct Snapshot {
-    /// Client backends and parallel workers that are at least a second old.
-    pub backends: Vec<Backend>,
-    /// The samples since the last snapshot.
-    pub touches: Vec<Touch>,
-    pub nodes: BTreeMap<NodeId, NodeState>,
-    /// CPUs' worth of time used by backends that ended too young to be placed.
-    pub transient_load: f64,
-    pub segment_bytes: Bytes,
-    /// What a few buffers drawn at random hold, from which relations' sizes are estimated.
-    pub census: Vec<Option<Subject>>,
-    pub databases: BTreeMap<Oid, String>,
-    /// The share of recent data accesses that were remote.
-    pub remote_share: Option<f64>,
-    pub tps: Option<f64>,
-    /// Whether the pages are where the last plan wanted them.
-    pub settled: bool,
-}
+use crate::{NodeId, Pid};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backend {
@@ -55,15 +34,6 @@ pub struct Identity {
 pub struct Load {
     pub running: f64,
     pub waiting: f64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct NodeState {
-    /// CPUs' worth of idle time among those of the node's pool.
-    pub idle: f64,
-    /// Memory that may still be moved here.
-    pub room: Bytes,
-    pub segment_bytes: Bytes,
 }
 
 /// One sample: a backend on one node, at work on memory of another or the same.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::allocate::{Allocator, Remembered};
-use super::change::{Action, Change, Reason};
-use super::confine::{self, Confinement, NewNodes};
+use super::change::{Action, Change, ChangeKind, Reason};
+use super::confine::{self, Confinement, NewPools};
 use super::evidence::Evidence;
 use super::groups::{self, Group};
 use super::guard::{Guard, Reading};
@@ -14,9 +14,9 @@ use super::homes::{Homes, Usage};
 use super::members;
 use super::pages::{Homeless, PagePlan};
 use super::partition::{self, Partitioning};
-use super::plan::{Event, EventKind, Plan};
-use super::situation::{Setting, Situation};
-use super::snapshot::Snapshot;
+use super::plan::Plan;
+use super::setting::Setting;
+use super::situation::Situation;
 use super::spreading::{self, Spreading};
 use super::streak::Streak;
 use super::tenants;
@@ -24,14 +24,14 @@ use super::widen::Loans;
 use crate::policy::{Assign, Selection, Strategy};
 use crate::status::Shape;
 use crate::tunables::TUNABLES;
-use crate::{Bytes, NodeId, NodeSet, Pid};
+use crate::{Bytes, NodeSet, Pid, PoolId, PoolSet};
 
 /// The choices that the guard can take back.
 #[derive(Clone, Debug, Default)]
 struct Arrangement {
     /// The pools in use.
-    active: Arc<NodeSet>,
-    /// Whether the controller, rather than the policy, has chosen to give groups their own nodes.
+    active: Arc<PoolSet>,
+    /// Whether we, rather than the policy, have chosen to give groups their own nodes.
     partitioned: bool,
     /// Whether spreading the pages that have no home has been found to pay.
     spreads: bool,
@@ -39,7 +39,7 @@ struct Arrangement {
 }
 
 impl Arrangement {
-    fn on(pools: NodeSet, reason: Reason) -> Self {
+    fn on(pools: PoolSet, reason: Reason) -> Self {
         Self { active: Arc::new(pools), reason, ..Self::default() }
     }
 }
@@ -48,12 +48,12 @@ impl Arrangement {
 struct Undo {
     action: Action,
     arrangement: Arrangement,
-    homes: Vec<(Pid, Option<Arc<NodeSet>>)>,
+    homes: Vec<(Pid, Option<Arc<PoolSet>>)>,
 }
 
 /// All that is carried from one decision to the next.
 #[derive(Clone, Debug, Default)]
-pub struct Controller {
+pub struct Planner {
     setting: Option<Setting>,
     evidence: Evidence,
     arrangement: Arrangement,
@@ -66,7 +66,7 @@ pub struct Controller {
     loans: Loans,
     homes: Homes,
     guard: Guard<Undo>,
-    events: Vec<Change>,
+    changes: Vec<Change>,
     is_out_of_reach: bool,
 }
 
@@ -74,17 +74,17 @@ pub struct Controller {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Allotment {
     /// Set in the second in which it is given other nodes.
-    pub new_nodes: Option<NewNodes>,
+    pub new_pools: Option<NewPools>,
     /// Whether that is being waited for, so that a move now would be made in vain.
     pub is_near: bool,
     /// The CPUs that other clusters want on the nodes to which they are held.
-    pub others: BTreeMap<NodeId, f64>,
+    pub others: BTreeMap<PoolId, f64>,
 }
 
 /// What a cluster tells the host.
 #[derive(Clone, Debug)]
 pub(crate) struct Standing {
-    pub nodes: NodeSet,
+    pub pools: PoolSet,
     /// Whether the policy leaves the choice of nodes to us.
     pub is_movable: bool,
     /// Whether most of its work runs anywhere, whatever we pin.
@@ -93,13 +93,7 @@ pub(crate) struct Standing {
     pub takes_trials: bool,
 }
 
-impl Controller {
-    /// Names the backends whose CPUs the operator has set, each with the nodes that it runs on.
-    /// From the next decision on, they are planned around.
-    pub fn leave_alone(&mut self, by_hand: BTreeMap<Pid, NodeSet>) {
-        self.evidence.by_hand = by_hand;
-    }
-
+impl Planner {
     /// The share of the usual pace at which pages may move. The guard lowers it.
     pub fn pace(&self) -> f64 {
         self.guard.pace()
@@ -109,34 +103,26 @@ impl Controller {
         self.guard.is_judging()
     }
 
-    /// `now` is the time since any fixed moment, and never goes back.
-    pub fn decide(&mut self, setting: &Setting, snapshot: &Snapshot, now: Duration) -> Plan {
-        let (plan, changes) = self.decide_beside(None, setting, snapshot, now);
-        Plan { events: changes.iter().map(Event::from).collect(), ..plan }
-    }
-
     /// As of the last decision, unless that was under another setting.
     pub(crate) fn standing(&self, setting: &Setting, now: Duration) -> Standing {
         let is_current = self.setting.as_ref() == Some(setting);
-        let active = NodeSet::clone(&self.arrangement.active);
+        let active = PoolSet::clone(&self.arrangement.active);
         Standing {
-            nodes: if is_current { active } else { setting.pool_nodes() },
+            pools: if is_current { active } else { setting.all_pools() },
             is_movable: is_current && pins(setting) && confines(setting),
             is_out_of_reach: self.is_out_of_reach,
             takes_trials: self.guard.allows(now),
         }
     }
 
-    /// With an `allotment` the host chooses the nodes. The changes come beside the plan, not in it.
-    pub(crate) fn decide_beside(
+    /// With an `allotment`, the host chooses the pools.
+    pub fn decide(
         &mut self,
         allotment: Option<&Allotment>,
-        setting: &Setting,
-        snapshot: &Snapshot,
-        now: Duration,
+        situation: &Situation,
     ) -> (Plan, Vec<Change>) {
-        let situation = &Situation { setting, snapshot, now };
-        self.evidence.update(snapshot, now);
+        let setting = situation.setting;
+        self.evidence.update(situation);
         self.is_out_of_reach = setting.placement.strategy == Strategy::Adaptive
             && confine::mostly_out_of_reach(situation, &self.evidence);
         self.follow_setting(situation);
@@ -144,7 +130,7 @@ impl Controller {
         let (strategy, pins) = (setting.placement.strategy, pins(setting));
         self.judge_trial(situation);
         if pins {
-            self.choose_nodes(situation, allotment);
+            self.choose_pools(situation, allotment);
             if !allotment.is_some_and(|it| it.is_near) {
                 self.choose_partitioning(situation, &groups);
             }
@@ -152,7 +138,7 @@ impl Controller {
             members::assign(situation, &mut self.evidence, &groups);
             self.lend(situation, allotment);
         } else {
-            groups.iter_mut().for_each(|group| group.nodes = self.arrangement.active.clone());
+            groups.iter_mut().for_each(|group| group.pools = self.arrangement.active.clone());
         }
         self.choose_spreading(situation, allotment.is_some_and(|it| it.is_near));
 
@@ -175,9 +161,8 @@ impl Controller {
             tenants: tenants::busiest(setting, &self.evidence, &groups),
             reach: pages.as_ref().map_or_else(|| usage.best_reach(situation), |it| usage.reach(it)),
             pages,
-            events: Vec::new(),
         };
-        (plan, std::mem::take(&mut self.events))
+        (plan, std::mem::take(&mut self.changes))
     }
 
     /// A new strategy, grouping or set of nodes starts afresh, keeping only the evidence.
@@ -188,12 +173,12 @@ impl Controller {
             return;
         }
         let outline = |setting: &Setting| {
-            let nodes = (setting.pool_nodes(), setting.layout.memory_nodes.clone());
-            (setting.placement.strategy, setting.pools.assign, pins(setting), nodes)
+            let places = (setting.all_pools(), setting.layout.memory_nodes.clone());
+            (setting.placement.strategy, setting.pool_policy.assign, pins(setting), places)
         };
         let earlier = self.setting.replace(setting.clone());
         self.guard.cancel();
-        self.events.extend(tenants::new_rules(earlier.as_ref(), setting));
+        self.changes.extend(tenants::new_rules(earlier.as_ref(), setting));
         if earlier.as_ref().map(outline) == Some(outline(setting)) {
             return;
         }
@@ -201,20 +186,20 @@ impl Controller {
         for member in &mut evidence.members {
             (member.home, member.pool) = (None, member.pool.filter(|_| pins(setting)));
         }
-        let events = std::mem::take(&mut self.events);
-        *self = Self { setting: self.setting.take(), evidence, events, ..Self::default() };
+        let changes = std::mem::take(&mut self.changes);
+        *self = Self { setting: self.setting.take(), evidence, changes, ..Self::default() };
         let (action, reason, active): (fn(NodeSet) -> Action, _, _) =
             match setting.placement.strategy {
                 Strategy::Confine if pins(setting) => (
-                    Action::Confine,
+                    |nodes| Action::Confine((&nodes).into()),
                     Reason::Policy,
                     confine::fewest(situation, self.evidence.demand()),
                 ),
-                Strategy::Adaptive => (Action::Watch, Reason::NoGainYet, setting.pool_nodes()),
-                _ => (Action::Interleave, Reason::Policy, setting.pool_nodes()),
+                Strategy::Adaptive => (Action::Watch, Reason::NoGainYet, setting.all_pools()),
+                _ => (Action::Interleave, Reason::Policy, setting.all_pools()),
             };
         if setting.placement.strategy != Strategy::Off && setting.topology.nodes.len() > 1 {
-            self.events.push(Change::firm(action(setting.memory_of(&active)), reason.clone()));
+            self.changes.push(Change::firm(action(setting.memory_of(&active)), reason.clone()));
         }
         self.arrangement = Arrangement::on(active, reason);
     }
@@ -222,9 +207,9 @@ impl Controller {
     fn judge_trial(&mut self, situation: &Situation) {
         let busy_backends = self.evidence.busy_members() as f64;
         let reading =
-            Reading { tps: situation.snapshot.tps, load: self.evidence.load(), busy_backends };
+            Reading { tps: situation.cluster.tps, load: self.evidence.load(), busy_backends };
         let Some((undo, reason)) =
-            self.guard.observe(reading, situation.snapshot.settled, situation.now)
+            self.guard.observe(reading, situation.cluster.is_settled, situation.now)
         else {
             return;
         };
@@ -239,7 +224,7 @@ impl Controller {
             }
         }
         let action = Action::Undo(Box::new(undo.action));
-        self.events.push(Change { action, reason, kind: EventKind::Undo });
+        self.changes.push(Change { action, reason, kind: ChangeKind::Undo });
     }
 
     /// Call this before making the change.
@@ -250,19 +235,19 @@ impl Controller {
         self.guard.watch(
             undo,
             situation.now,
-            situation.setting.time_to_move(situation.snapshot.segment_bytes),
+            situation.setting.time_to_move(situation.cluster.segment_bytes),
         );
-        self.events.push(Change { action, reason, kind: EventKind::Trial });
+        self.changes.push(Change { action, reason, kind: ChangeKind::Trial });
     }
 
-    fn choose_nodes(&mut self, situation: &Situation, allotment: Option<&Allotment>) {
+    fn choose_pools(&mut self, situation: &Situation, allotment: Option<&Allotment>) {
         let (setting, active) = (situation.setting, self.arrangement.active.clone());
         let may_narrow = self.guard.allows(situation.now);
         let chosen = if !confines(setting) {
-            Some(NewNodes { nodes: setting.pool_nodes(), reason: Reason::PolicyPlacesBackends })
+            Some(NewPools { pools: setting.all_pools(), reason: Reason::PolicyPlacesBackends })
         } else if let Some(allotment) = allotment {
             self.confinement = Confinement::default();
-            allotment.new_nodes.clone()
+            allotment.new_pools.clone()
         } else if let Some(wider) = self.confinement.widen(situation, &self.evidence, &active) {
             Some(wider)
         } else {
@@ -270,27 +255,27 @@ impl Controller {
                 .then(|| self.confinement.narrow(situation, &self.evidence, &active))
                 .flatten()
         };
-        let Some(NewNodes { nodes, reason }) = chosen.filter(|it| it.nodes != *active) else {
+        let Some(NewPools { pools, reason }) = chosen.filter(|it| it.pools != *active) else {
             return;
         };
-        if active.is_subset(&nodes) {
+        if active.is_subset(&pools) {
             self.guard.cancel();
-            self.events.push(Change::firm(Action::Widen(nodes.clone()), reason.clone()));
+            self.changes.push(Change::firm(Action::Widen(pools.clone()), reason.clone()));
         } else if may_narrow {
-            self.put_on_trial(situation, Action::Confine(nodes.clone()), reason.clone());
+            self.put_on_trial(situation, Action::Confine(pools.clone()), reason.clone());
         } else {
             return;
         }
-        self.arrangement = Arrangement::on(nodes, reason);
+        self.arrangement = Arrangement::on(pools, reason);
     }
 
     /// Alone, a confined server widens at once. Beside others it first borrows their idle CPUs.
     fn lend(&mut self, situation: &Situation, allotment: Option<&Allotment>) {
         let active = &self.arrangement.active;
-        let lenders = allotment.map_or(NodeSet::clone(active), |_| situation.setting.pool_nodes());
-        let wanted = |node| allotment.and_then(|it| it.others.get(&node)).copied().unwrap_or(0.0);
-        let lenders = lenders.iter().map(|node| (node, wanted(node)));
-        self.events.extend(self.loans.update(situation, &self.evidence, active, lenders));
+        let lenders = allotment.map_or(PoolSet::clone(active), |_| situation.setting.all_pools());
+        let wanted = |pool| allotment.and_then(|it| it.others.get(&pool)).copied().unwrap_or(0.0);
+        let lenders = lenders.iter().map(|pool| (pool, wanted(pool)));
+        self.changes.extend(self.loans.update(situation, &self.evidence, active, lenders));
     }
 
     fn choose_partitioning(&mut self, situation: &Situation, groups: &[Group]) {
@@ -301,27 +286,27 @@ impl Controller {
         {
             return;
         }
-        let nodes = NodeSet::clone(&self.arrangement.active);
+        let pools = PoolSet::clone(&self.arrangement.active);
         if self.arrangement.partitioned {
             let Some(reason) = self.partitioning.stop(situation, &self.evidence, groups) else {
                 return;
             };
-            self.events.push(Change::firm(Action::EndPartition(nodes), reason));
+            self.changes.push(Change::firm(Action::EndPartition(pools), reason));
             self.arrangement.partitioned = false;
         } else if let Some(reason) = self.partitioning.start(situation, &self.evidence, groups) {
-            self.put_on_trial(situation, Action::Partition(nodes), reason.clone());
+            self.put_on_trial(situation, Action::Partition(pools), reason.clone());
             let active = self.arrangement.active.clone();
             self.arrangement = Arrangement { active, partitioned: true, spreads: false, reason };
         }
     }
 
-    fn choose_spreading(&mut self, situation: &Situation, awaits_nodes: bool) {
+    fn choose_spreading(&mut self, situation: &Situation, awaits_pools: bool) {
         let may = self.homeless(situation.setting) != Homeless::EvenOut
             && self.guard.allows(situation.now)
-            && !(awaits_nodes || self.confinement.is_near())
+            && !(awaits_pools || self.confinement.is_near())
             && (self.arrangement.partitioned || !self.partitioning.is_near());
         let (pages, demand) = (self.homes.plan(), self.evidence.demand());
-        let demand = demand + situation.snapshot.transient_load;
+        let demand = demand + situation.cluster.transient_load;
         let Some(reason) = self.spreading.start(situation, pages, demand, may) else { return };
         let action = Action::Interleave(NodeSet::clone(&pages.spread));
         self.put_on_trial(situation, action, reason.clone());
@@ -332,7 +317,7 @@ impl Controller {
     }
 
     fn homeless(&self, setting: &Setting) -> Homeless {
-        let confined = self.arrangement.active.len() < setting.layout.pools.len();
+        let confined = self.arrangement.active.len() < setting.pools.len();
         if confined || self.arrangement.spreads || setting.placement.strategy != Strategy::Adaptive
         {
             Homeless::EvenOut
@@ -347,7 +332,7 @@ impl Controller {
     fn divides(&self, setting: &Setting) -> bool {
         let adaptive = setting.placement.strategy == Strategy::Adaptive;
         self.arrangement.partitioned
-            || setting.pools.assign != Assign::Auto
+            || setting.pool_policy.assign != Assign::Auto
             || adaptive && setting.directed()
     }
 
@@ -355,10 +340,10 @@ impl Controller {
         let active = self.arrangement.active.clone();
         let divides = self.divides(situation.setting);
         for group in groups.iter_mut() {
-            let anchor = group.anchor.filter(|&node| divides && active.contains(node));
-            let pools_on = |node| situation.setting.pools_on(node).map(|pool| pool.node).collect();
-            let fixed = group.fixed_node().map(pools_on).or(anchor.map(NodeSet::single));
-            group.nodes = fixed.map_or(active.clone(), Arc::new);
+            let anchor = group.anchor.filter(|&pool| divides && active.contains(pool));
+            let pools_on = |node| situation.setting.pools_on(node).map(|pool| pool.id).collect();
+            let fixed = group.fixed_node().map(pools_on).or(anchor.map(PoolSet::single));
+            group.pools = fixed.map_or(active.clone(), Arc::new);
             group.keeps_home = divides && group.is_movable();
         }
         if !divides {
@@ -366,9 +351,9 @@ impl Controller {
         }
         let mut allocator = Allocator::new(situation, &self.evidence, &active);
         let newcomers = allocator.settle(groups, &self.remembered);
-        if !newcomers.is_empty() && situation.setting.layout.pools.len() > 1 {
+        if !newcomers.is_empty() && situation.setting.pools.len() > 1 {
             let homes = tenants::homes(situation.setting, &self.evidence, groups, &newcomers);
-            self.events.push(Change::firm(Action::Assign(homes), Reason::EvensOut));
+            self.changes.push(Change::firm(Action::Assign(homes), Reason::EvensOut));
         }
 
         let may_move = self.guard.allows(situation.now) && situation.now >= self.resting_until;
@@ -381,7 +366,7 @@ impl Controller {
             let bytes: Bytes = moves.iter().map(|(at, _)| allocator.size_of(&groups[*at])).sum();
             self.resting_until = situation.now
                 + TUNABLES.rebalancing.shortest_rest.max(4 * situation.setting.time_to_move(bytes));
-            moves.iter().for_each(|(at, nodes)| groups[*at].nodes = nodes.clone());
+            moves.iter().for_each(|(at, pools)| groups[*at].pools = pools.clone());
             let moved: Vec<usize> = moves.iter().map(|(at, _)| *at).collect();
             let homes = tenants::homes(situation.setting, &self.evidence, groups, &moved);
             self.put_on_trial(situation, Action::Move(homes), Reason::Uneven);
@@ -399,9 +384,7 @@ impl Controller {
             {
                 Shape::Unmanaged
             }
-            Some(_) if self.arrangement.active.len() < setting.layout.pools.len() => {
-                Shape::Confined
-            }
+            Some(_) if self.arrangement.active.len() < setting.pools.len() => Shape::Confined,
             Some(pages) if pages.spread.len() == 1 && setting.has_cache_pools() => Shape::Unmanaged,
             Some(pages) if pages.spread.len() == 1 => Shape::Confined,
             Some(_) => Shape::Interleaved,
