@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::steering::container::is_same_file;
 use crate::{Context, Error, Result};
 
 #[derive(Serialize, Deserialize)]
@@ -25,8 +26,9 @@ pub fn write(path: &Path, content: &[u8]) -> Result<()> {
 }
 
 fn replace(path: &Path, content: &[u8], sync: fn(&File) -> std::io::Result<()>) -> Result<()> {
+    // Only a crash of ours leaves a file of this name; `FILE.new` could be the operator's.
     let mut draft = path.as_os_str().to_owned();
-    draft.push(".new");
+    draft.push(".numasteer-draft");
     let _ = fs::remove_file(&draft);
     let written = File::options()
         .write(true)
@@ -46,6 +48,21 @@ pub fn remove(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         removed => removed.at(path).and_then(|()| sync_parent(path)),
+    }
+}
+
+/// Gives an unreadable file a second name, `FILE.SUFFIX`, with a number added if an earlier one has
+/// that. A link takes no room on a full disk.
+pub fn keep_aside(path: &Path, suffix: &str) -> Result<PathBuf> {
+    let mut number = 1;
+    loop {
+        let mut aside = path.as_os_str().to_owned();
+        aside.push(if number == 1 { format!(".{suffix}") } else { format!(".{suffix}-{number}") });
+        match fs::hard_link(path, &aside) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error).at(path),
+            Err(_) if !is_same_file(path, &aside) => number += 1,
+            _ => return Ok(aside.into()),
+        }
     }
 }
 
@@ -107,6 +124,19 @@ mod tests {
     use super::*;
 
     type Content = BTreeMap<String, u32>;
+
+    #[test]
+    fn no_other_file_is_lost_to_a_write_or_to_setting_one_aside() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, theirs) = (dir.path().join("a.json"), dir.path().join("a.json.new"));
+        fs::write(&theirs, "theirs").unwrap();
+        let kept = ["first", "second"].map(|text| {
+            write(&path, text.as_bytes()).unwrap();
+            keep_aside(&path, "damaged").unwrap()
+        });
+        let read = |path| fs::read_to_string(path).unwrap();
+        assert_eq!([&theirs, &kept[0], &kept[1]].map(read), ["theirs", "first", "second"]);
+    }
 
     #[test]
     fn stored_content_comes_back_unless_its_format_is_newer() {

@@ -3,7 +3,6 @@
 //! None of it may block a start: a file that cannot be read is set aside.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use numasteer_linux::{Result, durable};
@@ -24,9 +23,10 @@ pub trait Saved: Serialize + DeserializeOwned + Default + PartialEq {
     fn load(state_dir: &Path, complaints: &mut Vec<String>) -> Self {
         let path = state_dir.join(Self::FILE);
         durable::load(&path, VERSION).map(Option::unwrap_or_default).unwrap_or_else(|error| {
-            let aside = path.with_extension("json.unreadable");
-            let _ = fs::rename(&path, &aside);
-            complaints.push(format!("{error}; it is ignored, and kept as {}", aside.display()));
+            let aside = durable::keep_aside(&path, "unreadable")
+                .and_then(|aside| durable::remove(&path).map(|()| aside));
+            let kept = aside.map(|it| format!(", and kept as {}", it.display()));
+            complaints.push(format!("{error}; it is ignored{}", kept.unwrap_or_default()));
             Self::default()
         })
     }
@@ -118,6 +118,8 @@ impl Saved for LastApply {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use numasteer_model::NodeId;
 
     use super::*;

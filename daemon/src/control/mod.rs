@@ -13,6 +13,7 @@ use std::thread;
 
 use anyhow::{Context, bail};
 use nix::unistd::Gid;
+use numasteer_linux::steering::container::FileId;
 use numasteer_model::protocol::{self, Envelope, MAX_REQUEST_BYTES, Refusal, RefusalKind};
 use serde_json::Value;
 
@@ -27,6 +28,7 @@ const MOST_CLIENTS: usize = 32;
 pub struct Socket {
     listener: UnixListener,
     path: PathBuf,
+    file: FileId,
     readers: Option<Gid>,
 }
 
@@ -45,7 +47,7 @@ impl Socket {
             access::readers_group().filter(|gid| lchown(path, None, Some(gid.as_raw())).is_ok());
         let mode = if readers.is_some() { 0o660 } else { 0o600 };
         fs::set_permissions(path, Permissions::from_mode(mode))?;
-        Ok(Self { listener, path: path.into(), readers })
+        Ok(Self { listener, path: path.into(), file: FileId::of(path)?, readers })
     }
 
     pub fn serve(&self, daemon: Arc<Daemon>) -> io::Result<()> {
@@ -57,7 +59,10 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        // Somebody may have put another file there since.
+        if FileId::of(&self.path).is_ok_and(|file| file == self.file) {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 

@@ -101,11 +101,9 @@ impl Store {
 
     fn locked(&self, lock: File, Found { journal, was_stale, damage }: Found) -> Locked<'_> {
         let loss = damage.map(|damage| {
-            // A link takes no room on a full disk.
-            let aside = self.path.with_extension("json.damaged");
-            let kept = durable::remove(&aside).is_ok() && fs::hard_link(&self.path, &aside).is_ok();
-            let kept =
-                if kept { format!(", and is kept as {}", aside.display()) } else { "".into() };
+            let aside = durable::keep_aside(&self.path, "damaged");
+            let kept = aside.map(|it| format!(", and is kept as {}", it.display()));
+            let kept = kept.unwrap_or_default();
             format!("The undo journal is damaged ({}){kept}. {LOST}", damage.cause)
         });
         Locked { store: self, stored: journal.clone(), journal, was_stale, loss, _lock: lock }
