@@ -4,6 +4,7 @@ use std::fs;
 use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
+use numasteer_linux::steering::container;
 use numasteer_testkit::{
     Cluster, Enclosure, PLAIN, Place, Site, assert_fails, programs_of, run, wait_until,
 };
@@ -70,9 +71,14 @@ pub fn a_single_user_server_is_waited_for() {
     site.start();
     assert_refused(&site, &format!("process {} is still using", single.id()));
 
-    // Its lock file stays behind, and can now be shown to be stale.
+    // Its lock file stays behind. Only a daemon that sees every process can show it to be stale.
     single.kill().unwrap();
     single.wait().unwrap();
+    if let Some(blind_spot) = container::blind_spot() {
+        let refuses = |status: &Value| status["engine"]["detail"].to_string().contains(blind_spot);
+        site.wait_for("the lock file is not judged", refuses);
+        fs::remove_file(cluster.data_dir.join("postmaster.pid")).unwrap();
+    }
     site.wait_for("the engine runs", |status| status["engine"]["state"] == "running");
 }
 
