@@ -5,7 +5,8 @@
 //! - `config`, `past`: the running policy and the host's settings; the history
 //! - `steering`: the loop of observe, decide, reconcile and execute
 //! - `weights`: classes and neighbours
-//! - `execute`, `reconcile`, `observe`: its steps; `decide` is in the model
+//! - `release`: freeing all that the daemon holds
+//! - `execute`, `reconcile`, `observe`: the loop's steps; `decide` is in the model
 //! - `clusters`: which servers there are, and who keeps them running
 
 mod cli;
@@ -20,6 +21,7 @@ mod observe;
 mod past;
 mod pooler_keeper;
 mod reconcile;
+mod release;
 mod service;
 mod standby_guard;
 mod state_dir;

@@ -33,6 +33,12 @@ def read_setting(path: str | Path) -> str:
     return text.partition("[")[2].partition("]")[0] if "[" in text else text
 
 
+def launched_pinning() -> str:
+    """Before Linux 6.2 a launched server gets no cpusets, since those would reset others' masks."""
+    major, minor = map(int, os.uname().release.split(".")[:2])
+    return "cpuset" if (major, minor) >= (6, 2) else "affinity"
+
+
 def vmstat() -> dict[str, int]:
     lines = Path("/proc/vmstat").read_text().splitlines()
     return {name: int(value) for name, value in map(str.split, lines)}

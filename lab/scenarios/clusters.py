@@ -153,6 +153,9 @@ def rootless_container_is_steered(guest: Guest) -> None:
         oracles, started = _load(guest, clusters), time.monotonic()
         guest.daemon.start(_all_clusters())
         _wait_for_states(guest, dict.fromkeys(clusters, "running"))
+        # The other cluster gives up a node only to a server that root has vouched for.
+        volume = _by_name(guest)[contained.name]["engine"]["data_dir"]
+        guest.daemon.ctl("set", "--cluster", contained.name, "engine.data_dir", volume)
         _reach_own_nodes(guest, oracles, started)
         _expect_known_by_names(guest, contained.name)
         guest.finish_loads()
@@ -251,7 +254,8 @@ def two_launched_clusters_have_their_own_pools(guest: Guest) -> None:
 
     def processes() -> list[int]:
         clusters = _by_name(guest).values()
-        expect_equal([one["placement"]["pinning"] for one in clusters], ["cpuset"] * 2, "pinning")
+        pinnings = [one["placement"]["pinning"] for one in clusters]
+        expect_equal(pinnings, [kernel.launched_pinning()] * 2, "pinning")
         parts = [part for one in clusters for part in [one["engine"], *one["poolers"]]]
         pids = [part["pid"] for part in parts]
         expect(len(pids) == 6 and all(pids), f"the engines and poolers are {pids}")

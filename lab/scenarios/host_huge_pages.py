@@ -54,6 +54,28 @@ def auto_sizes_the_pool_beside_a_running_server(guest: Guest) -> None:
 
 
 @scenario()
+def rollback_keeps_a_pool_that_a_server_insists_on(guest: Guest) -> None:
+    """With huge_pages = on the server can still restart. With `try` the pool goes."""
+    cluster = start_debian_cluster()
+    policy = write_policy({"engine": {"mode": "attach"}, "host": {"hugepages": "auto"}})
+    guest.daemon.ctl("apply", policy)
+    applied = pool()
+    cluster.sql("ALTER SYSTEM SET huge_pages = on")
+    try:
+        run("systemctl", "restart", DEBIAN_UNIT)
+        said = guest.daemon.ctl("rollback").stdout
+        print(said)
+        expect_equal(_whole_pool("nr") - _whole_pool("surplus"), sum(applied), "the pool")
+        expect("the pool stays" in said, "see above")
+        run("systemctl", "restart", DEBIAN_UNIT)
+    finally:
+        cluster.sql("ALTER SYSTEM RESET huge_pages")
+    guest.daemon.ctl("rollback")
+    run("systemctl", "stop", DEBIAN_UNIT)
+    expect_equal(pool(), [0, 0], "the pool once the server can do without")
+
+
+@scenario()
 def pages_that_moved_are_no_drift(guest: Guest) -> None:
     """Confining the segment takes the pool to one node; verify and rollback allow for it."""
     guest.daemon.launch(launch_policy(huge_pages=True, placement={"strategy": "interleave"}))

@@ -62,10 +62,11 @@ def pools_follow_cpu_list(guest: Guest) -> None:
     _wait_for_pools(guest, {0: {1}, 1: {2, 3}})
     _expect_helpers_on(cluster, {1, 2, 3})
 
-    expect_equal(guest.daemon.status()["placement"]["pinning"], "cpuset", "pinning")
+    pinning = kernel.launched_pinning()
+    expect_equal(guest.daemon.status()["placement"]["pinning"], pinning, "pinning")
     cgroups = {Path(f"/proc/{load.backends()[0]}/cgroup").read_text() for load in guest.loads}
-    expect_equal(len(cgroups), 2, "cgroups of the two tenants")
-    expect(all(f"/{ENGINE_UNIT}/" in path for path in cgroups), f"outside the unit: {cgroups}")
+    expect_equal(len(cgroups), 2 if pinning == "cpuset" else 1, "cgroups of the two tenants")
+    expect(all(f"/{ENGINE_UNIT}" in path for path in cgroups), f"outside the unit: {cgroups}")
     guest.finish_loads()
 
 

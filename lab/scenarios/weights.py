@@ -2,15 +2,16 @@
 
 import json
 import os
+import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from guest.check import eventually, expect, expect_equal, wait_until
 from guest.daemon import POLICY_FILE, STATE_DIR, UNIT, launch_policy, write_policy
 from guest.machine import Guest
-from guest.postgres import DEBIAN_UNIT, SHOP, Cluster, start_debian_cluster
+from guest.postgres import BIN_DIR, DEBIAN_UNIT, SHOP, Cluster, start_debian_cluster
 from guest.protocol import Json
 from guest.scenario import scenario
 from guest.servers import container
@@ -133,7 +134,7 @@ def _installed(name: str, settings: str = "") -> Iterator[str]:
     try:
         yield file.name
     finally:
-        run("systemctl", "stop", file.name)
+        run("systemctl", "stop", file.name.replace("@.", "@*."))
         file.unlink()
 
 
@@ -199,3 +200,146 @@ def a_neighbour_gives_way(guest: Guest) -> None:
         os.sched_setaffinity(pid, {0})
         with _spinning(guest, cluster, "web") as backend:
             _expect_split([pid, backend], 0.5, "afterwards")
+
+
+def _main_pid(unit: str) -> int:
+    return int(unit_property(unit, "MainPID"))
+
+
+@scenario()
+def a_templates_weight_counts_against_postgresql(guest: Guest) -> None:
+    """Its instances have a slice of their own, and PostgreSQL's template is left alone."""
+    cluster = start_debian_cluster()
+    instance = "pg-backup@daily.service"
+    neighbours = [
+        {"unit": "pg-backup@.service", "weight": 10},
+        {"unit": "postgresql@.service", "weight": 10},
+    ]
+    with _installed("pg-backup@"):
+        try:
+            guest.daemon.launch({**_ATTACH, "neighbours": neighbours})
+            run("systemctl", "start", instance)
+            os.sched_setaffinity(_main_pid(instance), {0})
+            with _spinning(guest, cluster, "web") as backend:
+                _expect_split([_main_pid(instance), backend], 10 / 110, "for the instance")
+
+            def is_reported() -> None:
+                statuses = guest.daemon.status()["neighbours"]
+                expect(statuses, "systemd has yet to answer")
+                backup, server = statuses
+                shown = (backup["is_running"], backup["weight"], backup["reason"])
+                expect_equal(shown, (True, 10, None), "the template's status")
+                expect("holds PostgreSQL" in str(server["reason"]), str(server))
+
+            eventually("status", is_reported, in_a_row=1)
+            expect_equal(unit_property(DEBIAN_UNIT, "CPUWeight"), "[not set]", "the server's")
+            guest.daemon.stop()
+            expect_equal(_drop_ins(), [], "the drop-ins left")
+        finally:
+            run("systemctl", "stop", instance)
+
+
+def _drop_ins() -> list[Path]:
+    return list(Path("/run/systemd/system").glob("*.d/*numasteer*"))
+
+
+@contextmanager
+def _bystander() -> Iterator[Callable[[str], None]]:
+    """Another service with a mask of its own. It gives a check that it still has that."""
+    run("systemd-run", "--unit=bystander", "--collect", "-p", "CPUAffinity=1", "sleep", "infinity")
+    pid = _main_pid("bystander.service")
+    wait_until("its mask", lambda: os.sched_getaffinity(pid) == {1})
+    try:
+        yield lambda when: expect_equal(os.sched_getaffinity(pid), {1}, f"its CPUs {when}")
+    finally:
+        run("systemctl", "stop", "bystander.service")
+
+
+@scenario()
+def a_neighbours_nodes_change_no_other_affinity(guest: Guest) -> None:
+    """Before Linux 6.2, turning the cpuset controller on would reset every service's mask."""
+    with _bystander() as is_untouched, _installed("backup") as backup:
+        run("systemctl", "start", backup)
+        guest.daemon.start({"version": 1, "neighbours": [{"unit": backup, "nodes": 0}]})
+        wait_until("its CPUs", lambda: os.sched_getaffinity(_main_pid(backup)) == {0})
+        is_untouched("beside a neighbour")
+        run("systemctl", "restart", backup)
+        wait_until("its CPUs again", lambda: os.sched_getaffinity(_main_pid(backup)) == {0})
+        guest.daemon.stop()
+        expect_equal(os.sched_getaffinity(_main_pid(backup)), {0, 1}, "the neighbour's CPUs")
+        is_untouched("afterwards")
+
+
+@scenario()
+def a_launch_changes_no_other_affinity(guest: Guest) -> None:
+    """The same for the cpuset controller of a launched server's unit."""
+    with _bystander() as is_untouched:
+        policy = launch_policy(pools={"rules": [{"database": "shop", "node": 0}]})
+        del policy["extends"]
+        guest.daemon.launch(policy)
+        is_untouched("beside a launched server")
+        guest.daemon.ctl("engine", "stop")
+        is_untouched("afterwards")
+
+
+@scenario()
+def every_way_of_letting_go_frees_a_neighbour(guest: Guest) -> None:
+    """The ways that the daemon's unit would hide, since it kills and releases by itself."""
+    policy = write_policy({"version": 1, "neighbours": [{"unit": "backup", "weight": 10}]})
+
+    def weight() -> str:
+        return unit_property("backup.service", "CPUWeight")
+
+    def signal(name: str, whom: str = "all") -> None:
+        options = [f"--kill-whom={whom}", f"--signal={name}"]
+        run("systemctl", "kill", *options, "by-hand.service", check=False)
+
+    ways: dict[str, Callable[[], object]] = {
+        "a stall": lambda: signal("STOP", "main"),
+        "rollback": lambda: guest.daemon.ctl("rollback"),
+        "--release": lambda: run("numasteerd", "--release"),
+        "a removal": lambda: run("numasteerd", "--release", "--reset-segment"),
+    }
+    with _installed("backup"):
+        for name, let_go in ways.items():
+            run("systemd-run", "--unit=by-hand", "--collect", "numasteerd", "--policy", policy)
+            try:
+                wait_until("its weight", lambda: weight() == "10")
+                if name != "a stall":
+                    signal("STOP")
+                    signal("KILL")
+                    wait_until("its end", lambda: _main_pid("by-hand.service") == 0)
+                    expect_equal(weight(), "10", "its weight after the kill")
+                let_go()
+                wait_until(f"{name} to undo it", lambda: weight() == "[not set]", timeout=30)
+                expect_equal(_drop_ins(), [], f"the drop-ins after {name}")
+                if name == "a stall":
+                    signal("CONT")
+                    wait_until("its weight after the stall", lambda: weight() == "10")
+            finally:
+                run("systemctl", "stop", "by-hand.service", check=False)
+
+
+@scenario()
+def only_roots_unit_vouches_for_an_ordinary_users_server(guest: Guest) -> None:
+    """A unit with `User=` vouches for it. One like cron's, which runs anybody's jobs, does not."""
+    home = Path("/tmp/theirs")
+    run("install", "-d", "-o", "nobody", home)
+    run(BIN_DIR / "initdb", "--no-sync", home / "data", user="nobody")
+    server = [str(BIN_DIR / "postgres"), "-D", str(home / "data"), "-k", str(home), "-h", ""]
+    classes = [{"name": "up", "application": "up", "weight": 1000}]
+    guest.daemon.start({**_ATTACH, "classes": classes})
+    as_a_job = ["timeout", "1h", "setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+    for start, weight in ((["--uid=nobody"], 1000), (as_a_job, 100)):
+        run("systemd-run", "--unit=theirs", "--collect", *start, *server)
+        try:
+
+            def is_weighed(weight: int = weight) -> None:
+                (cluster,) = guest.daemon.status()["clusters"]
+                expect(cluster["weights"]["by"], "no weight is in force")
+                expect_equal(cluster["classes"][0]["weight"], weight, "the class's weight")
+
+            eventually(f"weight {weight}", is_weighed)
+        finally:
+            run("systemctl", "stop", "theirs.service")
+    shutil.rmtree(home)

@@ -1,12 +1,12 @@
 //! `rollback`
 
 use std::path::Path;
+use std::process::Command;
 
-use anyhow::Result;
-use numasteer_linux::steering::weights;
+use anyhow::{Context, Result, ensure};
 use numasteer_model::host::RollbackReport;
 use numasteer_model::protocol::Request;
-use numasteer_postgres::{lineup, neighbours};
+use numasteer_postgres::needs;
 
 use super::Session;
 use super::render::{self, NotedTable};
@@ -21,18 +21,33 @@ pub fn run(session: &Session) -> Result<bool> {
         true => client::call_if_running(&session.options.socket, &Request::Rollback)?,
         false => None,
     };
-    if by_daemon.is_none() && session.root.is_live() {
-        release_weights(&session.options.state_dir)?;
-    }
-    let report = by_daemon.map_or_else(|| session.host.rollback().map_err(failure), Ok)?;
+    let (report, released) = match by_daemon {
+        Some(report) => (report, Ok(())),
+        None if session.root.is_live() => {
+            let state_dir = &session.options.state_dir;
+            let released = release(state_dir);
+            (session.host.rollback(&needs::pool_users(state_dir)).map_err(failure)?, released)
+        }
+        None => (session.host.rollback(&[]).map_err(failure)?, Ok(())),
+    };
     output::show(session.options, &report, text)?;
+    released.context("pins, weights or neighbours' limits may remain")?;
     Ok(report.is_complete())
 }
 
-/// For a daemon that was killed along with its watchdog.
-fn release_weights(state_dir: &Path) -> Result<()> {
-    lineup::state_dirs(state_dir).iter().try_for_each(|dir| weights::release(dir))?;
-    Ok(neighbours::release(state_dir)?)
+/// Frees what a daemon left that was killed along with its watchdog. Only numasteerd has the list.
+fn release(state_dir: &Path) -> Result<()> {
+    // Where no daemon has run, there is nothing to free.
+    if !state_dir.join("daemon.lock").exists() {
+        return Ok(());
+    }
+    let beside_us = std::env::current_exe()?.with_file_name("numasteerd");
+    let mut daemon =
+        Command::new(if beside_us.is_file() { beside_us } else { "numasteerd".into() });
+    daemon.args(["--release", "--state-dir"]).arg(state_dir).env_remove("JOURNAL_STREAM");
+    let ended = daemon.output().context("running numasteerd --release")?;
+    ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
+    Ok(())
 }
 
 fn text(report: &RollbackReport) -> String {

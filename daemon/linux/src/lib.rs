@@ -2,6 +2,7 @@
 
 pub mod durable;
 pub mod error;
+pub mod ledger;
 mod root;
 pub mod steering;
 pub mod tuning;

@@ -76,6 +76,9 @@ pub struct Cluster {
     /// Whether we have just launched it, and do not yet call it running.
     #[serde(default)]
     pub is_starting: bool,
+    /// Whether it is an ordinary user's server that root has not vouched for.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_stranger: bool,
 }
 
 impl Host {

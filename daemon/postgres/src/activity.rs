@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use numasteer_model::Pid;
 use numasteer_model::classes::crowding::Look;
-use numasteer_model::classes::{Activity, BackendKind, Contest, State, Wait};
+use numasteer_model::classes::{Activity, BackendKind, Catalog, Contest, State, Wait};
 use numasteer_model::placement::Identity;
 use postgres::{Client, Row, Statement};
 
@@ -55,6 +55,16 @@ const CONTESTS: &str = "
               classid, objid, objsubid
     HAVING bool_or(NOT granted)";
 
+/// From PostgreSQL 16 a role's creator is its member, but only to administer it.
+const NAMES: &str = "
+    SELECT 'database', datname::text, '' FROM pg_database
+     UNION ALL
+    SELECT CASE WHEN rolcanlogin THEN 'login' ELSE 'group' END, rolname::text, '' FROM pg_roles
+     UNION ALL
+    SELECT 'member', pg_get_userbyid(roleid)::text, pg_get_userbyid(member)::text
+      FROM pg_auth_members m
+     WHERE NOT to_jsonb(m) @> '{\"inherit_option\": false, \"set_option\": false}'";
+
 pub struct Watcher {
     endpoint: Endpoint,
     session: Option<Session>,
@@ -87,6 +97,22 @@ impl Watcher {
             now.map(|now| now - OVERLAP).filter(|next| *next >= since).unwrap_or(UNIX_EPOCH);
         self.session = Some(session);
         Ok(look)
+    }
+
+    /// Call it right after a look.
+    pub fn catalog(&mut self) -> Result<Catalog> {
+        let mut catalog = Catalog::default();
+        let Some(Session { client, decoder, .. }) = &mut self.session else { return Ok(catalog) };
+        for row in client.query_typed(NAMES, &[])? {
+            let name = decoder.text(&row, 1)?.into_owned();
+            match &*decoder.text(&row, 0)? {
+                "database" => catalog.databases.insert(name),
+                "login" => catalog.login_roles.insert(name),
+                "group" => catalog.groups.insert(name),
+                _ => catalog.members.entry(name).or_default().insert(decoder.text(&row, 2)?.into()),
+            };
+        }
+        Ok(catalog)
     }
 
     /// Call it right after a look.

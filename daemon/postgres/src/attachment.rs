@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use numasteer_linux::durable;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
 use crate::discover::{self, Postmaster};
+use crate::{Result, vouch};
 
 const FILE: &str = "attached.json";
 const VERSION: u32 = 1;
@@ -16,6 +16,9 @@ pub struct Attachment {
     pub data_dir: PathBuf,
     socket_dir: PathBuf,
     port: u16,
+    /// Earlier releases did not record it.
+    #[serde(default)]
+    vouched: Option<bool>,
 }
 
 impl Attachment {
@@ -24,6 +27,7 @@ impl Attachment {
             data_dir: server.data_dir.clone(),
             socket_dir: server.socket_dir.clone(),
             port: server.port,
+            vouched: Some(vouch::by_host(server)),
         }
     }
 
@@ -41,10 +45,26 @@ impl Attachment {
         self.data_dir.join("PG_VERSION").try_exists().unwrap_or(true)
     }
 
+    pub fn is_vouched(&self) -> bool {
+        vouch::by_record(self.vouched, &self.data_dir)
+    }
+
+    /// Whether it is to a stranger, and a server that root has vouched for runs now.
+    pub fn is_displaced(&self) -> bool {
+        !self.is_vouched() && discover::running_clusters().iter().any(vouch::by_host)
+    }
+
     /// Its server, or the one that has taken over its socket, as after an upgrade.
     pub fn server(&self) -> Result<Option<Postmaster>> {
         let own = Postmaster::of(&self.data_dir)?;
-        let is_successor = |other: &Postmaster| self.has_address_of(&Self::to(other));
+        if !own.as_ref().is_some_and(vouch::by_host) && self.is_displaced() {
+            return discover::attachable(None);
+        }
+        // Anybody can put a socket in /tmp.
+        let is_successor = |other: &Postmaster| {
+            let other = Self::to(other);
+            self.has_address_of(&other) && (other.is_vouched() || !self.is_vouched())
+        };
         Ok(own.or_else(|| discover::running_clusters().into_iter().find(is_successor)))
     }
 
@@ -65,6 +85,7 @@ mod tests {
             data_dir: "/data".into(),
             socket_dir: socket_dir.into(),
             port,
+            vouched: None,
         };
         assert!(at("/run/pg", 5432).has_address_of(&at("/run/pg", 5432)));
         assert!(!at("/run/pg", 5432).has_address_of(&at("/run/pg", 5433)));

@@ -12,7 +12,7 @@ use numasteer_model::Pid;
 
 use crate::account::Account;
 use crate::lock_file::{self, LockFile, read_untrusted};
-use crate::{Error, Result};
+use crate::{Error, Result, vouch};
 
 pub(crate) const SERVER_NAMES: [&str; 2] = ["postgres", "postmaster"];
 
@@ -121,12 +121,14 @@ pub fn clusters_but(is_known: impl Fn(Pid) -> bool) -> Vec<Postmaster> {
         .collect()
 }
 
-/// The cluster in `data_dir`, or else the only one that runs.
+/// The cluster in `data_dir`, or else the only one that runs. Strangers count only among themselves.
 pub fn attachable(data_dir: Option<&Path>) -> Result<Option<Postmaster>> {
     if let Some(dir) = data_dir {
         return Postmaster::of(dir);
     }
-    let mut clusters = running_clusters();
+    let (vouched, strangers): (Vec<_>, Vec<_>) =
+        running_clusters().into_iter().partition(vouch::by_host);
+    let mut clusters = if vouched.is_empty() { strangers } else { vouched };
     if clusters.len() > 1 {
         let describe =
             |server: &Postmaster| format!("{} (port {})", server.data_dir.display(), server.port);

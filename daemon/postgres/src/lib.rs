@@ -24,5 +24,6 @@ pub mod sql;
 pub mod standby;
 pub mod title;
 pub mod vacancy;
+pub mod vouch;
 
 pub use error::{Error, Result};

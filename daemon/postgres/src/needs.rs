@@ -1,6 +1,7 @@
 //! Asking PostgreSQL what it needs from the host, without touching its data directory.
 
 mod last_run;
+mod pool_users;
 mod together;
 
 use std::fs;
@@ -19,6 +20,7 @@ use numasteer_model::status::EngineNeeds;
 use numasteer_model::{Bytes, NodeSet, Pid};
 
 use self::last_run::LastRun;
+pub use self::pool_users::pool_users;
 use crate::account::Account;
 use crate::attachment::Attachment;
 use crate::discover::{self, Postmaster, cluster_version};
@@ -26,7 +28,7 @@ use crate::install::Installation;
 use crate::launch::{self, Launch};
 use crate::scratch::Scratch;
 use crate::settings::{self, NextStart, Settings};
-use crate::{Error, Result, estimate};
+use crate::{Error, Result, estimate, vouch};
 
 /// What the engine needs, and the size and place of the huge pages that it can take.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -142,7 +144,17 @@ fn cluster(policy: &Policy, state_dir: &Path) -> (Option<PathBuf>, Result<Option
     let server =
         last.as_ref().map_or_else(|| discover::attachable(named.as_deref()), |it| it.server());
     let found = server.as_ref().ok().and_then(|server| Some(server.as_ref()?.data_dir.clone()));
-    (named.or(found).or(last.map(|last| last.data_dir)), server)
+    let is_stranger = named.is_none()
+        && match &server {
+            Ok(Some(server)) => !vouch::by_host(server),
+            _ => last.as_ref().is_some_and(|last| !last.is_vouched()),
+        };
+    match named.or(found).or(last.map(|last| last.data_dir)) {
+        Some(dir) if is_stranger => {
+            (None, Err(Error::Refused(format!("{} {}", dir.display(), vouch::WHY_STRANGER))))
+        }
+        dir => (dir, server),
+    }
 }
 
 /// The nodes that its operator keeps a server to. Huge pages anywhere else would be remote to it

@@ -12,13 +12,15 @@ use std::sync::{Mutex, PoisonError};
 use nix::fcntl::OFlag;
 use nix::unistd::Uid;
 use numasteer_linux::Context;
-use numasteer_linux::steering::identity;
 use numasteer_linux::steering::process::Process;
+use numasteer_linux::steering::{cgroup_masks, identity};
 use numasteer_model::Pid;
 
 use crate::account::Account;
 use crate::error::output_of;
 use crate::{Error, Result};
+
+const DELEGATE_ALL_BUT_CPUSET: &str = "Delegate=cpu io memory pids";
 
 /// A transient service under systemd, and a detached process elsewhere. It is never a scope,
 /// which would inherit the daemon's sandbox.
@@ -111,7 +113,11 @@ impl Service {
         let mut run = Command::new("systemd-run");
         run.args(["--quiet", "--collect", "--service-type", kind, "--unit", &unit]);
         run.args(["--description", &self.description, "--uid", &self.account.name]);
-        run.args(properties.iter().map(|property| format!("--property={property}")));
+        for property in properties {
+            let spares_masks = property == "Delegate=yes" && cgroup_masks::cpusets_wipe_masks();
+            let property = if spares_masks { DELEGATE_ALL_BUT_CPUSET } else { property };
+            run.arg(format!("--property={property}"));
+        }
         run.arg("--").arg(&self.program).args(self.arguments.iter().map(|text| unexpanded(text)));
         output_of(&mut run)?;
         let main = unit_property(&unit, "MainPID")?.parse().ok().filter(|&pid| pid != 0);

@@ -26,6 +26,8 @@ use self::engine::{Engine, Wake};
 use self::search::Search;
 use crate::threads::{self, Shared, lock};
 
+pub const ROLLED_BACK: &str = "rolled back until `numasteerctl reload` or `apply`";
+
 const SEARCH_EVERY: Duration = Duration::from_secs(5);
 /// How long a change waits for a thread that may be busy launching, or stuck on a directory.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -57,8 +59,10 @@ pub struct Pause {
 pub struct Restraint {
     /// `--no-host`, which covers other units.
     pub has_no_host: bool,
-    /// From `rollback` until `reload` or `apply`. It covers every weight.
+    /// From `rollback` until `reload` or `apply`. It frees all that a pause does.
     pub is_rolled_back: bool,
+    /// A comparison measures its policies in full, also after a rollback.
+    pub is_on_trial: bool,
 }
 
 impl Pause {
@@ -105,6 +109,17 @@ impl Clusters {
 
     pub fn policies(&self) -> Arc<Policies> {
         self.policies.get()
+    }
+
+    /// Why the operator wants nothing held of a cluster, or without one of the host. Every
+    /// controller asks here, so that `pause` and `rollback` free the same things.
+    pub fn why_suspended(&self, cluster: Option<&ClusterName>) -> Option<&'static str> {
+        let restraint = self.restraint.get();
+        if self.pause.with(|pause| cluster.map_or(pause.paused, |name| pause.holds_for(name))) {
+            Some("paused")
+        } else {
+            (restraint.is_rolled_back && !restraint.is_on_trial).then_some(ROLLED_BACK)
+        }
     }
 
     /// In the policy's order, or under `clusters: all` by name.

@@ -8,7 +8,7 @@ use numasteer_postgres::lineup::{self, Known, Sighting};
 
 pub struct Search {
     pub known: Known,
-    /// Nothing about a server that matters here changes while it runs.
+    /// Only strangers are looked at again: a unit that is starting can look like anybody's.
     running: Vec<(Process, Sighting)>,
 }
 
@@ -18,7 +18,7 @@ impl Search {
     }
 
     pub fn look(&mut self, state_dir: &Path) {
-        self.running.retain(|(process, _)| process.is_alive());
+        self.running.retain(|(process, sighting)| sighting.is_vouched && process.is_alive());
         let found = discover::clusters_but(|pid| self.running.iter().any(|(it, _)| it.pid == pid));
         let sightings = found.iter().filter_map(|it| Some((it.process, lineup::sighting_of(it)?)));
         self.running.extend(sightings);

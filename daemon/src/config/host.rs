@@ -10,7 +10,7 @@ use numasteer_model::host::drift::BackOff;
 use numasteer_model::host::{ApplyReport, RollbackReport};
 use numasteer_model::policy::{Drift, EngineMode, Policies, Policy};
 use numasteer_model::protocol::{HostState, HostStatus, Refusal, RefusalKind};
-use numasteer_postgres::needs::Demand;
+use numasteer_postgres::needs::{self, Demand};
 
 use super::loading::refusal;
 
@@ -105,7 +105,7 @@ impl HostKeeper {
     }
 
     pub fn roll_back(&mut self) -> Result<RollbackReport, Refusal> {
-        let report = self.host.rollback().map_err(refusal)?;
+        let report = self.host.rollback(&needs::pool_users(&self.state_dir)).map_err(refusal)?;
         for row in &report.restored {
             log::info!(
                 event = "restored", key = row.key, after = row.original;

@@ -184,6 +184,10 @@ impl Config {
         Ok(Applied { report, previous_source, was_rolled_back, pending_restart: Vec::new() })
     }
 
+    pub fn is_on_trial(&self) -> bool {
+        self.trial.is_some()
+    }
+
     pub fn roll_back(&mut self) -> Result<RollbackReport, Refusal> {
         self.end_trial();
         let report = self.host.roll_back()?;

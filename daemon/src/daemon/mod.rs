@@ -50,7 +50,7 @@ impl Daemon {
         let pause = Pause::load(&cli.state_dir, &mut complaints);
         complaints.iter().for_each(|why| log::warn!(event = "saved_state"; "{why}"));
         let is_rolled_back = config.status().host.state == HostState::RolledBack;
-        let restraint = Restraint { has_no_host: cli.no_host, is_rolled_back };
+        let restraint = Restraint { has_no_host: cli.no_host, is_rolled_back, is_on_trial: false };
         let steering = Steering::start(&cli.state_dir, config.policies().clone(), pause, restraint);
         let (past, outbox) = Past::new(&cli.state_dir);
         let daemon = Arc::new_cyclic(|daemon: &Weak<Self>| {
@@ -149,7 +149,7 @@ impl Daemon {
         outcome
     }
 
-    /// Returns once the weights are taken back, or given again.
+    /// Returns once the pins and weights are taken back, or given again.
     fn note_rollback(&self, is_rolled_back: bool) {
         let restraint = &self.steering.clusters.restraint;
         if restraint.with(|it| std::mem::replace(&mut it.is_rolled_back, is_rolled_back))
@@ -161,6 +161,7 @@ impl Daemon {
     }
 
     fn publish(&self, config: &Config) {
+        self.steering.clusters.restraint.with(|it| it.is_on_trial = config.is_on_trial());
         let mut status = config.status();
         let mut metrics = lock(&self.metrics);
         metrics.listen(config.policies().defaults.metrics.listen);

@@ -62,6 +62,15 @@ impl Pinner {
 
     /// Returns the backends that have changed pool.
     pub fn execute(&mut self, commands: Vec<Command>, undo: &mut Undo) -> Result<Vec<Pid>> {
+        let outcome = self.run(commands, undo);
+        // Without a record no pool can be widened, so no backend may stay in one.
+        if outcome.is_err() && undo.is_unwritable() {
+            self.free(undo)?;
+        }
+        outcome
+    }
+
+    fn run(&mut self, commands: Vec<Command>, undo: &mut Undo) -> Result<Vec<Pid>> {
         let refused_before = std::mem::take(&mut self.refused_once);
         let mut joined = Ok(Vec::new());
         for command in commands {

@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use numasteer_linux::ledger::{self, Cause};
 use numasteer_linux::steering::affinity;
 use numasteer_linux::steering::cpuset::Delegated;
 use numasteer_linux::steering::maps::Segment;
-use numasteer_linux::steering::process::{self, Process, boot_id};
-use numasteer_linux::{Error, Result, durable};
+use numasteer_linux::steering::process::{self, Process};
+use numasteer_linux::{Error, Result};
 use numasteer_model::{CpuSet, NodeSet, Pid};
 use numasteer_postgres::launch;
 use numasteer_postgres::title::{self, Kind};
@@ -16,11 +17,8 @@ use super::clients::HeldClient;
 use super::masks::Masks;
 use super::unpin;
 
-const VERSION: u32 = 2;
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Record {
-    boot_id: String,
     postmaster: Process,
     /// The mask that its operator gave it, if that is narrower than its cpuset.
     original_cpus: Option<CpuSet>,
@@ -44,28 +42,25 @@ pub struct Changed {
 }
 
 pub struct Undo {
-    path: PathBuf,
+    state_dir: PathBuf,
     record: Record,
     /// Why what an earlier daemon changed could not be taken back. Nothing more is changed then.
     blocked: Option<String>,
+    is_unwritable: bool,
 }
 
 impl Undo {
     /// Takes back whatever an earlier daemon has left, so that the originals read true.
     pub fn open(state_dir: &Path, postmaster: Process) -> Self {
-        let (boot_id, blocked) = match release(state_dir).and_then(|()| boot_id()) {
-            Ok(boot_id) => (boot_id, None),
-            Err(why) => (String::new(), Some(why.to_string())),
-        };
+        let blocked = release(state_dir, Cause::Start).err().map(|why| why.to_string());
         let record = Record {
-            boot_id,
             postmaster,
             original_cpus: None,
             changed: Changed::default(),
             backends: false,
             helpers: false,
         };
-        Self { path: path(state_dir), record, blocked }
+        Self { state_dir: state_dir.into(), record, blocked, is_unwritable: false }
     }
 
     pub fn postmaster(&self) -> Pid {
@@ -85,6 +80,11 @@ impl Undo {
         &self.record.changed
     }
 
+    /// Whether the last attempt to write the record failed.
+    pub fn is_unwritable(&self) -> bool {
+        self.is_unwritable
+    }
+
     /// Call this before making the change, and make none if it fails.
     pub fn declare(&mut self, change: impl FnOnce(&mut Changed)) -> Result<()> {
         let mut record = self.record.clone();
@@ -95,23 +95,25 @@ impl Undo {
         if let Some(why) = &self.blocked {
             return Err(Error::invalid("an earlier daemon's changes cannot be taken back", why));
         }
-        durable::store_for_this_boot(&self.path, VERSION, &record)?;
+        let written = ledger::write(&self.state_dir, &record);
+        self.is_unwritable = written.is_err();
+        written?;
         self.record = record;
         Ok(())
     }
 
     /// Gives every process that has a mask of ours its original CPUs.
     pub fn free_cpus(&mut self) -> Result<()> {
-        self.unpin()?;
+        self.record.unpin()?;
         self.retract(|changed| {
-            (changed.masks, changed.cpusets, changed.clients) = Default::default()
+            *changed = Changed { segment_policy: changed.segment_policy, ..Changed::default() }
         });
         Ok(())
     }
 
     pub fn reset_segment_policy(&mut self) -> Result<()> {
-        if self.record.changed.segment_policy && self.record.postmaster.is_alive() {
-            Segment::find(self.postmaster())?.interleave_new_pages(&NodeSet::new())?;
+        if self.record.changed.segment_policy {
+            self.record.reset_segment_policy()?;
             self.retract(|changed| changed.segment_policy = false);
         }
         Ok(())
@@ -127,9 +129,25 @@ impl Undo {
             change(&mut self.record.changed);
         }
     }
+}
 
+impl ledger::Record for Record {
+    const FILE: &str = "imprint.json";
+    const VERSION: u32 = 2;
+
+    fn restore(self) -> Result<()> {
+        if !self.postmaster.is_alive() {
+            self.changed.clients.iter().for_each(HeldClient::free);
+            return Ok(());
+        }
+        let record = migrated(self)?;
+        record.unpin().and(record.reset_segment_policy())
+    }
+}
+
+impl Record {
     fn unpin(&self) -> Result<()> {
-        let Record { postmaster, changed, .. } = &self.record;
+        let Self { postmaster, changed, .. } = self;
         changed.clients.iter().for_each(HeldClient::free);
         if changed.cpusets
             && let Some(unit) = Delegated::of(postmaster.pid, launch::UNIT)
@@ -139,18 +157,14 @@ impl Undo {
         if changed.masks.is_empty() || !postmaster.is_alive() {
             return Ok(());
         }
-        unpin::unpin(*postmaster, &changed.masks, self.original_cpus())
+        unpin::unpin(*postmaster, &changed.masks, self.original_cpus.as_ref())
     }
 
-    /// `None` once the server that it describes is gone, and it holds no client either.
-    fn stored(state_dir: &Path) -> Result<Option<Self>> {
-        let (path, boot_id) = (path(state_dir), boot_id()?);
-        let record: Option<Record> = durable::load_from_this_boot(&path, VERSION)?;
-        let matters = |it: &Record| it.postmaster.is_alive() || !it.changed.clients.is_empty();
-        let current = record.filter(|record| record.boot_id == boot_id && matters(record));
-        current
-            .map(|record| Ok(Self { path, record: migrated(record)?, blocked: None }))
-            .transpose()
+    fn reset_segment_policy(&self) -> Result<()> {
+        if self.changed.segment_policy && self.postmaster.is_alive() {
+            Segment::find(self.postmaster.pid)?.interleave_new_pages(&NodeSet::new())?;
+        }
+        Ok(())
     }
 }
 
@@ -172,30 +186,23 @@ fn migrated(mut record: Record) -> Result<Record> {
     Ok(record)
 }
 
-/// Frees the CPUs under a daemon that may yet wake, and so leaves the record to it.
-pub fn unpin_stored(state_dir: &Path) -> Result<()> {
-    Undo::stored(state_dir)?.map_or(Ok(()), |undo| undo.unpin())
-}
-
-pub fn release(state_dir: &Path) -> Result<()> {
-    if let Some(mut undo) = Undo::stored(state_dir)? {
-        undo.free_cpus()?;
-        undo.reset_segment_policy()?;
-    }
-    durable::remove(&path(state_dir))
-}
-
-fn path(state_dir: &Path) -> PathBuf {
-    state_dir.join("imprint.json")
+pub fn release(state_dir: &Path, cause: Cause) -> Result<()> {
+    ledger::release::<Record>(state_dir, cause)
 }
 
 #[cfg(test)]
 mod tests {
     use std::fs;
 
+    use numasteer_linux::steering::process::boot_id;
+
     use super::*;
 
     const FORMAT_1: &str = include_str!("../../tests/fixtures/imprint-v1.json");
+
+    fn path(state_dir: &Path) -> PathBuf {
+        state_dir.join("imprint.json")
+    }
 
     #[test]
     fn a_record_of_format_1_opens() {

@@ -5,18 +5,17 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use numasteer_linux::steering::{identity, weights};
-use numasteer_postgres::standby::{self, readers};
-use numasteer_postgres::{lineup, neighbours};
+use numasteer_linux::steering::identity;
 
-use super::undo;
-use crate::clusters::poolers;
+use crate::release::{self, Cause};
 use crate::state_dir;
+use crate::threads::Shared;
 
 const PATIENCE: Duration = Duration::from_secs(8);
 
@@ -24,7 +23,17 @@ const PATIENCE: Duration = Duration::from_secs(8);
 #[derive(Default)]
 pub struct Watchdog {
     running: Option<(Child, UnixStream)>,
-    fed_at: Option<Instant>,
+    pulse: Pulse,
+}
+
+/// When the watchdog was last fed. Other threads stop changing things once it may have timed out.
+#[derive(Clone, Default)]
+pub struct Pulse(Arc<Shared<Option<Instant>>>);
+
+impl Pulse {
+    pub fn has_stalled(&self) -> bool {
+        self.0.get().is_some_and(|at| at.elapsed() > PATIENCE * 7 / 8)
+    }
 }
 
 impl Watchdog {
@@ -32,15 +41,22 @@ impl Watchdog {
         self.running.take_if(|(child, _)| !matches!(child.try_wait(), Ok(None)));
         if self.running.is_none() {
             self.running = Some(spawn(state_dir).context("starting the watchdog")?);
+            self.pulse.0.with(|fed_at| _ = fed_at.get_or_insert_with(Instant::now));
         }
         Ok(())
     }
 
-    /// Returns whether it may have lost patience since the last call.
+    pub fn pulse(&self) -> &Pulse {
+        &self.pulse
+    }
+
+    /// Returns true if the watchdog may have timed out since the last call.
     pub fn feed(&mut self) -> bool {
         let Some((_, leash)) = &mut self.running else { return false };
         let _is_started_again_if_gone = leash.write(&[0]);
-        self.fed_at.replace(Instant::now()).is_some_and(|at| at.elapsed() > PATIENCE * 7 / 8)
+        let has_stalled = self.pulse.has_stalled();
+        self.pulse.0.set(Some(Instant::now()));
+        has_stalled
     }
 
     /// For a daemon that has taken everything back itself.
@@ -73,11 +89,8 @@ pub fn keep_watch(state_dir: &Path) -> anyhow::Result<()> {
             Err(why) if why.kind() == io::ErrorKind::Interrupted => {}
             Err(why) if why.kind() == io::ErrorKind::WouldBlock => {
                 log::error!("the daemon has stopped turning, so the backends are freed");
-                for dir in lineup::state_dirs(state_dir) {
-                    undo::unpin_stored(&dir).unwrap_or_else(|why| log::error!("{why}"));
-                    weights::restore_stored(&dir).unwrap_or_else(|why| log::error!("{why}"));
-                    readers::withdraw(&dir).unwrap_or_else(|why| log::error!("{why}"));
-                }
+                release::everything(state_dir, Cause::Stall)
+                    .unwrap_or_else(|why| log::error!("{why}"));
                 patience = None;
             }
             Err(_) => break,
@@ -85,21 +98,12 @@ pub fn keep_watch(state_dir: &Path) -> anyhow::Result<()> {
     }
     // A daemon that has the directory already takes the changes back itself.
     match state_dir.exists().then(|| state_dir::claim(state_dir)) {
-        Some(Ok(_claim)) => release(state_dir, false),
+        Some(Ok(_claim)) => release::everything(state_dir, Cause::Exit),
         _ => Ok(()),
     }
 }
 
-/// Undoes what a daemon that is gone left on its servers: the pinning, the weights and the
-/// segments' memory policies. One that is gone `for_good` takes its poolers and standbys along.
+/// `numasteerd --release`. A daemon that is gone `for_good` takes its poolers and standbys along.
 pub fn release(state_dir: &Path, for_good: bool) -> anyhow::Result<()> {
-    let one = |dir: PathBuf| {
-        let (server, poolers) = (undo::release(&dir), poolers::release(&dir, for_good));
-        let standby = if for_good { standby::retire(&dir) } else { readers::withdraw(&dir) };
-        weights::release(&dir).and(server)?;
-        standby?;
-        Ok(poolers?)
-    };
-    let clusters = lineup::state_dirs(state_dir).into_iter().map(one).fold(Ok(()), Result::and);
-    clusters.and(neighbours::release(state_dir).map_err(Into::into))
+    release::everything(state_dir, if for_good { Cause::Removal } else { Cause::Exit })
 }

@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use numasteer_model::past::Figures;
 use numasteer_model::policy::Policies;
 use numasteer_model::protocol::Frames;
 use numasteer_model::status::Report;
@@ -42,8 +41,6 @@ struct Published {
     /// For when there is no cluster to report on.
     host: Shared<Report>,
     recorder: Shared<Recorder>,
-    /// What the history plots of the last observation.
-    observed: Shared<Figures>,
 }
 
 enum Order {
@@ -61,9 +58,12 @@ impl Steering {
         let wake = orders.clone();
         let wake = Arc::new(move || drop(wake.send(Order::Look)));
         let clusters = Clusters::start(state_dir, policies, pause, restraint, wake);
-        let (host, recorder, observed) = Default::default();
-        let [heartbeat, turned_at] = [Instant::now(); 2].map(Shared::new);
-        let published = Arc::new(Published { heartbeat, turned_at, host, recorder, observed });
+        let published = Arc::new(Published {
+            heartbeat: Shared::new(Instant::now()),
+            turned_at: Shared::new(Instant::now()),
+            host: Shared::default(),
+            recorder: Shared::default(),
+        });
         let (its, tells) = (clusters.clone(), published.clone());
         threads::spawn("steering", move || run(Turns::new(its, tells.clone()), &tells, &inbox));
         Self { clusters, published, orders }
@@ -81,10 +81,6 @@ impl Steering {
 
     pub fn host_report(&self) -> Report {
         self.published.host.get()
-    }
-
-    pub fn observed(&self) -> Figures {
-        self.published.observed.get()
     }
 
     /// Ends a rest, and waits a moment for a turn if the last one is old.

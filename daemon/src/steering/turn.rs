@@ -4,30 +4,30 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use numasteer_linux::steering::weights;
+use numasteer_linux::steering::process::Process;
 use numasteer_model::decide::{Decider, Desired, SteeringPolicy};
 use numasteer_model::observation::Observation;
-use numasteer_model::past::Figures;
 use numasteer_model::policy::Policy;
 use numasteer_model::recording::{Decided, Frame};
 use numasteer_model::status::{EngineState, Report};
 use numasteer_model::{Bytes, ClusterName, Rate};
-use numasteer_postgres::{lineup, neighbours, standby};
+use numasteer_postgres::discover::Postmaster;
+use numasteer_postgres::{lineup, vouch};
 
 use super::Published;
 use super::report::{self, Surroundings};
 use super::rest::{Glance, Rest};
 use super::server::{Means, Server};
 use super::weighing;
-use crate::clusters::Clusters;
 use crate::clusters::cluster::Cluster;
-use crate::clusters::poolers::{self, Poolers};
-use crate::execute::undo;
+use crate::clusters::poolers::Poolers;
+use crate::clusters::{Clusters, ROLLED_BACK};
 use crate::execute::watchdog::Watchdog;
 use crate::observe::host::Machine;
 use crate::observe::sampling::Sampling;
 use crate::observe::server;
 use crate::reconcile::allowance::Allowance;
+use crate::release::{self, Cause, Controller};
 use crate::weights::{Classes, Neighbours};
 
 pub struct Turns {
@@ -50,7 +50,11 @@ pub struct Turns {
 struct Steered {
     cluster: Arc<Cluster>,
     policy: Arc<Policy>,
+    /// By `pause` or by `rollback`.
     is_paused: bool,
+    /// The server that the host was last found to vouch for.
+    vouched: Option<Process>,
+    is_stranger: bool,
     poolers: Poolers,
     classes: Classes,
     server: Option<Server>,
@@ -63,36 +67,31 @@ impl Turns {
     /// What an earlier daemon left is taken back, also from clusters that this one does not have.
     pub fn new(clusters: Arc<Clusters>, published: Arc<Published>) -> Self {
         let ours = clusters.all();
-        neighbours::release(&clusters.state_dir).unwrap_or_else(|why| log::warn!("{why}"));
+        warn_of(release::everything(&clusters.state_dir, Cause::Start));
         for dir in lineup::state_dirs(&clusters.state_dir) {
-            weights::release(&dir).unwrap_or_else(|why| log::warn!("{why}"));
-            undo::release(&dir).unwrap_or_else(|why| log::warn!("{why}"));
             if ours.iter().all(|engine| engine.cluster.state_dir != dir) {
-                poolers::release(&dir, true).unwrap_or_else(|why| log::warn!("{why}"));
-                standby::retire(&dir).unwrap_or_else(|why| log::warn!("{why}"));
+                warn_of(release::cluster(&dir, Cause::Removal));
             }
         }
-        let (machine, sampling, decider, allowance, watchdog, rest, steered) = Default::default();
-        let (clock, move_budget) = (Instant::now(), Rate(Bytes::ZERO));
         Self {
             clusters,
             published,
-            clock,
-            machine,
-            sampling,
-            decider,
-            allowance,
-            move_budget,
-            watchdog,
-            rest,
+            clock: Instant::now(),
+            machine: Machine::default(),
+            sampling: Sampling::default(),
+            decider: Decider::default(),
+            allowance: Allowance::default(),
+            move_budget: Rate(Bytes::ZERO),
+            watchdog: Watchdog::default(),
+            rest: Rest::default(),
             neighbours: Neighbours::default(),
-            steered,
+            steered: BTreeMap::new(),
         }
     }
 
     pub fn feed_watchdog(&mut self) {
         if self.watchdog.feed() {
-            self.servers().for_each(Server::start_afresh);
+            self.free_from_memory(Cause::Stall);
             self.wake();
         }
     }
@@ -130,7 +129,6 @@ impl Turns {
         let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
         let share = servers.all(Server::is_at_rest).then_some(self.sampling.share);
         self.rest.after_turn(share, self.machine.idle_shares(), observation.at);
-        self.published.observed.set(Figures::observed(&observation));
         let frame = Frame { observation, policy, decisions: Decided::all_in(&desired) };
         self.published.recorder.with(|recorder| recorder.offer(frame, Instant::now()));
     }
@@ -154,11 +152,32 @@ impl Turns {
     }
 
     pub fn let_go(&mut self) {
-        self.servers().for_each(Server::let_go);
-        self.steered.values_mut().for_each(|steered| steered.classes.let_go());
-        Poolers::let_go(self.steered.values().map(|steered| &steered.poolers));
-        self.neighbours.let_go();
+        self.free_from_memory(Cause::Exit);
+        warn_of(release::everything(&self.clusters.state_dir, Cause::Exit));
         self.watchdog.dismiss();
+    }
+
+    /// Has each controller free and forget what it holds. After a stall, the next turn takes it again.
+    fn free_from_memory(&mut self, cause: Cause) {
+        for controller in Controller::ALL {
+            match controller {
+                Controller::Pins => self.servers().for_each(|server| {
+                    server.let_go();
+                    server.start_afresh();
+                }),
+                Controller::Weights => self.steered.values_mut().for_each(|it| it.classes.let_go()),
+                // Its thread keeps nothing in memory that the records lack.
+                Controller::Standby => {}
+                Controller::Poolers if cause == Cause::Stall => {
+                    for Steered { cluster, policy, poolers, .. } in self.steered.values_mut() {
+                        let server = cluster.engine.get().server;
+                        poolers.follow(policy, &self.machine.topology, server.as_ref(), true);
+                    }
+                }
+                Controller::Poolers => Poolers::let_go(self.steered.values().map(|it| &it.poolers)),
+                Controller::Neighbours => self.neighbours.let_go(cause),
+            }
+        }
     }
 
     fn servers(&mut self) -> impl Iterator<Item = &mut Server> {
@@ -167,7 +186,7 @@ impl Turns {
 
     /// A server is let go before another cluster may take it on, so that its originals read true.
     fn follow_clusters(&mut self) {
-        let (engines, pause) = (self.clusters.all(), self.clusters.pause.get());
+        let (engines, policies) = (self.clusters.all(), self.clusters.policies());
         let mut earlier = std::mem::take(&mut self.steered);
         for cluster in engines.iter().map(|engine| &engine.cluster) {
             let known =
@@ -192,7 +211,8 @@ impl Turns {
         }
         for ((name, steered), view) in self.steered.iter_mut().zip(views) {
             (steered.policy, steered.is_paused) =
-                (steered.cluster.policy.get(), pause.holds_for(name));
+                (steered.cluster.policy.get(), self.clusters.why_suspended(Some(name)).is_some());
+            steered.judge(view.server.as_ref(), policies.of(name).is_some_and(vouch::by_policy));
             let Steered { cluster, policy, is_paused, poolers, server, trouble, .. } = steered;
             poolers.follow(policy, &self.machine.topology, view.server.as_ref(), *is_paused);
             *trouble = match view.server {
@@ -216,14 +236,22 @@ impl Turns {
     fn weigh(&mut self) {
         let Self { clusters, watchdog, machine, .. } = self;
         let policies = clusters.policies();
-        for Steered { cluster, classes, poolers, server, .. } in self.steered.values_mut() {
-            let mut task = weighing::task(cluster, clusters, &policies, watchdog);
+        let mut servers = Vec::new();
+        for steered in self.steered.values_mut() {
+            let Steered { cluster, classes, poolers, server, is_stranger, .. } = steered;
+            servers.extend(server.as_ref().filter(|_| !*is_stranger).map(|it| it.postmaster.pid));
+            let mut task = weighing::task(cluster, *is_stranger, clusters, &policies, watchdog);
             // Another cluster may have it.
             task.server.take_if(|_| server.is_none());
-            classes.follow(cluster, task, poolers.backends().into_keys().collect());
+            classes.follow(
+                cluster,
+                task,
+                poolers.backends().into_keys().collect(),
+                watchdog.pulse(),
+            );
         }
-        let wishes = weighing::wishes(clusters, &policies, &machine.topology, watchdog);
-        self.neighbours.follow(wishes, &clusters.state_dir, &clusters.neighbours);
+        let wishes = weighing::wishes(servers, clusters, &policies, &machine.topology, watchdog);
+        self.neighbours.follow(wishes, &clusters.state_dir, &clusters.neighbours, watchdog.pulse());
     }
 
     fn observe(&mut self) -> Observation {
@@ -243,6 +271,7 @@ impl Turns {
             let around = server::Surroundings { machine, policy, pooled, pace, at };
             if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &around)) {
                 seen.is_paused = steered.is_paused;
+                seen.is_stranger = steered.is_stranger;
                 seen.is_starting = steered.cluster.is_unprepared();
                 clusters.insert(steered.cluster.name.clone(), seen);
             }
@@ -294,6 +323,10 @@ impl Turns {
             };
             (report.poolers, report.moved_bytes) = (poolers.statuses(), *moved);
             report.limitations.extend(poolers.limitations());
+            report.limitations.extend(cluster.classes.with(|(_, it)| it.warnings.clone()));
+            if server.is_some() && self.clusters.why_suspended(Some(name)) == Some(ROLLED_BACK) {
+                report.limitations.push(format!("nothing is steered: {ROLLED_BACK}"));
+            }
             cluster.pool_sizes.set(poolers.sizes());
             cluster.clients.set(server.as_ref().map(Server::clients).unwrap_or_default());
             publish(cluster, report);
@@ -312,18 +345,25 @@ impl Steered {
     }
 
     fn new(cluster: &Arc<Cluster>) -> Self {
-        let (cluster, poolers) = (cluster.clone(), Poolers::spawn(&cluster.state_dir));
-        let (is_paused, classes, server, trouble, moved) = Default::default();
         Self {
+            cluster: cluster.clone(),
             policy: cluster.policy.get(),
-            cluster,
-            is_paused,
-            poolers,
-            classes,
-            server,
-            trouble,
-            moved,
+            is_paused: false,
+            vouched: None,
+            is_stranger: false,
+            poolers: Poolers::spawn(&cluster.state_dir),
+            classes: Classes::default(),
+            server: None,
+            trouble: None,
+            moved: Bytes::ZERO,
         }
+    }
+
+    /// A stranger is judged again in each turn: a unit that is starting can look like anybody's.
+    fn judge(&mut self, server: Option<&Postmaster>, is_named: bool) {
+        let is_vouched = |it: &&Postmaster| self.vouched == Some(it.process) || vouch::by_host(it);
+        self.vouched = server.filter(|_| !is_named).filter(is_vouched).map(|it| it.process);
+        self.is_stranger = !is_named && self.vouched.is_none();
     }
 
     /// Nothing happens to a cluster that has trouble in this turn already.
@@ -344,10 +384,15 @@ impl Steered {
         if has_left {
             self.poolers.end();
             let dir = &self.cluster.state_dir;
-            undo::release(dir).unwrap_or_else(|why| log::warn!("{why}"));
+            // Its poolers and its standby are ended by their own threads, which may take long.
+            warn_of(release::cluster(dir, Cause::Start));
             let _kept_unless_empty = std::fs::remove_dir(dir);
         }
     }
+}
+
+fn warn_of(outcome: anyhow::Result<()>) {
+    outcome.unwrap_or_else(|why| log::warn!("{why}"));
 }
 
 fn publish(cluster: &Cluster, report: Report) {

@@ -2,6 +2,7 @@
 
 use numasteer_model::policy::Policies;
 use numasteer_model::topology::Topology;
+use numasteer_model::{ClusterName, Pid};
 use numasteer_postgres::discover::Phase;
 
 use crate::clusters::Clusters;
@@ -11,6 +12,7 @@ use crate::weights::{Task, Wishes};
 
 pub fn task(
     cluster: &Cluster,
+    is_stranger: bool,
     clusters: &Clusters,
     policies: &Policies,
     watchdog: &mut Watchdog,
@@ -19,14 +21,16 @@ pub fn task(
         (cluster.policy.get().classes.clone(), cluster.policy.get().engine.sql_user.clone());
     let server =
         cluster.engine.get().server.filter(|it| it.phase != Phase::Starting && !classes.is_empty());
-    let is_paused = clusters.pause.get().holds_for(&cluster.name);
-    let withheld = server.as_ref().and_then(|_| withheld(clusters, policies, is_paused, watchdog));
+    let withheld =
+        server.as_ref().and_then(|_| withheld(clusters, policies, Some(&cluster.name), watchdog));
     let server =
         server.map(|server| (server.process, server.endpoint().with_role(role.as_deref())));
-    Task { classes, server, withheld }
+    Task { classes, server, withheld, is_stranger }
 }
 
+/// No unit that holds one of the `servers` is limited.
 pub fn wishes(
+    servers: Vec<Pid>,
     clusters: &Clusters,
     policies: &Policies,
     topology: &Topology,
@@ -37,10 +41,8 @@ pub fn wishes(
     }
     let withheld = match clusters.restraint.get().has_no_host {
         true => Some("the daemon runs with --no-host".into()),
-        false => withheld(clusters, policies, clusters.pause.get().paused, watchdog),
+        false => withheld(clusters, policies, None, watchdog),
     };
-    let engines = clusters.all().into_iter();
-    let servers = engines.filter_map(|it| Some(it.cluster.engine.get().server?.pid)).collect();
     match policies.neighbours_on(topology) {
         Ok(neighbours) => Wishes { neighbours, servers, withheld },
         Err(why) => {
@@ -54,15 +56,12 @@ pub fn wishes(
 fn withheld(
     clusters: &Clusters,
     policies: &Policies,
-    is_paused: bool,
+    cluster: Option<&ClusterName>,
     watchdog: &mut Watchdog,
 ) -> Option<String> {
-    match () {
-        () if policies.withholds_weights => Some("the policy has `weights: off`".into()),
-        () if is_paused => Some("paused".into()),
-        () if clusters.restraint.get().is_rolled_back => {
-            Some("rolled back until `numasteerctl reload` or `apply`".into())
-        }
-        () => watchdog.start(&clusters.state_dir).err().map(|why| format!("{why:#}")),
+    if policies.withholds_weights {
+        return Some("the policy has `weights: off`".into());
     }
+    let suspended = clusters.why_suspended(cluster).map(String::from);
+    suspended.or_else(|| watchdog.start(&clusters.state_dir).err().map(|why| format!("{why:#}")))
 }

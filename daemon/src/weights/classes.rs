@@ -15,6 +15,7 @@ use numasteer_postgres::sql::Endpoint;
 
 use super::keeper::Keeper;
 use crate::clusters::cluster::Cluster;
+use crate::execute::watchdog::Pulse;
 use crate::threads::{self, lock};
 
 /// A lightweight lock is held for microseconds, and a flush of the WAL for a few milliseconds.
@@ -27,6 +28,8 @@ pub struct Task {
     pub server: Option<(Process, Endpoint)>,
     /// Why they are only to be counted.
     pub withheld: Option<String>,
+    /// A stranger's classes can lower a priority, but not raise it.
+    pub is_stranger: bool,
 }
 
 #[derive(Default)]
@@ -38,7 +41,13 @@ pub struct Classes {
 
 impl Classes {
     /// On return, every process that is known has its weight under `task`.
-    pub fn follow(&mut self, cluster: &Arc<Cluster>, task: Task, pooled: BTreeSet<Pid>) {
+    pub fn follow(
+        &mut self,
+        cluster: &Arc<Cluster>,
+        task: Task,
+        pooled: BTreeSet<Pid>,
+        pulse: &Pulse,
+    ) {
         let server = task.server.clone().filter(|_| !task.classes.is_empty());
         if server.is_none() || self.task.as_ref().is_some_and(|earlier| earlier.server != server) {
             self.let_go();
@@ -47,7 +56,8 @@ impl Classes {
             return cluster.classes.set(Keeper::without_server(&task.classes));
         };
         let (keeper, _) = self.running.get_or_insert_with(|| {
-            let keeper = Arc::new(Mutex::new(Keeper::new(cluster.clone(), postmaster)));
+            let keeper =
+                Arc::new(Mutex::new(Keeper::new(cluster.clone(), postmaster, pulse.clone())));
             let (its, (leash, held)) = (keeper.clone(), mpsc::channel());
             threads::spawn("classes", move || _ = keep(&its, Watcher::new(endpoint), &held));
             (keeper, leash)
@@ -55,7 +65,7 @@ impl Classes {
         let mut keeper = lock(keeper);
         keeper.pooled = pooled;
         if self.task.as_ref() != Some(&task) {
-            keeper.take_on(&task.classes, task.withheld.clone());
+            keeper.take_on(&task);
             self.task = Some(task);
         }
     }
@@ -94,6 +104,10 @@ fn keep(keeper: &Mutex<Keeper>, mut watcher: Watcher, leash: &Receiver<()>) -> O
 
 fn look(keeper: &Mutex<Keeper>, watcher: &mut Watcher) -> numasteer_postgres::Result<()> {
     let seen = watcher.look()?;
+    if lock(keeper).needs_catalog(&seen) {
+        let catalog = watcher.catalog()?;
+        lock(keeper).learn_catalog(catalog);
+    }
     let needs_locks = lock(keeper).learn(seen)?;
     let contests = if needs_locks { watcher.contests()? } else { Vec::new() };
     if lock(keeper).weigh(&contests) {

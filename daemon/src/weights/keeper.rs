@@ -11,14 +11,16 @@ use numasteer_linux::steering::weights::Weights;
 use numasteer_model::Pid;
 use numasteer_model::classes::crowding::Look;
 use numasteer_model::classes::{
-    self, BackendKind, Class, ClassStatus, Contest, Member, NO_CLASS, State, Weigher, Weighing,
-    Weight, WeightsStatus,
+    self, BackendKind, Catalog, Class, ClassStatus, Contest, Member, NO_CLASS, Names, State,
+    Weigher, Weighing, Weight, WeightsStatus,
 };
-use numasteer_postgres::sql;
+use numasteer_postgres::{sql, vouch};
 
+use super::Task;
 use super::family::Family;
 use super::usage::Usage;
 use crate::clusters::cluster::Cluster;
+use crate::execute::watchdog::Pulse;
 
 /// Between looks while a process that has a weight works, and the most: a new connection has its
 /// class within a second. A look costs the server more with each process, so each adds the third.
@@ -30,8 +32,8 @@ const FOR_WORKERS: (Duration, Duration) = (Duration::from_millis(10), Duration::
 /// Going through all of the processes is put off by this much for each, unless a look shows a new one.
 const ROLL_CALL_EACH: Duration = Duration::from_millis(1);
 const WORKERS_EXPECTED: Duration = Duration::from_secs(30);
-/// After a longer silence the watchdog may have taken the weights back.
-const SILENCE: Duration = Duration::from_secs(6);
+/// Between readings of the roles and databases: after a new role has logged in, and otherwise.
+const CATALOG_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
 const REPORT_EVERY: Duration = Duration::from_millis(950);
 
 pub struct Keeper {
@@ -39,7 +41,13 @@ pub struct Keeper {
     postmaster: Process,
     /// The backends that serve our poolers.
     pub pooled: BTreeSet<Pid>,
+    /// With the members of their group roles, and a stranger's cut down to weight 100.
     classes: Vec<Class>,
+    is_cut_down: bool,
+    names: Names,
+    catalog_read_at: Option<Instant>,
+    name_warnings: Vec<String>,
+    pulse: Pulse,
     withheld: Option<String>,
     has_ended: bool,
     family: Family,
@@ -59,19 +67,23 @@ pub struct Keeper {
     /// Why the last change failed.
     failure: Option<String>,
     clock: Instant,
-    tended_at: Instant,
     reported_at: Instant,
     worker_seen_at: Option<Instant>,
 }
 
 impl Keeper {
-    pub fn new(cluster: Arc<Cluster>, postmaster: Process) -> Self {
+    pub fn new(cluster: Arc<Cluster>, postmaster: Process, pulse: Pulse) -> Self {
         let now = Instant::now();
         Self {
             cluster,
             postmaster,
             pooled: BTreeSet::new(),
             classes: Vec::new(),
+            is_cut_down: false,
+            names: Names::default(),
+            catalog_read_at: None,
+            name_warnings: Vec::new(),
+            pulse,
             withheld: None,
             has_ended: false,
             family: Family::new(postmaster.pid),
@@ -86,7 +98,6 @@ impl Keeper {
             weighing: priority::weighing_for(postmaster.pid),
             failure: None,
             clock: now,
-            tended_at: now,
             reported_at: now,
             worker_seen_at: None,
         }
@@ -97,14 +108,46 @@ impl Keeper {
         (rows(classes), WeightsStatus { reason, ..WeightsStatus::default() })
     }
 
-    pub fn take_on(&mut self, classes: &[Class], withheld: Option<String>) {
+    pub fn take_on(&mut self, task: &Task) {
+        let ceiling = if task.is_stranger { Weight::PLAIN } else { Weight::MOST };
+        self.is_cut_down = task.classes.iter().any(|class| class.weight > ceiling);
+        let mut classes = self.names.resolve(&task.classes);
+        classes.iter_mut().for_each(|class| class.weight = class.weight.min(ceiling));
         if self.classes != classes {
-            (self.classes, self.weigher) = (classes.into(), Weigher::new(classes));
-            self.classify(&self.family.members.keys().copied().collect::<Vec<_>>());
+            self.weigher = Weigher::new(&classes);
+            self.catalog_read_at = None;
+            self.set_classes(classes);
         }
-        self.withheld = withheld;
+        self.withheld = task.withheld.clone();
         self.give_all();
         self.report();
+    }
+
+    /// Whether to read the server's roles and databases before learning from `look`.
+    pub fn needs_catalog(&self, look: &Look) -> bool {
+        let names_any = self.classes.iter().any(|it| it.role.is_some() || it.database.is_some());
+        let Some((catalog, read_at)) = self.names.catalog.as_ref().zip(self.catalog_read_at) else {
+            return names_any;
+        };
+        let mut roles = look.values().filter_map(|it| it.identity.role.as_deref());
+        let has_new_role = roles.any(|role| !role.is_empty() && !catalog.has_role(role));
+        names_any
+            && read_at.elapsed() > if has_new_role { CATALOG_EVERY.0 } else { CATALOG_EVERY.1 }
+    }
+
+    pub fn learn_catalog(&mut self, catalog: Catalog) {
+        self.catalog_read_at = Some(Instant::now());
+        if self.names.catalog.as_ref() != Some(&catalog) {
+            self.names.catalog = Some(catalog);
+            self.set_classes(self.names.resolve(&self.classes));
+            self.give_all();
+        }
+    }
+
+    fn set_classes(&mut self, classes: Vec<Class>) {
+        self.name_warnings = self.names.warnings(&classes);
+        self.classes = classes;
+        self.classify(&self.family.members.keys().copied().collect::<Vec<_>>());
     }
 
     pub fn end(&mut self) {
@@ -139,11 +182,20 @@ impl Keeper {
                 (member.activity.state, member.activity.wait) = (State::Idle, None);
             }
         }
+        let mut has_new_name = false;
         for (pid, mut activity) in look {
+            if let Some(name) =
+                activity.identity.application.as_ref().filter(|_| !activity.is_vital)
+            {
+                has_new_name |= self.names.note_application(name);
+            }
             let Some(member) = self.family.members.get_mut(&pid) else { continue };
             // A worker's title names its leader before its row does.
             activity.leader = activity.leader.or(member.activity.leader);
             member.activity = activity;
+        }
+        if has_new_name {
+            self.name_warnings = self.names.warnings(&self.classes);
         }
         changed.retain(|pid| self.stirring.binary_search(pid).is_err());
         changed.extend(&self.stirring);
@@ -218,7 +270,8 @@ impl Keeper {
     fn obstacle(&self) -> Option<String> {
         let blindness =
             self.blindness.as_ref().map(|why| format!("the server cannot be asked: {why}"));
-        self.withheld.clone().or_else(|| self.weighing.clone().err()).or(blindness)
+        let stall = self.pulse.has_stalled().then(|| "the steering loop is stuck".into());
+        self.withheld.clone().or(stall).or_else(|| self.weighing.clone().err()).or(blindness)
     }
 
     fn give_all(&mut self) {
@@ -227,7 +280,8 @@ impl Keeper {
 
     /// A weight changes only with what its process does, or with a lift.
     fn give_changed(&mut self) {
-        let is_up_to_date = self.weights.is_some() && self.failure.is_none();
+        let is_up_to_date = self.failure.is_none()
+            && self.weights.as_ref().is_some_and(|weights| weights.unrecorded().is_none());
         let Some(mut pids) = self.changed.take().filter(|_| is_up_to_date) else {
             return self.give_all();
         };
@@ -245,13 +299,11 @@ impl Keeper {
             pids.iter().map(|pid| (processes[pid], self.weigher.weight_of(members, *pid, now)));
         let wanted: Vec<(Process, Weight)> = wanted.collect();
         self.failure = None;
-        self.change(|weights| weights.give(wanted.into_iter()));
+        let lifts: Vec<Weight> = self.classes.iter().map(|class| class.weight).collect();
+        self.change(|weights| weights.give(&wanted, &lifts));
     }
 
     fn change(&mut self, change: impl FnOnce(&mut Weights) -> Result<()>) {
-        if self.tended_at.elapsed() > SILENCE {
-            self.release();
-        }
         if self.has_ended || self.obstacle().is_some() {
             return;
         }
@@ -264,12 +316,10 @@ impl Keeper {
             change(weights)
         });
         self.failure = outcome.err().map(|why| why.to_string()).or(self.failure.take());
-        self.tended_at = Instant::now();
     }
 
     fn release(&mut self) {
-        let is_sure = self.tended_at.elapsed() <= SILENCE;
-        if let Some(Err(why)) = self.weights.take().map(|mut weights| weights.release(is_sure)) {
+        if let Some(Err(why)) = self.weights.take().map(|mut weights| weights.release()) {
             log::error!("could not take a weight back: {why}");
         }
     }
@@ -284,9 +334,20 @@ impl Keeper {
         let by = self.weighing.clone().ok().filter(|_| reason.is_none());
         let by_hand = self.weights.as_ref().map_or(0, Weights::by_hand);
         if !self.has_ended {
-            self.cluster.classes.set((rows, WeightsStatus { by, reason, by_hand }));
+            let warnings = self.warnings();
+            self.cluster.classes.set((rows, WeightsStatus { by, reason, by_hand, warnings }));
         }
         self.reported_at = Instant::now();
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let cut_down = (self.is_cut_down)
+            .then(|| format!("no class weighs more than 100, since this {}", vouch::WHY_STRANGER));
+        let unrecorded = self.weights.as_ref().and_then(Weights::unrecorded);
+        let unrecorded = unrecorded.map(|why| {
+            format!("new processes keep weight 100, since no other can be recorded: {why}")
+        });
+        self.name_warnings.iter().cloned().chain(cut_down).chain(unrecorded).collect()
     }
 
     fn count(&self, rows: &mut [ClassStatus]) {

@@ -10,9 +10,11 @@ use numasteer_model::{CpuSet, Pid};
 use numasteer_postgres::neighbours;
 use numasteer_postgres::service::under_systemd;
 
+use crate::execute::watchdog::Pulse;
+use crate::release::Cause;
 use crate::threads::{self, Shared};
 
-/// Only for `status`, and to give way to a setting that the operator has added.
+/// For `status`, for instances that have started, and to give way to the operator's settings.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 /// It is well within the watchdog's.
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -42,6 +44,7 @@ impl Neighbours {
         wishes: Wishes,
         state_dir: &Path,
         seen: &Arc<Shared<Vec<NeighbourStatus>>>,
+        pulse: &Pulse,
     ) {
         if wishes == self.told || wishes.neighbours.is_empty() && self.orders.is_none() {
             return;
@@ -49,14 +52,17 @@ impl Neighbours {
         self.orders.get_or_insert_with(|| {
             let ((orders, inbox), state_dir, seen) =
                 (mpsc::channel(), state_dir.to_owned(), seen.clone());
-            threads::spawn("neighbours", move || keep(&state_dir, &inbox, &seen));
+            let pulse = pulse.clone();
+            threads::spawn("neighbours", move || keep(&state_dir, &inbox, &seen, &pulse));
             orders
         });
         self.tell(wishes, PATIENCE);
     }
 
-    pub fn let_go(&mut self) {
-        self.tell(Wishes::default(), PATIENCE_AT_A_STOP);
+    pub fn let_go(&mut self, cause: Cause) {
+        // After a stall the watchdog is running again, and must be fed.
+        let patience = if cause == Cause::Stall { Duration::ZERO } else { PATIENCE_AT_A_STOP };
+        self.tell(Wishes::default(), patience);
     }
 
     fn tell(&mut self, wishes: Wishes, patience: Duration) {
@@ -77,7 +83,12 @@ impl Wishes {
     }
 }
 
-fn keep(state_dir: &Path, inbox: &Receiver<Order>, seen: &Shared<Vec<NeighbourStatus>>) {
+fn keep(
+    state_dir: &Path,
+    inbox: &Receiver<Order>,
+    seen: &Shared<Vec<NeighbourStatus>>,
+    pulse: &Pulse,
+) {
     let mut wishes = Wishes::default();
     loop {
         let done = match inbox.recv_timeout(LOOK_EVERY) {
@@ -85,6 +96,8 @@ fn keep(state_dir: &Path, inbox: &Receiver<Order>, seen: &Shared<Vec<NeighbourSt
                 wishes = next;
                 Some(done)
             }
+            // The watchdog is taking the limits back.
+            Err(RecvTimeoutError::Timeout) if pulse.has_stalled() => continue,
             Err(RecvTimeoutError::Timeout) => None,
             Err(RecvTimeoutError::Disconnected) => return,
         };
@@ -110,7 +123,7 @@ fn tend(state_dir: &Path, wishes: &Wishes) -> Vec<NeighbourStatus> {
             neighbours::tend(state_dir, &wishes.neighbours, &wishes.servers)
                 .map_err(|why| why.to_string())
         }
-        withheld => Err(match neighbours::release(state_dir) {
+        withheld => Err(match neighbours::release(state_dir, Cause::Exit) {
             Ok(()) => withheld.clone().unwrap_or_default(),
             Err(why) => {
                 log::error!("could not take the neighbours' limits back: {why}");

@@ -10,7 +10,9 @@ use numasteer_model::Pid;
 use numasteer_testkit::{Cluster, PLAIN, Place, Site, assert_fails, run, send, wait_until};
 use serde_json::{Value, json};
 
-const REPORTS: &str = "[{name: reports, application: reports, weight: 1}]";
+use crate::letting_go::kill_with_watchdog;
+
+pub const REPORTS: &str = "[{name: reports, application: reports, weight: 1}]";
 
 /// Root may raise a priority, and the servers are to start from 0 however the tests were started.
 pub fn can_weigh() -> bool {
@@ -20,13 +22,13 @@ pub fn can_weigh() -> bool {
 }
 
 /// A psql that stays connected.
-struct Session {
+pub struct Session {
     psql: Child,
-    pid: Pid,
+    pub pid: Pid,
 }
 
 impl Session {
-    fn open(cluster: &Cluster, application: &str) -> Self {
+    pub fn open(cluster: &Cluster, application: &str) -> Self {
         let mut psql = cluster.psql();
         psql.arg("-q").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut session = Self { psql: psql.spawn().unwrap(), pid: Pid(0) };
@@ -37,12 +39,12 @@ impl Session {
         session
     }
 
-    fn begin(&mut self, statements: &str) {
+    pub fn begin(&mut self, statements: &str) {
         writeln!(self.psql.stdin.as_ref().unwrap(), "{statements};").unwrap();
     }
 
     /// They must print one line.
-    fn ask(&mut self, statements: &str) -> String {
+    pub fn ask(&mut self, statements: &str) -> String {
         self.begin(statements);
         BufReader::new(self.psql.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap()
     }
@@ -55,7 +57,7 @@ impl Drop for Session {
 }
 
 /// Its own, and its autogroup's where the kernel has them.
-fn nice_values(pid: Pid) -> Vec<i32> {
+pub fn nice_values(pid: Pid) -> Vec<i32> {
     let stat = fs::read_to_string(process::path(pid, "stat")).unwrap();
     let own = stat.rsplit_once(") ").unwrap().1.split(' ').nth(16).unwrap().parse().unwrap();
     let group = fs::read_to_string(process::path(pid, "autogroup")).ok();
@@ -64,12 +66,12 @@ fn nice_values(pid: Pid) -> Vec<i32> {
 }
 
 #[track_caller]
-fn assert_nice(pid: Pid, nice: i32) {
+pub fn assert_nice(pid: Pid, nice: i32) {
     assert!(nice_values(pid).iter().all(|it| *it == nice), "{:?}, not {nice}", nice_values(pid));
 }
 
 #[track_caller]
-fn await_nice(pid: Pid, nice: i32) {
+pub fn await_nice(pid: Pid, nice: i32) {
     wait_until(&format!("process {pid} has nice {nice}"), || {
         nice_values(pid).iter().all(|it| *it == nice)
     });
@@ -86,13 +88,13 @@ fn titled(parent: Pid, words: &str) -> Pid {
     found.unwrap()
 }
 
-fn attach(site: &mut Site, cluster: &Cluster, rest: &str) {
+pub fn attach(site: &mut Site, cluster: &Cluster, rest: &str) {
     let engine = json!({"mode": "attach", "data_dir": cluster.data_dir});
     site.write("policy.yaml", &format!("{PLAIN}engine: {engine}\n{rest}"));
     site.start();
 }
 
-fn weights(site: &Site) -> Value {
+pub fn weights(site: &Site) -> Value {
     site.status()["clusters"][0]["weights"].clone()
 }
 
@@ -133,7 +135,7 @@ pub fn a_backend_and_its_workers_have_the_weight_of_its_names(place: Place) {
     [web.pid, worker].into_iter().for_each(|pid| assert_nice(pid, 0));
 }
 
-pub fn every_way_of_ending_restores_and_the_operator_wins() {
+pub fn a_kill_is_made_good_and_the_operator_wins() {
     let mut site = Site::new(PLAIN);
     let cluster = Cluster::running(&site, Place::Host);
     let [mut ours, before, after] = [(); 3].map(|()| Session::open(&cluster, "reports"));
@@ -163,36 +165,37 @@ pub fn every_way_of_ending_restores_and_the_operator_wins() {
     site.stop(Signal::SIGTERM);
     assert_nice(ours.pid, 0);
 
-    let start = |site: &mut Site| {
-        site.start();
-        await_nice(ours.pid, 19);
-        let daemon = Pid(site.status()["daemon_pid"].as_u64().unwrap() as u32);
-        let threads = process::threads(daemon).unwrap().into_iter();
-        let children =
-            |thread| fs::read_to_string(process::path(daemon, &format!("task/{thread}/children")));
-        threads.flat_map(children).collect::<String>().trim().parse::<u64>().unwrap()
-    };
-    start(&mut site);
-    site.signal(Signal::SIGSTOP);
-    await_nice(ours.pid, 0);
-    site.signal(Signal::SIGCONT);
+    site.start();
     await_nice(ours.pid, 19);
-    site.stop(Signal::SIGKILL);
-    await_nice(ours.pid, 0);
-    wait_until("the watchdog is done", || !site.path("state/weights.json").exists());
-
-    let kill_both = |site: &mut Site| {
-        send(start(site), Signal::SIGKILL);
-        site.stop(Signal::SIGKILL);
-        assert_nice(ours.pid, 19);
-    };
-    kill_both(&mut site);
-    site.ctl(&["rollback"]);
-    assert_nice(ours.pid, 0);
-    kill_both(&mut site);
+    kill_with_watchdog(&mut site);
+    assert_nice(ours.pid, 19);
     attach(&mut site, &cluster, "");
     await_nice(ours.pid, 0);
     assert_theirs();
+}
+
+pub fn groups_and_patterns_match_and_a_misspelt_name_is_reported() {
+    let mut site = Site::new(PLAIN);
+    let cluster = Cluster::running(&site, Place::Host);
+    let us = &cluster.owner.name;
+    cluster.sql("CREATE ROLE analysts; CREATE ROLE interns IN ROLE analysts");
+    let classes = "classes: [{name: shells, application: 'psql*', weight: 1},
+                             {name: typo, role: anlysts, weight: 5},
+                             {name: bi, role: analysts, weight: 20}]";
+    attach(&mut site, &cluster, classes);
+    let [shell, web] = ["psql 2", "web"].map(|it| Session::open(&cluster, it));
+    await_nice(shell.pid, 19);
+    wait_until("status names the nearest role", || {
+        site.status()["limitations"]
+            .to_string()
+            .contains("no role `anlysts`; did you mean `analysts`?")
+    });
+    // Being a superuser makes it a member of nothing.
+    assert_nice(web.pid, 0);
+    cluster.sql(&format!("GRANT interns TO \"{us}\""));
+    // A change of the classes has the roles read at once.
+    site.ctl(&["set", "classes.typo.weight", "6"]);
+    await_nice(web.pid, 7);
 }
 
 pub fn whoever_holds_others_up_is_lifted() {

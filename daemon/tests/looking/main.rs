@@ -6,8 +6,10 @@ mod classes;
 mod clusters;
 mod harmless;
 mod launching;
+mod letting_go;
 mod recording;
 mod sizing;
+mod strangers;
 
 use std::path::Path;
 use std::process::Command;
@@ -38,14 +40,21 @@ fn main() {
     let io_uring = std::fs::read_to_string("/proc/sys/kernel/io_uring_disabled")
         .is_ok_and(|disabled| disabled.trim() == "0");
     let root = classes::can_weigh();
+    let two_cores = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
     let trials = trials![
         classes::a_backend_and_its_workers_have_the_weight_of_its_names[Host] => root,
         classes::a_backend_and_its_workers_have_the_weight_of_its_names[Container] => root && unshare,
-        classes::every_way_of_ending_restores_and_the_operator_wins => root,
+        classes::a_kill_is_made_good_and_the_operator_wins => root,
+        classes::groups_and_patterns_match_and_a_misspelt_name_is_reported => root,
         classes::whoever_holds_others_up_is_lifted => root,
         classes::what_all_depend_on_is_never_lowered => root,
         classes::nothing_changes_where_it_may_not_and_status_says_why => root,
         classes::doctor_suggests_a_class_that_the_daemon_takes => root,
+        letting_go::every_way_frees_the_same_things_on_a_full_disk => root && unshare && two_cores,
+        letting_go::a_lock_holder_is_lifted_on_a_full_disk => root && unshare,
+        letting_go::a_purge_deletes_only_what_is_ours_and_of_no_more_use => true,
+        strangers::no_priority_is_gained_until_root_names_the_server => root && unshare,
+        strangers::no_huge_pages_are_planned_and_no_attachment_is_taken => unshare && pool,
         harmless::looking_leaves_a_live_server_as_it_was[Host] => true,
         harmless::looking_leaves_a_live_server_as_it_was[Namespace] => unshare,
         harmless::looking_leaves_a_live_server_as_it_was[Container] => unshare,

@@ -1,6 +1,7 @@
 //! Running processes: where they run, what they touch, and where their pages are.
 
 pub mod affinity;
+pub mod cgroup_masks;
 pub mod container;
 pub mod cpuset;
 pub mod features;

@@ -1,12 +1,15 @@
 //! The container or the unit that a process runs in, by name. Whoever started it chose the name.
+//! Also whether that was root.
 
 use std::fs::File;
 use std::io::Read;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use numasteer_model::Pid;
 
+use super::limits::MOUNT;
 use super::{container, process};
 
 const SHORT_ID: usize = 12;
@@ -28,6 +31,57 @@ pub fn name(pid: Pid) -> Option<String> {
         Group::Container { id } => Some(docker_name(pid, id).unwrap_or(id[..SHORT_ID].into())),
         Group::Unit(unit) => Some(unit.into()),
     })
+}
+
+/// Whether root has set up its unit or its container. An ordinary user cannot make this true.
+pub fn is_started_by_root(pid: Pid) -> bool {
+    let membership = process::read(pid, "cgroup").unwrap_or_default();
+    let is_in_roots_cgroup = system_cgroup(&membership).is_some_and(|(hierarchy, path)| {
+        matches!(group_of(&membership), Some(Group::Container { .. }))
+            || path.ends_with(".service") && has_one_user(&format!("{MOUNT}{hierarchy}{path}"))
+    });
+    is_in_roots_cgroup || is_in_roots_namespace(pid) == Some(true)
+}
+
+/// Its cgroup in systemd's hierarchy, unless users can make cgroups there.
+fn system_cgroup(membership: &str) -> Option<(&'static str, &str)> {
+    let in_v1 =
+        membership.lines().find_map(|it| Some(("/systemd", it.split_once(":name=systemd:")?.1)));
+    let in_v2 = || membership.lines().find_map(|it| Some(("", it.strip_prefix("0::")?)));
+    in_v1.or_else(in_v2).filter(|(_, path)| !path.starts_with("/user.slice"))
+}
+
+/// True of a unit with `User=`. One that runs anybody's jobs, such as cron's, has a process of root's.
+fn has_one_user(cgroup: &str) -> bool {
+    let members = std::fs::read_to_string(Path::new(cgroup).join("cgroup.procs"));
+    let members = members.unwrap_or_default();
+    let mut users = members.lines().filter_map(|pid| process::owner(Pid(pid.parse().ok()?)).ok());
+    users.next().is_some_and(|first| users.all(|user| user == first))
+}
+
+/// Whether it is in a pid namespace that a process of root's has made and still watches over.
+fn is_in_roots_namespace(pid: Pid) -> Option<bool> {
+    let (mut outermost, mut above) = (None, pid);
+    while container::names(above).ok()?.is_nested {
+        outermost = Some(above);
+        above = process::stat(above).ok()?.parent;
+    }
+    // Any user's orphan has process 1 for a parent.
+    Some(
+        user_namespace_owner(outermost?)? == 0
+            && above != Pid(1)
+            && process::owner(above).ok()?.is_root(),
+    )
+}
+
+fn user_namespace_owner(pid: Pid) -> Option<libc::uid_t> {
+    /// `NS_GET_OWNER_UID` of linux/nsfs.h.
+    const REQUEST: libc::Ioctl = 0xb704;
+    let namespace = File::open(process::path(pid, "ns/user")).ok()?;
+    let mut owner = libc::uid_t::MAX;
+    // SAFETY: for this request the kernel writes one `uid_t` through the pointer.
+    let result = unsafe { libc::ioctl(namespace.as_raw_fd(), REQUEST, &raw mut owner) };
+    (result == 0).then_some(owner)
 }
 
 /// The innermost container on its cgroup's path, or else the innermost unit.
@@ -72,6 +126,20 @@ fn docker_name(pid: Pid, id: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_cgroup_that_a_user_can_make_is_roots() {
+        let theirs = "0::/user.slice/user-1000.slice/user@1000.service/app.slice/pg.service\n";
+        assert_eq!(system_cgroup(theirs), None);
+        assert_eq!(
+            system_cgroup("0::/system.slice/a.service"),
+            Some(("", "/system.slice/a.service"))
+        );
+        assert_eq!(
+            system_cgroup("1:name=systemd:/a.service\n0::/"),
+            Some(("/systemd", "/a.service"))
+        );
+    }
 
     #[test]
     fn a_cgroup_names_a_container_or_a_unit_but_not_a_session() {

@@ -9,23 +9,35 @@ use serde::{Deserialize, Serialize};
 
 use super::priority::{self, Priority};
 use super::process::{self, Process};
-use crate::{Result, durable};
+use crate::Result;
+use crate::ledger::{self, Cause};
 
-const VERSION: u32 = 1;
 const CHECKED_AT_ONCE: usize = 32;
 
 pub struct Weights {
-    path: PathBuf,
+    state_dir: PathBuf,
     postmaster: Pid,
     held: BTreeMap<Pid, Held>,
+    /// The weights that are wanted but could not be recorded, and so are not given.
+    unrecorded: BTreeMap<Pid, Weight>,
+    /// Why they could not.
+    write_failure: Option<String>,
     by_hand: BTreeSet<Pid>,
     checked_to: Pid,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Record {
-    boot_id: String,
     held: Vec<Held>,
+}
+
+impl ledger::Record for Record {
+    const FILE: &str = "weights.json";
+    const VERSION: u32 = 1;
+
+    fn restore(self) -> Result<()> {
+        self.held.iter().map(Held::restore).fold(Ok(()), Result::and)
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -81,9 +93,16 @@ impl Held {
 impl Weights {
     /// Takes back whatever an earlier daemon has left, so that the originals read true.
     pub fn open(state_dir: &Path, postmaster: Pid) -> Result<Self> {
-        release(state_dir)?;
-        let (held, by_hand) = Default::default();
-        Ok(Self { path: path(state_dir), postmaster, held, by_hand, checked_to: postmaster })
+        release(state_dir, Cause::Start)?;
+        Ok(Self {
+            state_dir: state_dir.into(),
+            postmaster,
+            held: BTreeMap::new(),
+            unrecorded: BTreeMap::new(),
+            write_failure: None,
+            by_hand: BTreeSet::new(),
+            checked_to: postmaster,
+        })
     }
 
     /// The one that the kernel last confirmed.
@@ -95,33 +114,60 @@ impl Weights {
         self.by_hand.len()
     }
 
+    /// Why some processes lack their weight, if it cannot be recorded.
+    pub fn unrecorded(&self) -> Option<&str> {
+        self.write_failure.as_deref().filter(|_| !self.unrecorded.is_empty())
+    }
+
     /// Forgets the processes that have ended.
     pub fn keep(&mut self, is_alive: impl Fn(Pid) -> bool) {
         self.held.retain(|&pid, _| is_alive(pid));
+        self.unrecorded.retain(|&pid, _| is_alive(pid));
         self.by_hand.retain(|&pid| is_alive(pid));
     }
 
-    /// Nothing changes unless it could be recorded.
-    pub fn give(&mut self, wanted: impl Iterator<Item = (Process, Weight)>) -> Result<()> {
-        let is_due = |(process, weight): &(Process, Weight)| {
-            *weight != self.of(process.pid) && !self.by_hand.contains(&process.pid)
-        };
-        let due: Vec<_> = wanted.filter(is_due).collect();
-        let mut recorded = Vec::new();
-        for &(process, weight) in &due {
-            if self.take_on(process)?.is_some_and(|held| held.given.insert(weight)) {
-                recorded.push((process.pid, weight));
+    /// `lifts` are all the weights to which a process may be lifted later. They are recorded with
+    /// its first, so that lifting needs no write.
+    pub fn give(&mut self, wanted: &[(Process, Weight)], lifts: &[Weight]) -> Result<()> {
+        self.record(wanted, lifts)?;
+        // A process that cannot be raised may hold a lock, so nobody may outweigh it.
+        let is_short = self.unrecorded.values().any(|&weight| weight > Weight::PLAIN);
+        let mut outcome = Ok(());
+        for &(Process { pid, .. }, weight) in wanted {
+            let is_plain = self.unrecorded.contains_key(&pid) || is_short && weight > Weight::PLAIN;
+            let weight = if is_plain { Weight::PLAIN } else { weight };
+            if weight != self.of(pid) {
+                outcome = outcome.and(self.set(pid, weight));
             }
         }
-        if !recorded.is_empty() {
-            self.store().inspect_err(|_| {
-                for (pid, weight) in &recorded {
-                    self.held.get_mut(pid).map(|held| held.given.remove(weight));
-                }
-            })?;
+        outcome
+    }
+
+    fn record(&mut self, wanted: &[(Process, Weight)], lifts: &[Weight]) -> Result<()> {
+        let mut earlier = Vec::new();
+        for &(process, weight) in wanted {
+            self.unrecorded.remove(&process.pid);
+            let is_plain = weight == Weight::PLAIN && self.of(process.pid) == Weight::PLAIN;
+            if is_plain || self.by_hand.contains(&process.pid) {
+                continue;
+            }
+            let Some(held) = self.take_on(process)? else { continue };
+            let needed = || lifts.iter().filter(|&&lift| lift > weight).chain([&weight]);
+            if !needed().all(|weight| held.given.contains(weight)) {
+                earlier.push((process.pid, weight, held.given.clone()));
+                held.given.extend(needed());
+            }
         }
-        let outcomes = due.into_iter().map(|(process, weight)| self.set(process.pid, weight));
-        outcomes.fold(Ok(()), Result::and)
+        if !earlier.is_empty()
+            && let Err(why) = self.store()
+        {
+            self.write_failure = Some(why.to_string());
+            for (pid, weight, given) in earlier {
+                self.unrecorded.insert(pid, weight);
+                self.held.entry(pid).and_modify(|held| held.given = given);
+            }
+        }
+        Ok(())
     }
 
     /// Looks for the operator's changes among the next few.
@@ -141,19 +187,16 @@ impl Weights {
             held.restore()?;
             self.by_hand.insert(pid);
             self.held.remove(&pid);
-            self.store()?;
+            // If this fails, the record only lists more than is ours.
+            let _ = self.store();
         }
         Ok(is_ours)
     }
 
-    /// `is_sure` is false where the watchdog may have been at work meanwhile.
-    pub fn release(&mut self, is_sure: bool) -> Result<()> {
+    pub fn release(&mut self) -> Result<()> {
         let mut outcome = Ok(());
-        self.held.retain(|_, held| {
-            held.present = held.present.filter(|_| is_sure);
-            held.restore().map_err(|why| outcome = Err(why)).is_err()
-        });
-        outcome.and_then(|()| durable::remove(&self.path))
+        self.held.retain(|_, held| held.restore().map_err(|why| outcome = Err(why)).is_err());
+        outcome.and_then(|()| ledger::remove::<Record>(&self.state_dir))
     }
 
     /// A new process has the postmaster's nice value, in a group of its own at 0.
@@ -192,24 +235,27 @@ impl Weights {
     }
 
     fn store(&self) -> Result<()> {
-        let record =
-            Record { boot_id: process::boot_id()?, held: self.held.values().cloned().collect() };
-        durable::store_for_this_boot(&self.path, VERSION, &record)
+        ledger::write(&self.state_dir, &Record { held: self.held.values().cloned().collect() })
     }
 }
 
-/// Restores the priorities under a daemon that may yet wake, and so leaves the record to it.
-pub fn restore_stored(state_dir: &Path) -> Result<()> {
-    let (path, boot_id) = (path(state_dir), process::boot_id()?);
-    let record: Option<Record> = durable::load_from_this_boot(&path, VERSION)?;
-    let held = record.filter(|record| record.boot_id == boot_id).map(|record| record.held);
-    held.iter().flatten().map(Held::restore).fold(Ok(()), Result::and)
+pub fn release(state_dir: &Path, cause: Cause) -> Result<()> {
+    ledger::release::<Record>(state_dir, cause)
 }
 
-pub fn release(state_dir: &Path) -> Result<()> {
-    restore_stored(state_dir).and_then(|()| durable::remove(&path(state_dir)))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn path(state_dir: &Path) -> PathBuf {
-    state_dir.join("weights.json")
+    #[test]
+    fn a_record_of_format_1_opens() {
+        let state = tempfile::tempdir().unwrap();
+        let file = state.path().join("weights.json");
+        let held = r#"{"process":{"pid":7,"start_ticks":9},"original":{"nice":0,"autogroup":0},"given":[1,100]}"#;
+        std::fs::write(&file, format!(r#"{{"version":1,"boot_id":"x","held":[{held}]}}"#)).unwrap();
+        release(state.path(), Cause::Stall).unwrap();
+        assert!(file.exists());
+        release(state.path(), Cause::Exit).unwrap();
+        assert!(!file.exists());
+    }
 }

@@ -14,7 +14,7 @@ use super::apply::Apply;
 use super::journal::Store;
 use super::rivals::Rivals;
 use super::survey::Survey;
-use super::{Root, TuningError, files, pool, rollback};
+use super::{PoolUser, Root, TuningError, files, pool, rollback};
 
 /// `needs` matters only where `policy.host.depends_on_engine()`; otherwise its default will do.
 #[derive(Clone, Debug)]
@@ -103,11 +103,12 @@ impl Host {
     /// Restores every original, except where somebody else has changed a setting since.
     /// What the kernel refuses is in the report's `failed`, and stays in the journal.
     /// Of a damaged journal it restores what can be read, and reports the rest as failed.
-    pub fn rollback(&self) -> Result<RollbackReport, TuningError> {
+    /// A huge page pool that one of `users` needs is left alone, and stays in the journal too.
+    pub fn rollback(&self, users: &[PoolUser]) -> Result<RollbackReport, TuningError> {
         if !self.store.is_in_use()? {
             return Ok(RollbackReport::default());
         }
-        Ok(rollback::run(&self.root, self.store.lock_salvaging()?)?)
+        Ok(rollback::run(&self.root, self.store.lock_salvaging()?, users)?)
     }
 
     /// What has changed since `applied`. It only reads the files that the apply confirmed.

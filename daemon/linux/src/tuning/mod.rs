@@ -23,6 +23,7 @@ pub mod topology;
 pub mod tuned;
 
 pub use host::Host;
+pub use rollback::PoolUser;
 
 use numasteer_model::policy::PolicyError;
 

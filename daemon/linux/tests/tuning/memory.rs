@@ -190,7 +190,24 @@ fn pages_that_moved_are_no_drift_and_rollback_allows_for_them() {
     fake.pool(0, 2048, 170, 0);
     fake.pool(1, 2048, 30, 0);
     assert!(fake.host().verify(&fake.policy(AUTO), &fake.needs).unwrap().ok);
-    fake.host().rollback().unwrap();
+    fake.host().rollback(&[]).unwrap();
+    assert_eq!(fake.pages(2048), [0, 0]);
+}
+
+#[test]
+fn a_pool_that_a_server_cannot_start_without_stays_until_a_later_rollback() {
+    let fake = Fake::new();
+    fake.apply("host: {hugepages: 400MB, swappiness: 3}");
+    let user = numasteer_linux::tuning::PoolUser {
+        data_dir: "/srv/shop".into(),
+        page_size: Bytes::mib(2),
+        is_certain: true,
+    };
+    let report = fake.host().rollback(&[user]).unwrap();
+    assert!(report.is_complete() && report.restored.len() == 1, "{report:?}");
+    assert!(report.left_alone[0].note.as_ref().unwrap().contains("/srv/shop has huge_pages = on"));
+    assert_eq!(fake.pages(2048), [100, 100]);
+    fake.host().rollback(&[]).unwrap();
     assert_eq!(fake.pages(2048), [0, 0]);
 }
 
@@ -200,7 +217,7 @@ fn a_pool_that_an_operator_shrank_is_drift_and_is_left_alone() {
     let applied = fake.apply("host: {hugepages: 400MB}");
     fake.pool(0, 2048, 7, 0);
     assert_eq!(fake.host().drift(&applied)[0].current.as_deref(), Some("107"));
-    assert_eq!(fake.host().rollback().unwrap().left_alone[0].key, "hugepages[2MB]");
+    assert_eq!(fake.host().rollback(&[]).unwrap().left_alone[0].key, "hugepages[2MB]");
     assert_eq!(fake.pages(2048), [7, 100]);
     assert!(fake.apply("host: {hugepages: off}").changed.is_empty());
 }

@@ -232,7 +232,7 @@ fn correcting_drift_touches_only_the_keys_that_are_due() {
     assert_eq!(fake.host().drift(&applied).len(), 2);
     fake.host().correct(&fake.policy(policy), &fake.needs, &["vm.swappiness".into()]).unwrap();
     assert_eq!(fake.host().drift(&applied)[0].key, "vm.zone_reclaim_mode");
-    fake.host().rollback().unwrap();
+    fake.host().rollback(&[]).unwrap();
     assert_eq!(fake.get(SWAPPINESS), "60");
 }
 

@@ -123,7 +123,7 @@ fn a_cpu_that_goes_offline_blocks_neither_apply_nor_rollback() {
     fs::remove_file(fake.path(&file(1))).unwrap();
     assert_eq!(fake.host().drift(&applied), []);
     fake.apply("host: {cpu_governor: performance}");
-    let report = fake.host().rollback().unwrap();
+    let report = fake.host().rollback(&[]).unwrap();
     assert_eq!((report.restored.len(), report.left_alone.len(), report.failed.len()), (1, 1, 0));
 }
 

@@ -105,7 +105,7 @@ fn doctor_finds_each_fault_of_a_host_and_none_once_it_is_tuned() {
     fake.apply("extends: postgres-oltp");
     assert_eq!((review().findings, review().unavailable[0].check), (vec![], "clocksource"));
 
-    fake.host().rollback().unwrap();
+    fake.host().rollback(&[]).unwrap();
     let clock = "sys/devices/system/clocksource/clocksource0";
     fake.put(&format!("{clock}/current_clocksource"), "hpet");
     fake.put(&format!("{clock}/available_clocksource"), "tsc hpet");

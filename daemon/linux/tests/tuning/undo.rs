@@ -28,7 +28,7 @@ fn a_ratio_that_was_in_force_comes_back() {
     fake.apply("host: {sysctl: {vm.dirty_ratio: 0, vm.dirty_bytes: 536870912}}");
     // As the kernel does.
     fake.put("proc/sys/vm/dirty_ratio", "0");
-    assert_eq!(fake.host().rollback().unwrap().restored[0].original, "dirty_ratio=20");
+    assert_eq!(fake.host().rollback(&[]).unwrap().restored[0].original, "dirty_ratio=20");
     assert_eq!(
         ["dirty_ratio", "dirty_bytes"].map(|f| fake.get(&format!("proc/sys/vm/{f}"))),
         ["20", "0"]
@@ -46,7 +46,7 @@ fn numa_balancing_comes_back_as_it_was() {
         let fake = Fake::new();
         fake.put("proc/sys/kernel/numa_balancing", mode);
         fake.apply(OLTP);
-        fake.host().rollback().unwrap();
+        fake.host().rollback(&[]).unwrap();
         assert_eq!(fake.get("proc/sys/kernel/numa_balancing"), mode);
     }
 }
@@ -65,7 +65,7 @@ fn a_failed_write_undoes_the_earlier_ones() {
     let earlier = fake.values();
     fake.try_apply(failing).unwrap_err();
     assert_eq!(fake.values(), earlier);
-    fake.host().rollback().unwrap();
+    fake.host().rollback(&[]).unwrap();
     assert_eq!(fake.values(), original);
 }
 
@@ -83,7 +83,7 @@ fn a_damaged_journal_is_kept_and_stops_an_apply() {
     fs::write(fake.journal().unwrap(), "{\"version\": 1, \"sett").unwrap();
     let refusal = fake.try_apply("host: {swappiness: 3}").unwrap_err().to_string();
     assert_says(refusal, &["journal is damaged", "a reboot resets them", "delete the file"]);
-    assert!(fake.host().rollback().is_err() && fake.journal().is_some());
+    assert!(fake.host().rollback(&[]).is_err() && fake.journal().is_some());
     assert_eq!(fake.get(SWAPPINESS), "60");
 }
 
@@ -103,7 +103,7 @@ fn what_is_left_of_a_truncated_journal_is_restored() {
     assert_says(fake.try_apply(OLTP).unwrap_err().to_string(), &["`numasteerctl rollback`"]);
     assert_says(fake.plan(OLTP).refusals.concat(), &["`numasteerctl rollback`"]);
 
-    let report = fake.host().rollback().unwrap();
+    let report = fake.host().rollback(&[]).unwrap();
     assert_eq!((report.restored.len(), report.is_complete()), (2, false));
     assert_eq!([fake.get("proc/sys/kernel/numa_balancing"), fake.get(THP)], ["1", "never"]);
     assert_says(report.failed[0].note.as_ref().unwrap(), &["json.damaged", "a reboot resets them"]);
@@ -127,9 +127,11 @@ fn a_newer_journal_is_not_taken_for_a_damaged_one() {
     let newer = fs::read_to_string(fake.journal().unwrap()).unwrap();
     let newer = newer.replace("\"version\": 1", "\"version\": 2");
     fs::write(fake.journal().unwrap(), newer).unwrap();
-    assert_says(fake.host().rollback().unwrap_err().to_string(), &["newer numasteer"]);
+    assert_says(fake.host().rollback(&[]).unwrap_err().to_string(), &["newer numasteer"]);
     truncate_journal(&fake);
-    assert!(fake.host().rollback().is_err() && fake.get("proc/sys/kernel/numa_balancing") == "0");
+    assert!(
+        fake.host().rollback(&[]).is_err() && fake.get("proc/sys/kernel/numa_balancing") == "0"
+    );
 }
 
 /// The fixture is what an apply leaves when it is killed between two writes.
@@ -143,7 +145,7 @@ fn a_version_1_journal_from_a_killed_apply_gives_the_first_originals() {
         if applies_again {
             fake.apply("host: {swappiness: 1, transparent_hugepages: never, hugepages: 16MB}");
         }
-        assert!(fake.host().rollback().unwrap().is_complete());
+        assert!(fake.host().rollback(&[]).unwrap().is_complete());
         assert_eq!((fake.values(), fake.journal()), (original, None));
     }
 }
@@ -158,11 +160,11 @@ fn a_journal_from_before_a_reboot_is_stale() {
     fake.apply("host: {swappiness: 3}");
     reboot("second-boot", "30");
     fake.apply("host: {swappiness: 3}");
-    assert_eq!(fake.host().rollback().unwrap().restored[0].original, "30");
+    assert_eq!(fake.host().rollback(&[]).unwrap().restored[0].original, "30");
 
     fake.apply("host: {swappiness: 3}");
     reboot("third-boot", "3");
-    assert_says(&fake.host().rollback().unwrap().notes[0], &["before the last boot"]);
+    assert_says(&fake.host().rollback(&[]).unwrap().notes[0], &["before the last boot"]);
     assert_eq!(fake.get(SWAPPINESS), "3");
 }
 
@@ -174,7 +176,7 @@ fn an_operators_change_is_reported_and_left_alone() {
     assert_eq!(fake.host().drift(&applied)[0].current.as_deref(), Some("madvise"));
     let verified = fake.host().verify(&fake.policy(OLTP), &fake.needs).unwrap();
     assert_says(verified.rows[2].note.as_ref().unwrap(), &["something else changed it"]);
-    let report = fake.host().rollback().unwrap();
+    let report = fake.host().rollback(&[]).unwrap();
     assert_eq!(
         (verified.ok, report.restored.len(), &*report.left_alone[0].key),
         (false, 3, "transparent_hugepages")
@@ -189,7 +191,7 @@ fn a_key_that_leaves_the_policy_goes_back() {
     assert_eq!(keys(&fake.plan("host: {zone_reclaim: 0}").changes), ["vm.swappiness"]);
     fake.apply("host: {zone_reclaim: 0}");
     assert_eq!(fake.get(SWAPPINESS), "60");
-    assert_eq!(fake.host().rollback().unwrap().restored.len(), 1);
+    assert_eq!(fake.host().rollback(&[]).unwrap().restored.len(), 1);
 }
 
 #[test]
@@ -209,7 +211,7 @@ fn applies_at_the_same_time_never_interleave() {
         for file in ["proc/sys/net/core/somaxconn", "proc/sys/vm/overcommit_ratio"] {
             assert_eq!(fake.get(file), fake.get(SWAPPINESS));
         }
-        fake.host().rollback().unwrap();
+        fake.host().rollback(&[]).unwrap();
         assert_eq!(fake.values(), original);
     }
 }
@@ -256,7 +258,7 @@ proptest! {
             prop_assert!(fake.host().verify(&fake.policy(policy), &fake.needs).unwrap().ok);
             prop_assert_eq!(fake.plan(policy).changes, []);
         }
-        prop_assert!(fake.host().rollback().unwrap().is_complete());
+        prop_assert!(fake.host().rollback(&[]).unwrap().is_complete());
         prop_assert_eq!((fake.values(), fake.journal()), (original, None));
     }
 }

@@ -2,15 +2,18 @@
 
 mod activity;
 pub mod crowding;
+mod names;
 mod status;
 mod weigher;
 mod weight;
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::activity::{Activity, Contest, State, Wait};
+use self::names::fits;
+pub use self::names::{Catalog, Names};
 pub use self::status::{ClassStatus, NeighbourStatus, Weighing, WeightsStatus};
 pub use self::weigher::{Member, Weigher};
 pub use self::weight::{Nice, Weight};
@@ -27,6 +30,9 @@ pub struct Class {
     pub backend: BackendKind,
     pub database: Option<String>,
     pub role: Option<String>,
+    /// The login roles in `role`, where that is a group. [`Names::resolve`] fills them in.
+    pub members: BTreeSet<String>,
+    /// A `*` in it stands for any text.
     pub application: Option<String>,
     pub weight: Weight,
 }
@@ -54,21 +60,24 @@ pub struct Neighbour {
 impl Class {
     pub fn matches(&self, backend: BackendKind, identity: &Identity) -> bool {
         let Identity { database, role, application } = identity;
-        let agrees = |(wanted, seen): (&Option<String>, &Option<Arc<str>>)| {
-            wanted.is_none() || wanted.as_deref() == seen.as_deref()
-        };
         self.backend == backend
-            && self.names().into_iter().zip([database, role, application]).all(agrees)
+            && self.takes([database, role, application].map(|name| name.as_deref()))
     }
 
     /// Whether it matches all that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
-        let mut names = self.names().into_iter().zip(other.names());
-        self.backend == other.backend && names.all(|(ours, its)| ours.is_none() || ours == its)
+        let names = [&other.database, &other.role, &other.application];
+        self.backend == other.backend && self.takes(names.map(|name| name.as_deref()))
     }
 
-    fn names(&self) -> [&Option<String>; 3] {
-        [&self.database, &self.role, &self.application]
+    fn takes(&self, [database, role, application]: [Option<&str>; 3]) -> bool {
+        let is_in_role = |ours| role.is_some_and(|it| it == ours || self.members.contains(it));
+        self.database.as_deref().is_none_or(|ours| database == Some(ours))
+            && self.role.as_deref().is_none_or(is_in_role)
+            && self
+                .application
+                .as_ref()
+                .is_none_or(|ours| application.is_some_and(|it| fits(ours, it)))
     }
 }
 

@@ -32,6 +32,9 @@ pub struct WeightsStatus {
     pub reason: Option<String>,
     /// Processes that keep the priority which the operator gave them.
     pub by_hand: usize,
+    /// What keeps some class from having all that the policy gives it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

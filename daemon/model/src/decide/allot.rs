@@ -3,6 +3,8 @@
 //! A cluster gets as many nodes as its load fills and its segment needs, from those that its
 //! operator allows: the least busy ones, nearest to its pages. More come within seconds. Fewer, or
 //! others, come only once the load has lasted longer than the move will take.
+//!
+//! Strangers choose last, and the others choose as if they were not there.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -27,6 +29,7 @@ pub(super) struct Allotter {
     clusters: BTreeMap<ClusterName, Memory>,
     /// One cluster at a time changes places, and the rest wait to see what comes of it.
     no_swap_until: Duration,
+    no_swap_of_strangers_until: Duration,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -67,12 +70,36 @@ impl Allotter {
             *demand
         };
         let demands: Vec<f64> = claims.iter().map(smoothed).collect();
-        let mut round = Round::new(claims.into_iter().zip(demands).collect(), host);
+        let (strangers, vouched): (Vec<_>, Vec<_>) =
+            claims.into_iter().zip(demands).partition(|(claim, _)| claim.cluster.is_stranger);
+        let mut allotments = BTreeMap::new();
+        let mut round = Round::new(vouched, host);
+        if round.claims.len() > 1 {
+            allotments.extend(self.let_choose(&mut round, false, now));
+        }
+        if !strangers.is_empty() {
+            let mut round = Round::new(round.claims.into_iter().chain(strangers).collect(), host);
+            allotments.extend(self.let_choose(&mut round, true, now));
+        }
+        allotments
+    }
+
+    fn let_choose(
+        &mut self,
+        round: &mut Round,
+        strangers: bool,
+        now: Duration,
+    ) -> BTreeMap<ClusterName, Allotment> {
+        let no_swap_until =
+            if strangers { &mut self.no_swap_of_strangers_until } else { &mut self.no_swap_until };
         let mut allotments = BTreeMap::new();
         for at in 0..round.claims.len() {
+            if round.claims[at].0.cluster.is_stranger != strangers {
+                continue;
+            }
             let name = round.claims[at].0.name;
             let memory = self.clusters.entry(name.clone()).or_default();
-            let new_pools = round.reconsider(at, memory, &mut self.no_swap_until, now);
+            let new_pools = round.reconsider(at, memory, no_swap_until, now);
             if let Some(new) = &new_pools {
                 round.claims[at].0.standing.pools = new.pools.clone();
             }

@@ -59,7 +59,8 @@ struct Resolved {
 impl Decider {
     pub fn decide(&mut self, policy: &SteeringPolicy, observation: &Observation) -> Desired {
         let Observation { at: now, host, clusters, .. } = observation;
-        let segments = clusters.values().map(|cluster| cluster.segment_bytes).sum();
+        let vouched = clusters.values().filter(|cluster| !cluster.is_stranger);
+        let segments = vouched.map(|cluster| cluster.segment_bytes).sum();
         let move_budget = policy.move_budget.unwrap_or_else(|| default_budget(segments));
         self.clusters.retain(|_, memory| *now < memory.seen_at + TUNABLES.host.forget_after);
         let (resolved, standby_nodes) = self.resolve(policy, observation, move_budget);

@@ -1,5 +1,7 @@
 //! The `classes` section: which backends get which share of the CPU.
 
+use std::collections::BTreeSet;
+
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 use serde::de::{Error, MapAccess};
@@ -57,6 +59,7 @@ impl Spelling for Class {
             backend: backend.unwrap_or_default(),
             database: keys.database.given(),
             role: keys.role.given(),
+            members: BTreeSet::new(),
             application: keys.application.given(),
             weight: keys.weight.given().ok_or_else(|| needs("a `weight`"))?,
         };

@@ -231,6 +231,33 @@ fn a_segment_too_large_for_one_node_gets_two() {
 }
 
 #[test]
+fn a_stranger_crowds_nobody_off_a_node_by_its_size_or_its_load() {
+    for (size, demand) in [(Bytes::gib(14), 0.0), (Bytes::gib(21), 0.0), (Bytes::gib(1), 40.0)] {
+        let mut alone = Simulation::new(2, &[2.0, 2.0], 1);
+        let mut beside = Simulation::new(2, &[2.0, 2.0, demand], 1);
+        // Few of its pages have been touched, and those are on node 0.
+        let stranger = &mut beside.server(2).seen;
+        spread(stranger, Bytes::mib(64), &NodeSet::single(NodeId(0)));
+        (stranger.segment_bytes, stranger.is_stranger) = (size, true);
+        stranger.bounds.memory = Some(NodeSet::single(NodeId(0)));
+        stranger.can_move_pages = false;
+        for host in [&mut alone, &mut beside] {
+            for at in 0..2 {
+                spread(&mut host.server(at).seen, Bytes::gib(4), &"0-1".parse().unwrap());
+            }
+            host.run(300);
+        }
+        let sorted = |host: &Simulation| {
+            let mut homes = host.homes()[..2].to_vec();
+            homes.sort();
+            homes
+        };
+        assert_eq!(sorted(&alone), ["0", "1"]);
+        assert_eq!(sorted(&beside), ["0", "1"], "{size}, {demand}");
+    }
+}
+
+#[test]
 fn a_new_daemon_leaves_each_cluster_where_its_pages_are() {
     let mut simulation = Simulation::new(4, &[3.0; 4], 4);
     for (at, node) in ["2", "0", "3", "1"].into_iter().enumerate() {

@@ -11,7 +11,7 @@ use numasteer_model::policy::{EngineMode, Policies, Policy};
 
 pub use self::known::{Known, Sighting};
 use crate::discover::{self, Phase, Postmaster};
-use crate::launch;
+use crate::{launch, vouch};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Member {
@@ -20,6 +20,8 @@ pub struct Member {
     pub policy: Policy,
     pub state_dir: PathBuf,
     pub presence: Presence,
+    /// Whether its directory was found by a search, and root has not vouched for its server.
+    pub is_stranger: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,6 +64,7 @@ pub fn sighting_of(server: &Postmaster) -> Option<Sighting> {
         origin: origin::name(server.pid),
         data_dir: server.data_dir.clone(),
         port: server.port,
+        is_vouched: vouch::by_host(server),
     })
 }
 
@@ -97,6 +100,7 @@ pub fn members(policies: &Policies, known: &Known, state_dir: &Path) -> Vec<Memb
         policy: policy.clone(),
         state_dir: state_dir_of(name, state_dir),
         presence: Presence::Expected,
+        is_stranger: false,
     };
     let mut members: Vec<Member> =
         policies.named.iter().map(|(name, it)| member(name, it)).collect();
@@ -123,19 +127,26 @@ pub fn members(policies: &Policies, known: &Known, state_dir: &Path) -> Vec<Memb
         && !is_alone
         && members.iter().filter(is_standby).count() + 1 == members.len();
     let is_named = |name: &ClusterName| policies.named.iter().any(|(named, _)| named == name);
-    for Member { name, policy, presence, .. } in
+    for Member { name, policy, presence, is_stranger, .. } in
         members.iter_mut().filter(|it| is_found_by_name(&it.policy))
     {
-        let on_port: Vec<usize> = (0..free.len())
+        let mut on_port: Vec<usize> = (0..free.len())
             .filter(|&at| {
                 let (other, entry) = free[at];
                 let fits = policy.engine.port.map_or(has_only_standbys, |port| port == entry.port);
                 fits && entry.is_listed(now()) && !is_named(other)
             })
             .collect();
+        if on_port.iter().any(|&at| free[at].1.is_vouched()) {
+            on_port.retain(|&at| free[at].1.is_vouched());
+        }
         let by_port = if let [only] = on_port[..] { Some(only) } else { None };
         match free.iter().position(|(other, _)| *other == name).or(by_port) {
-            Some(at) => policy.engine.data_dir = Some(free.remove(at).1.data_dir.clone()),
+            Some(at) => {
+                let (_, entry) = free.remove(at);
+                policy.engine.data_dir = Some(entry.data_dir.clone());
+                *is_stranger = !entry.is_vouched();
+            }
             None if is_alone && policy.engine.port.is_none() => {}
             None => *presence = Presence::Unmatched,
         }
@@ -153,6 +164,7 @@ pub fn members(policies: &Policies, known: &Known, state_dir: &Path) -> Vec<Memb
         if members.iter().all(|member| member.name != *name) {
             let mut found = member(name, policy);
             found.policy.engine.data_dir = Some(entry.data_dir.clone());
+            found.is_stranger = !entry.is_vouched();
             found.presence =
                 if entry.is_listed(now()) { Presence::Expected } else { Presence::Gone };
             members.push(found);

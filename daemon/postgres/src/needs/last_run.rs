@@ -28,7 +28,7 @@ impl LastRun {
         Ok(durable::store(&state_dir.join(FILE), VERSION, self)?)
     }
 
-    fn load(state_dir: &Path) -> Option<Self> {
+    pub fn load(state_dir: &Path) -> Option<Self> {
         let loaded = durable::load(&state_dir.join(FILE), VERSION);
         loaded.inspect_err(|why| log::debug!("{why}")).ok().flatten()
     }

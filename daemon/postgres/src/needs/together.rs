@@ -12,7 +12,7 @@ use numasteer_model::{Bytes, ClusterName};
 
 use super::Demand;
 use crate::lineup::{self, Known, Member, Presence};
-use crate::{Result, launch};
+use crate::{Result, launch, vouch};
 
 /// One that hangs is left out after this long, and holds up no other.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -64,6 +64,10 @@ fn size_standbys(members: &[Member], demands: &mut [Demand]) {
         let Some(primary) = members.iter().position(|it| Some(&it.name) == primary) else {
             continue;
         };
+        if members[primary].is_stranger {
+            demands[at] = demands[primary].clone();
+            continue;
+        }
         let Demand { needs, page_size, .. } = demands[primary].clone();
         let data_dir = Some(launch::data_dir(&member.policy, &member.state_dir));
         let needs = EngineNeeds { data_dir, ..needs };
@@ -74,11 +78,12 @@ fn size_standbys(members: &[Member], demands: &mut [Demand]) {
 fn ask_each(members: &[Member]) -> Vec<Demand> {
     let deadline = Instant::now() + PATIENCE;
     let ask = |member: &Member| {
-        let (Member { policy, state_dir, presence, .. }, (answer, answered)) =
+        let (Member { policy, state_dir, presence, is_stranger, .. }, (answer, answered)) =
             (member.clone(), mpsc::channel());
         let _unanswered_if_it_fails = std::thread::Builder::new().spawn(move || {
             _ = answer.send(match presence {
                 Presence::Unmatched => Demand::unknown("no such server has been seen"),
+                _ if is_stranger => Demand::unknown(format!("it {}", vouch::WHY_STRANGER)),
                 _ => Demand::of(&policy, &state_dir).unwrap_or_else(Demand::unknown),
             })
         });
@@ -132,7 +137,10 @@ fn sum<'a>(
         .then(|| left_out.first().cloned().unwrap_or("no cluster has been seen".into()));
     let data_dir = all().find_map(|demand| demand.needs.data_dir.clone());
     // Only where every one of them is kept to some nodes can others go without.
-    let nodes = all().map(|it| it.nodes.clone()).reduce(|a, b| Some(a?.union(&b?))).flatten();
+    let nodes = (all().filter(|it| it.needs.data_dir.is_some()))
+        .map(|it| it.nodes.clone())
+        .reduce(|a, b| Some(a?.union(&b?)))
+        .flatten();
     let needs = EngineNeeds { data_dir, segment_bytes: total, reason, running };
     let runs = all().flat_map(|it| it.runs.clone()).collect();
     Demand { needs, nodes, left_out, runs, ..Demand::default() }

@@ -1,177 +1,204 @@
-//! CPU weights and CPUs for other units, through drop-ins of our own under /run.
-//!
-//! `systemctl set-property` cannot be taken back: an emptied property still hides the unit file's. A
-//! drop-in can be removed, and is in force from the first moment of a unit that starts later.
+//! CPU weights and CPUs for other units.
 
+mod drop_ins;
 mod units;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 
-use numasteer_linux::steering::{load, process};
-use numasteer_linux::{Context, durable};
+use numasteer_linux::steering::{cgroup_masks, process};
 use numasteer_model::classes::{Neighbour, NeighbourStatus};
 use numasteer_model::policy::nearest;
 use numasteer_model::{CpuSet, Pid};
-use serde::{Deserialize, Serialize};
 
+pub use self::drop_ins::release;
+use self::drop_ins::{Cpus, Limits};
 use self::units::Unit;
-use crate::Result;
+use crate::{Result, discover, vouch};
 
-const VERSION: u32 = 1;
-const UNITS: &str = "/run/systemd/system";
-const DROP_IN: &str = "00-numasteer.conf";
-/// Its last line, if it has one.
-const CPUS: &str = "AllowedCPUs=";
+const WEIGHT_KEYS: [&str; 2] = ["CPUWeight", "CPUShares"];
+const CPU_KEYS: [&str; 2] = ["AllowedCPUs", "CPUAffinity"];
 
-/// The units that may have our drop-in.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-struct Record {
-    units: BTreeSet<String>,
-}
-
-/// Brings the drop-ins in line with `wanted`. A unit that holds one of the `servers` gets none.
+/// Brings the units in line with `wanted`. One that holds any of `servers`, or another server that
+/// root has vouched for, is left alone.
 pub fn tend(
     state_dir: &Path,
     wanted: &[(Neighbour, Option<CpuSet>)],
     servers: &[Pid],
 ) -> Result<Vec<NeighbourStatus>> {
-    let names: Vec<&str> = wanted.iter().map(|(it, _)| it.unit.as_str()).collect();
-    let ours = servers.iter().copied().chain([Pid(std::process::id())]);
-    let cgroups: Vec<String> = ours.filter_map(|pid| process::read(pid, "cgroup").ok()).collect();
-    let mut found = units::show(&names)?;
+    let others = discover::clusters_but(|pid| servers.contains(&pid));
+    let others = others.iter().filter(|it| vouch::by_host(it)).map(|it| it.pid);
+    let cgroup_of = |pid| process::read(pid, "cgroup").ok();
+    let host = Host {
+        servers: servers.iter().copied().chain(others).filter_map(cgroup_of).collect(),
+        daemon: cgroup_of(Pid(std::process::id())),
+        needs_masks: cgroup_masks::cpusets_wipe_masks(),
+    };
+    let mut found = look(wanted)?;
     let plans: Vec<Plan> =
-        wanted.iter().zip(&found).map(|(it, unit)| Plan::of(it, unit, &cgroups)).collect();
-    let texts =
-        plans.iter().filter_map(|plan| Some((plan.neighbour.unit.clone(), plan.drop_in()?)));
-    if install(state_dir, &texts.collect())? {
-        found = units::show(&names)?;
+        wanted.iter().zip(&found).map(|(it, found)| Plan::of(it, found, &host)).collect();
+    if drop_ins::install(state_dir, &limits_by_unit(&plans))? {
+        found = look(wanted)?;
     }
-    let known = if found.iter().all(|unit| unit.exists) { Vec::new() } else { units::all()? };
-    Ok(plans.into_iter().zip(found).map(|(plan, unit)| plan.status(unit, &known)).collect())
+    for (plan, Found { unit, .. }) in plans.iter().zip(&found) {
+        if let Some(Cpus::Masks(cpus)) = &plan.limits.cpus {
+            unit.cgroups.iter().for_each(|cgroup| cgroup_masks::hold(cgroup, cpus));
+        }
+    }
+    let known = if found.iter().all(|it| it.unit.exists) { Vec::new() } else { units::all()? };
+    Ok(plans.into_iter().zip(found).map(|(plan, found)| plan.status(found, &known)).collect())
 }
 
-/// Removes every drop-in of this state directory's daemon.
-pub fn release(state_dir: &Path) -> Result<()> {
-    install(state_dir, &BTreeMap::new()).map(drop)
+struct Host {
+    /// Each as /proc/PID/cgroup has it.
+    servers: Vec<String>,
+    daemon: Option<String>,
+    needs_masks: bool,
+}
+
+#[derive(Default)]
+struct Found {
+    unit: Unit,
+    /// The slice that systemd makes for a template's instances, unless it holds other instances than
+    /// the neighbour's. Weights count only among siblings, so this slice has to carry the weight.
+    own_slice: Option<Unit>,
+}
+
+fn look(wanted: &[(Neighbour, Option<CpuSet>)]) -> Result<Vec<Found>> {
+    let names: Vec<&str> = wanted.iter().map(|(it, _)| it.unit.as_str()).collect();
+    let find = |(name, unit): (&&str, Unit)| {
+        let template = name.split_once('@').map(|(prefix, _)| prefix);
+        let own_slice = match template.filter(|it| units::slice_of_template(it) == unit.slice) {
+            Some(prefix) => {
+                let running = units::cgroups_of(&format!("{prefix}@.service"))?;
+                let is_alone = name.contains("@.") || running == unit.cgroups;
+                if is_alone { units::show(&[&unit.slice])?.pop() } else { None }
+            }
+            None => None,
+        };
+        Ok(Found { unit, own_slice })
+    };
+    names.iter().zip(units::show(&names)?).map(find).collect()
 }
 
 /// What is left of the policy's wishes for one unit once the operator's have had their way.
 struct Plan {
-    neighbour: Neighbour,
-    cpus: Option<CpuSet>,
+    unit: String,
+    limits: Limits,
+    /// The slice that gets the weight too.
+    slice: Option<String>,
     remarks: Vec<String>,
 }
 
 impl Plan {
-    fn of(
-        (neighbour, cpus): &(Neighbour, Option<CpuSet>),
-        unit: &Unit,
-        cgroups: &[String],
-    ) -> Self {
-        let mut plan =
-            Self { neighbour: neighbour.clone(), cpus: cpus.clone(), remarks: Vec::new() };
-        if cgroups.iter().any(|membership| unit.holds(membership)) {
-            (plan.neighbour.weight, plan.cpus) = (None, None);
-            plan.remarks
-                .push("it holds PostgreSQL or numasteer itself, so it is left alone".into());
+    fn of((neighbour, cpus): &(Neighbour, Option<CpuSet>), found: &Found, host: &Host) -> Self {
+        let Found { unit, own_slice } = found;
+        let (mut weight, mut cpus, mut remarks) = (neighbour.weight, cpus.clone(), Vec::new());
+        if host.servers.iter().chain(&host.daemon).any(|membership| unit.holds(membership)) {
+            (weight, cpus) = (None, None);
+            remarks.push("it holds PostgreSQL or numasteer itself, so it is left alone".into());
         }
-        let mut keeps = |keys: &[&str]| {
-            let file = unit.file_that_sets(keys, DROP_IN);
-            plan.remarks
-                .extend(file.map(|file| format!("it keeps the {} of {}", keys[0], file.display())));
+        let mut keeps = |unit: &Unit, keys: [&str; 2]| {
+            let file = unit.file_that_sets(&keys, drop_ins::NAME);
+            remarks.extend(file.map(|it| format!("it keeps the {} of {}", keys[0], it.display())));
             file.is_some()
         };
-        plan.neighbour.weight.take_if(|_| keeps(&["CPUWeight", "CPUShares"]));
-        plan.cpus.take_if(|_| keeps(&["AllowedCPUs", "CPUAffinity"]));
-        plan
-    }
+        weight.take_if(|_| own_slice.iter().chain([unit]).any(|it| keeps(it, WEIGHT_KEYS)));
+        cpus.take_if(|_| keeps(unit, CPU_KEYS));
 
-    fn drop_in(&self) -> Option<String> {
-        let weight = self.neighbour.weight.map(|weight| format!("CPUWeight={weight}\n"));
-        let cpus = self.cpus.as_ref().map(|cpus| format!("{CPUS}{cpus}\n"));
-        let lines =
-            Some(weight.into_iter().chain(cpus).collect::<String>()).filter(|it| !it.is_empty())?;
-        let section = match self.neighbour.unit.rsplit('.').next() {
-            Some("slice") => "Slice",
-            Some("scope") => "Scope",
-            _ => "Service",
+        let parent = &own_slice.as_ref().unwrap_or(unit).slice;
+        let is_in_parent = |membership: &String| {
+            parent == "-.slice" || membership.split(['/', '\n']).any(|part| part == parent)
         };
-        Some(format!("# From `neighbours` in numasteer's policy.\n[{section}]\n{lines}"))
+        let misses = !host.servers.is_empty() && !host.servers.iter().any(is_in_parent);
+        if weight.is_some() && unit.exists && misses {
+            remarks.push(format!(
+                "its weight counts only within {parent}, where PostgreSQL is not; make that slice \
+                 the neighbour"
+            ));
+        }
+        let cpus = cpus.map(if host.needs_masks { Cpus::Masks } else { Cpus::Cpuset });
+        let slice = own_slice.as_ref().and(weight).map(|_| unit.slice.clone());
+        Self { unit: neighbour.unit.clone(), limits: Limits { weight, cpus }, slice, remarks }
     }
 
-    fn status(mut self, unit: Unit, known: &[String]) -> NeighbourStatus {
-        let (weight, cpus) = (unit.weight(), unit.cpus());
-        let name = self.neighbour.unit;
+    fn status(mut self, Found { unit, own_slice }: Found, known: &[String]) -> NeighbourStatus {
+        let carrier = own_slice.as_ref().unwrap_or(&unit);
+        let weight = carrier.weight().filter(|_| unit.is_running());
+        let (wanted, cpus) = match self.limits.cpus {
+            Some(Cpus::Masks(wanted)) => (Some(wanted), unit.masks()),
+            Some(Cpus::Cpuset(wanted)) => (Some(wanted), unit.cpus()),
+            None => (None, unit.cpus()),
+        };
         if !unit.exists {
-            let hint = nearest(&name, known).map(|near| format!("; did you mean `{near}`?"));
+            let hint = nearest(&self.unit, known).map(|near| format!("; did you mean `{near}`?"));
             self.remarks.push(format!("there is no such unit{}", hint.unwrap_or_default()));
         }
-        let lacks_weight = self.neighbour.weight.is_some_and(|it| Some(it) != weight);
+        let lacks_weight = self.limits.weight.is_some_and(|it| Some(it) != weight);
         let lacks_cpus =
-            self.cpus.is_some_and(|it| !cpus.as_ref().is_some_and(|now| now.is_subset(&it)));
-        if unit.is_running() && (lacks_weight || lacks_cpus) {
-            let what = if lacks_weight { "weight" } else { "CPUs; that takes cgroup v2" };
-            self.remarks.push(format!("its cgroup does not show the policy's {what}"));
+            wanted.is_some_and(|it| !cpus.as_ref().is_some_and(|now| now.is_subset(&it)));
+        if unit.is_running() && lacks_weight {
+            self.remarks.push("its cgroup does not show the policy's weight".into());
+        } else if unit.is_running() && lacks_cpus {
+            self.remarks.push(match cpus {
+                Some(_) => "some of its processes run on other CPUs than the policy's".into(),
+                None => "its cgroup does not show the policy's CPUs; that takes cgroup v2".into(),
+            });
         }
         let reason = (!self.remarks.is_empty()).then(|| self.remarks.join("; "));
-        NeighbourStatus { unit: name, is_running: Some(unit.is_running()), weight, cpus, reason }
+        let is_running = Some(unit.is_running());
+        NeighbourStatus { unit: self.unit, is_running, weight, cpus, reason }
     }
 }
 
-/// Returns whether anything changed.
-fn install(state_dir: &Path, texts: &BTreeMap<String, String>) -> Result<bool> {
-    let path = state_dir.join("neighbours.json");
-    let before: Record = durable::load(&path, VERSION)?.unwrap_or_default();
-    let after = Record { units: texts.keys().cloned().collect() };
-    let both = Record { units: &before.units | &after.units };
-    let is_stale =
-        |unit: &String| fs::read_to_string(drop_in(unit)).ok().as_ref() != texts.get(unit);
-    if before == after && !after.units.iter().any(is_stale) {
-        return Ok(false);
+/// A slice that the policy names keeps its own weight. Any other gets its heaviest neighbour's.
+fn limits_by_unit(plans: &[Plan]) -> BTreeMap<String, Limits> {
+    let mut all: BTreeMap<_, _> =
+        plans.iter().map(|plan| (plan.unit.clone(), plan.limits.clone())).collect();
+    for slice in plans.iter().filter_map(|plan| plan.slice.as_ref()) {
+        let inside = plans.iter().filter(|plan| plan.slice.as_ref() == Some(slice));
+        let limits = all.entry(slice.clone()).or_default();
+        limits.weight = limits.weight.or(inside.filter_map(|plan| plan.limits.weight).max());
     }
-    if both != before {
-        durable::store(&path, VERSION, &both)?;
-    }
-    widen(both.units.iter().filter(|unit| !texts.get(*unit).is_some_and(|it| it.contains(CPUS))))?;
-    for unit in &both.units {
-        let file = drop_in(unit);
-        let dir = file.parent().unwrap_or(&file);
-        if let Some(text) = texts.get(unit) {
-            fs::create_dir_all(dir).at(dir)?;
-            durable::write(&file, text.as_bytes())?;
-        } else {
-            durable::remove(&file)?;
-            let _kept_unless_empty = fs::remove_dir(dir);
-        }
-    }
-    units::reload(both.units.iter())?;
-    match after.units.is_empty() {
-        true => durable::remove(&path)?,
-        false => durable::store(&path, VERSION, &after)?,
-    }
-    Ok(true)
+    all
 }
 
-/// The kernel refuses to empty the cpuset of a cgroup with members, so one that systemd is merely
-/// told to forget would stay as it is.
-fn widen<'a>(units: impl Iterator<Item = &'a String>) -> Result<()> {
-    let narrowed = units.filter_map(|unit| {
-        let text = fs::read_to_string(drop_in(unit)).ok()?;
-        Some((unit, text.split_once(CPUS)?.0.to_owned()))
-    });
-    let narrowed: Vec<_> = narrowed.collect();
-    if narrowed.is_empty() {
-        return Ok(());
-    }
-    let all = load::possible_cpus()?;
-    for (unit, start) in &narrowed {
-        durable::write(&drop_in(unit), format!("{start}{CPUS}{all}\n").as_bytes())?;
-    }
-    units::reload(narrowed.iter().map(|(unit, _)| *unit))
-}
+#[cfg(test)]
+mod tests {
+    use numasteer_model::classes::Weight;
 
-fn drop_in(unit: &str) -> PathBuf {
-    Path::new(UNITS).join(format!("{unit}.d")).join(DROP_IN)
+    use super::*;
+
+    const DEBIAN: &str = "/system.slice/system-postgresql.slice/postgresql@15-main.service";
+
+    fn plan(name: &str, found: Found) -> Plan {
+        let host =
+            Host { servers: vec![format!("0::{DEBIAN}\n")], daemon: None, needs_masks: false };
+        let neighbour = Neighbour { unit: name.into(), weight: Some(Weight(10)), nodes: None };
+        Plan::of(&(neighbour, None), &found, &host)
+    }
+
+    fn unit(slice: &str, cgroups: &[&str]) -> Unit {
+        let cgroups = cgroups.iter().map(|it| (*it).into()).collect();
+        Unit { exists: true, slice: slice.into(), cgroups, files: Vec::new() }
+    }
+
+    #[test]
+    fn a_templates_weight_goes_to_its_slice_unless_postgresql_is_an_instance() {
+        let own_slice = || Some(unit("system.slice", &[]));
+        let found = Found { unit: unit("system-backup.slice", &[]), own_slice: own_slice() };
+        let backup = plan("backup@.service", found);
+        let debian = unit("system-postgresql.slice", &[DEBIAN]);
+        let debian = plan("postgresql@.service", Found { unit: debian, own_slice: own_slice() });
+        assert!(backup.remarks.is_empty() && debian.remarks[0].contains("holds PostgreSQL"));
+        let weights = limits_by_unit(&[backup, debian]).into_iter();
+        let weighed: Vec<_> = weights.filter_map(|(unit, it)| it.weight.and(Some(unit))).collect();
+        assert_eq!(weighed, ["backup@.service", "system-backup.slice"]);
+    }
+
+    #[test]
+    fn a_weight_that_cannot_count_against_postgresql_says_so() {
+        let batch = plan("job.service", Found { unit: unit("batch.slice", &[]), own_slice: None });
+        assert!(batch.remarks[0].contains("only within batch.slice"));
+    }
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use numasteer_linux::steering::cgroup_masks;
 use numasteer_model::CpuSet;
 use numasteer_model::classes::Weight;
 
@@ -13,21 +14,23 @@ use crate::error::output_of;
 #[derive(Debug, Default)]
 pub struct Unit {
     pub exists: bool,
-    /// Empty unless it runs.
-    cgroup: String,
+    /// The slice that it is in.
+    pub slice: String,
+    /// One while it runs, and for a template one for each instance that runs.
+    pub cgroups: Vec<String>,
     /// In the order in which they count.
-    files: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
 }
 
 impl Unit {
     pub fn is_running(&self) -> bool {
-        !self.cgroup.is_empty()
+        !self.cgroups.is_empty()
     }
 
     /// `membership` is a process's /proc/PID/cgroup.
     pub fn holds(&self, membership: &str) -> bool {
         let mut paths = membership.lines().filter_map(|line| line.splitn(3, ':').nth(2));
-        self.is_running() && paths.any(|path| Path::new(path).starts_with(&self.cgroup))
+        paths.any(|path| self.cgroups.iter().any(|cgroup| Path::new(path).starts_with(cgroup)))
     }
 
     /// The last of its files but `ours` that gives one of `keys` a value.
@@ -53,36 +56,57 @@ impl Unit {
         self.in_cgroup("", "cpuset.cpus.effective")
     }
 
+    /// Every CPU on which one of its threads may run.
+    pub fn masks(&self) -> Option<CpuSet> {
+        let masks = self.cgroups.iter().flat_map(|cgroup| cgroup_masks::masks(cgroup));
+        masks.map(|(_, mask)| mask).reduce(|all, mask| all.union(&mask))
+    }
+
     fn in_cgroup<T: std::str::FromStr>(&self, hierarchy: &str, file: &str) -> Option<T> {
-        let path = self
-            .is_running()
-            .then(|| format!("/sys/fs/cgroup{hierarchy}{}/{file}", self.cgroup))?;
+        let path = format!("/sys/fs/cgroup{hierarchy}{}/{file}", self.cgroups.first()?);
         fs::read_to_string(path).ok()?.trim().parse().ok()
     }
 }
 
 /// One for each name. A template is asked for through an instance of it.
 pub fn show(names: &[&str]) -> Result<Vec<Unit>> {
-    let properties = "--property=LoadState,ControlGroup,FragmentPath,DropInPaths";
+    let properties = "--property=LoadState,Slice,ControlGroup,FragmentPath,DropInPaths";
     let instances = names.iter().map(|name| name.replace("@.", "@numasteer."));
     let shown =
         output_of(Command::new("systemctl").args(["show", properties, "--"]).args(instances))?;
-    let unit = |block: &str| {
+    let unit = |(name, block): (&&str, &str)| {
         let value =
             |key: &str| block.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
-        // systemd quotes a path that has a backslash, as an escaped unit name does.
-        let drop_ins =
-            value("DropInPaths=").split(' ').map(|it| it.trim_matches('"').replace(r"\\", r"\"));
-        Unit {
+        let files = [value("FragmentPath=")].into_iter().chain(value("DropInPaths=").split(' '));
+        Ok(Unit {
             exists: value("LoadState=") != "not-found",
-            cgroup: value("ControlGroup=").into(),
-            files: [value("FragmentPath=").into()]
-                .into_iter()
-                .chain(drop_ins.map(PathBuf::from))
-                .collect(),
-        }
+            slice: unquoted(value("Slice=")),
+            cgroups: if name.contains("@.") { cgroups_of(name)? } else { cgroups_in(block) },
+            files: files.map(|file| unquoted(file).into()).collect(),
+        })
     };
-    Ok(shown.split("\n\n").map(unit).collect())
+    names.iter().zip(shown.split("\n\n")).map(unit).collect()
+}
+
+/// Of the unit while it runs, or of a template's instances.
+pub fn cgroups_of(name: &str) -> Result<Vec<String>> {
+    let show = ["show", "--property=ControlGroup", "--", &name.replace("@.", "@*.")];
+    Ok(cgroups_in(&output_of(Command::new("systemctl").args(show))?))
+}
+
+fn cgroups_in(shown: &str) -> Vec<String> {
+    let cgroups = shown.lines().filter_map(|line| line.strip_prefix("ControlGroup="));
+    cgroups.filter(|cgroup| !cgroup.is_empty()).map(unquoted).collect()
+}
+
+/// systemd may quote a value that has a backslash, as an escaped unit name does.
+fn unquoted(value: &str) -> String {
+    value.trim_matches('"').replace(r"\\", r"\")
+}
+
+/// Where systemd puts the instances of `PREFIX@.service`, unless that names a slice.
+pub fn slice_of_template(prefix: &str) -> String {
+    format!("system-{}.slice", prefix.replace('\\', r"\x5c").replace('-', r"\x2d"))
 }
 
 /// Those that run, and those that are installed.
@@ -133,8 +157,13 @@ mod tests {
     }
 
     #[test]
+    fn a_templates_slice_has_its_name_escaped() {
+        assert_eq!(slice_of_template("pg-backup"), r"system-pg\x2dbackup.slice");
+    }
+
+    #[test]
     fn a_slice_holds_what_lies_under_it() {
-        let slice = Unit { cgroup: "/db.slice".into(), ..Unit::default() };
+        let slice = Unit { cgroups: vec!["/db.slice".into()], ..Unit::default() };
         assert!(
             slice.holds("0::/db.slice/pg.service\n") && !slice.holds("0::/db.slices/pg.service\n")
         );

@@ -1,0 +1,70 @@
+//! Records of what has been changed on running processes, and taking those changes back.
+//!
+//! A record is written before each change. Taking a change back needs no write, so it works on a
+//! full disk. Records are not synced: a crash of the host ends the processes too.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::steering::process::boot_id;
+use crate::{Result, durable};
+
+/// Why changes are taken back when the daemon that made them cannot do it from memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// A daemon starts, and an earlier one may have left changes.
+    Start,
+    /// The daemon has stopped answering its watchdog, and may yet wake.
+    Stall,
+    /// The daemon has stopped or was killed. Another may follow.
+    Exit,
+    /// No daemon will look after this again: the package is removed, or a cluster left the policy.
+    Removal,
+}
+
+impl Cause {
+    /// A daemon that wakes goes on from its records, so they must still be there.
+    pub fn keeps_records(self) -> bool {
+        self == Self::Stall
+    }
+}
+
+/// One file of a state directory.
+pub trait Record: Serialize + DeserializeOwned {
+    const FILE: &str;
+    const VERSION: u32;
+
+    /// Puts the originals back, wherever the present value is still ours.
+    fn restore(self) -> Result<()>;
+}
+
+/// Pids and start times mean nothing under another boot.
+#[derive(Serialize, Deserialize)]
+struct OfBoot<R> {
+    boot_id: String,
+    #[serde(flatten)]
+    record: R,
+}
+
+/// Call this before making a change, and make none if it fails.
+pub fn write<R: Record>(state_dir: &Path, record: &R) -> Result<()> {
+    let stored = OfBoot { boot_id: boot_id()?, record };
+    durable::store_for_this_boot(&state_dir.join(R::FILE), R::VERSION, &stored)
+}
+
+/// Takes back what the record lists. It stays if that fails, for the next attempt.
+pub fn release<R: Record>(state_dir: &Path, cause: Cause) -> Result<()> {
+    let (path, boot_id) = (state_dir.join(R::FILE), boot_id()?);
+    let stored = durable::load_from_this_boot::<OfBoot<R>>(&path, R::VERSION)?;
+    if let Some(stored) = stored.filter(|it| it.boot_id == boot_id) {
+        stored.record.restore()?;
+    }
+    if cause.keeps_records() { Ok(()) } else { remove::<R>(state_dir) }
+}
+
+/// Call this once nothing that it lists is in force.
+pub fn remove<R: Record>(state_dir: &Path) -> Result<()> {
+    durable::remove(&state_dir.join(R::FILE))
+}
