@@ -49,6 +49,7 @@ pub struct Cluster {
     home: PathBuf,
     pub owner: Account,
     place: Place,
+    port: u16,
     child: Option<Child>,
 }
 
@@ -74,8 +75,15 @@ impl Cluster {
             (site.path(name), Account::for_engine(&EnginePolicy::default()).unwrap());
         let bin_dir = bin_dir.unwrap_or_else(|| Installation::find(None, None).unwrap().bin_dir);
         owner.create_dir(&home, 0o755).unwrap();
-        let cluster =
-            Self { data_dir: home.join("data"), bin_dir, home, owner, place, child: None };
+        let cluster = Self {
+            data_dir: home.join("data"),
+            bin_dir,
+            home,
+            owner,
+            place,
+            port: 5432,
+            child: None,
+        };
         let options = ["--no-sync", "--auth=peer", "--locale=C", "--encoding=UTF8"];
         run(cluster.program("initdb").args(options).args(initdb).arg(&cluster.data_dir));
         cluster.configure(QUIET);
@@ -90,6 +98,12 @@ impl Cluster {
     pub fn configure(&self, lines: &str) {
         let file = self.data_dir.join("postgresql.conf");
         fs::write(&file, fs::read_to_string(&file).unwrap() + lines + "\n").unwrap();
+    }
+
+    /// On loopback too, from the next start.
+    pub fn listen_on(&mut self, port: u16) {
+        self.port = port;
+        self.configure(&format!("listen_addresses = '127.0.0.1'\nport = {port}"));
     }
 
     pub fn program(&self, name: &str) -> Command {
@@ -168,7 +182,10 @@ impl Cluster {
             psql.args(["-m", "-S", CONTAINER_USER, "-G", CONTAINER_USER, "-t"]);
             psql.arg(self.pid().to_string()).arg(self.bin_dir.join("psql")).env_clear();
         }
-        psql.arg("-h").arg(self.socket_dir()).args(["-XAt", "-d", "postgres"]);
+        psql.arg("-h")
+            .arg(self.socket_dir())
+            .args(["-p", &self.port.to_string()])
+            .args(["-XAt", "-d", "postgres"]);
         psql
     }
 

@@ -3,11 +3,13 @@
 mod cluster;
 mod command;
 mod enclosure;
+mod port;
 mod site;
 mod wait;
 
 pub use cluster::{Cluster, Place, programs_of};
 pub use command::{assert_fails, complaint, program, run, send};
 pub use enclosure::Enclosure;
+pub use port::free_port;
 pub use site::{PLAIN, Site};
 pub use wait::{wait_for, wait_until};

@@ -135,6 +135,8 @@ impl Drop for Site {
         if self.daemon.is_some() {
             self.stop(Signal::SIGKILL);
         }
+        // Poolers and standbys outlive a daemon.
+        let _ = self.daemon_command().args(["--release", "--reset-segment"]).output();
         let named = fs::read_dir(self.path("state/clusters")).into_iter().flatten().flatten();
         let named = named.map(|entry| entry.path().join("cluster"));
         for data_dir in named.chain(["state/cluster", "theirs/data"].map(|it| self.path(it))) {

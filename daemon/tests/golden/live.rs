@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
 
-use numasteer_testkit::{Cluster, Place, Site, wait_until};
+use numasteer_testkit::{Cluster, Place, Site, free_port, wait_until};
 use serde_json::{Value, json};
 
 use crate::expected::{self, Same, assert_has_every_line, assert_json};
@@ -39,10 +39,6 @@ const REQUESTS: [&str; 12] = [
     r#"{"version":2,"command":"status"}"#,
 ];
 
-fn free_address() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
-}
-
 fn exchange(mut stream: impl Read + Write, request: &str) -> String {
     stream.write_all(request.as_bytes()).unwrap();
     let mut reply = String::new();
@@ -73,7 +69,7 @@ fn a_running_daemon_answers_as_the_release_did() {
     let mut primary = Cluster::create(&site, "primary", Place::Host, None, &[]);
     primary.configure("wal_level = replica\nmax_wal_senders = 10\nshared_buffers = 16MB");
     primary.start();
-    let metrics = free_address();
+    let metrics = SocketAddr::from(([127, 0, 0, 1], free_port()));
     let policy = json!({
         "version": 1,
         "metrics": {"listen": metrics},
@@ -81,10 +77,10 @@ fn a_running_daemon_answers_as_the_release_did() {
         "clusters": {
             "main": {
                 "engine": {"mode": "attach", "data_dir": primary.data_dir},
-                "pools": {"pooler": {"port": free_address().port()}},
+                "pools": {"pooler": {"port": free_port()}},
                 "classes": [{"name": "reports", "role": "postgres", "weight": 10}],
             },
-            "reads": {"engine": {"standby_of": "main", "port": free_address().port()}},
+            "reads": {"engine": {"standby_of": "main", "port": free_port()}},
         },
     });
     site.write("policy.yaml", &policy.to_string());
@@ -125,9 +121,5 @@ fn a_running_daemon_answers_as_the_release_did() {
 
     if expected::is_recording() {
         stored::keep(&mut site);
-        site.start();
     }
-    site.write("policy.yaml", "version: 1");
-    site.ctl(&["reset"]);
-    site.ctl(&["reload"]);
 }
