@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use numasteer_model::analysis::commit::{DelayResult, Trial, delays_to_try, judge};
+use numasteer_model::analysis::commit::{DelayResult, DelayRuns, delays_to_try, judge};
 use serde::Serialize;
 
 use super::bench_database::{BenchDatabase, Spec};
@@ -79,25 +79,25 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
 
     let load = LoadArgs::commit_bound().resolve(cores, duration)?;
     let bench = BenchDatabase::prepare(&target, &load, &interrupt)?;
-    let untried = |delay_us| Trial { delay_us, tps: vec![] };
-    let mut trials: Vec<_> =
+    let untried = |delay_us| DelayRuns { delay_us, tps: vec![] };
+    let mut tried: Vec<_> =
         delays_to_try(present.delay_us, flush_us).into_iter().map(untried).collect();
     for round in 1..=runs {
         // Each round starts one further on, so that no value is always the first.
-        for offset in 0..trials.len() {
-            let index = (offset + round as usize) % trials.len();
-            let delay = trials[index].delay_us;
+        for offset in 0..tried.len() {
+            let index = (offset + round as usize) % tried.len();
+            let delay = tried[index].delay_us;
             progress.step(&format!("run {round} of {runs}: commit_delay {delay}"), duration);
             let session_options = Some(present.options_for(delay));
             let ports = &[target.endpoint.port];
             bench.tidy()?;
             let spec = Spec { ports, clients, duration, expected_tps: None, session_options };
-            trials[index].tps.push(bench.run(&spec, || Ok(()))?.tps);
+            tried[index].tps.push(bench.run(&spec, || Ok(()))?.tps);
         }
     }
     drop((bench, progress));
 
-    let delays = judge(&trials);
+    let delays = judge(&tried);
     let winner = delays.iter().find(|delay| delay.won);
     let outcome = Outcome {
         settings: winner.map(|won| ("commit_delay", won.commit_delay_us)).into_iter().collect(),

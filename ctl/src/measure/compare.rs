@@ -5,11 +5,10 @@ use std::process::ExitCode;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::bail;
-use numasteer_model::analysis::comparison::Design;
-use numasteer_model::analysis::conclusion::{Concluded, Conclusion, Conclusions};
+use numasteer_model::analysis::comparison::{Comparison, Design};
+use numasteer_model::analysis::ratio::Verdict;
 use numasteer_model::analysis::sweep::{Environment, Route, Sweep};
 use numasteer_model::policy::shipped;
-use serde_json::{Value, json};
 
 use super::bench_database::BenchDatabase;
 use super::capacity::{free_connections, too_many, usable_poolers};
@@ -71,27 +70,14 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
         (None, None) => (run_in_turns(args, options)?, Design::Alternating),
         _ => bail!(BadInput("give two saved sweeps or two policies, not one of each".into())),
     };
-    let found = Conclusions::of(&before, &after, design, f64::from(args.threshold) / 100.0)
+    let found = Comparison::of(&before, &after, design, f64::from(args.threshold) / 100.0)
         .map_err(|why| BadInput(why.to_string()))?;
-    output::show(options, &document(&found), |_| render::comparison::text(&found))?;
-    Ok(ExitCode::from(match found.overall.verdict {
-        Conclusion::Improvement | Conclusion::NoDifference => 0,
-        Conclusion::Regression => 1,
-        Conclusion::Inconclusive => 3,
+    output::show(options, &found, render::comparison::text)?;
+    Ok(ExitCode::from(match found.verdict {
+        Verdict::Improvement | Verdict::NoDifference => 0,
+        Verdict::Regression => 1,
+        Verdict::Inconclusive => 3,
     }))
-}
-
-/// The comparison, with its conclusions for verdicts.
-fn document(found: &Conclusions) -> Value {
-    let conclude = |part: &mut Value, Concluded { verdict, runs_needed }| {
-        (part["verdict"], part["runs_needed"]) = (json!(verdict), json!(runs_needed));
-    };
-    let mut document = json!(found.comparison);
-    conclude(&mut document, found.overall);
-    for (index, row) in found.rows.iter().enumerate() {
-        conclude(&mut document["rows"][index], *row);
-    }
-    document
 }
 
 fn run_in_turns(args: &Args, options: &CommonOptions) -> anyhow::Result<[Sweep; 2]> {

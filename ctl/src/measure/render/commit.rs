@@ -67,13 +67,13 @@ fn faster_method(outcome: &Outcome) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use numasteer_model::analysis::commit::{Trial, judge};
+    use numasteer_model::analysis::commit::{DelayRuns, judge};
 
     #[test]
     fn runs_that_could_hide_a_gain_are_inconclusive() {
         let said = |tps: [f64; 3]| {
-            let present = Trial { delay_us: 0, tps: vec![100.0, 101.0, 99.0] };
-            super::no_winner(&judge(&[present, Trial { delay_us: 500, tps: tps.into() }]))
+            let present = DelayRuns { delay_us: 0, tps: vec![100.0, 101.0, 99.0] };
+            super::no_winner(&judge(&[present, DelayRuns { delay_us: 500, tps: tps.into() }]))
         };
         assert!(said([400.0, 90.0, 300.0]).starts_with("Inconclusive"));
         assert!(said([100.0, 100.5, 99.5]).starts_with("No value"));

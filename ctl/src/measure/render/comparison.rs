@@ -1,19 +1,17 @@
 //! A comparison's table and verdict.
 
 use numasteer_model::analysis::comparison::{ComparedPoint, Comparison, Design};
-use numasteer_model::analysis::conclusion::{
-    Conclusion, Conclusions, MOST_RUNS, RULING_OUT_CONFIDENCE,
-};
+use numasteer_model::analysis::criterion::{MOST_RUNS, RULING_OUT_CONFIDENCE};
+use numasteer_model::analysis::ratio::Verdict;
 
 use super::{figure, interval, percent};
 use crate::output::Table;
 
-pub fn text(found: &Conclusions) -> String {
-    let comparison = &found.comparison;
+pub fn text(comparison: &Comparison) -> String {
     let range = format!(">{} INTERVAL", percent(comparison.confidence));
     let mut table =
         Table::new([">CLIENTS", "ROUTE", ">BEFORE TPS", ">AFTER TPS", ">RATIO", &range, "VERDICT"]);
-    for (row, concluded) in comparison.rows.iter().zip(&found.rows) {
+    for row in &comparison.rows {
         table.row([
             row.clients.to_string(),
             route(row),
@@ -21,40 +19,40 @@ pub fn text(found: &Conclusions) -> String {
             figure(row.after_tps),
             figure(row.ratio.estimate),
             interval(&row.ratio),
-            word(concluded.verdict).into(),
+            word(row.verdict).into(),
         ]);
     }
-    let verdict = word(found.overall.verdict);
-    let (left_out, differences) = (left_out(found), differences(comparison));
-    format!("{table}{left_out}\n{differences}\nVerdict: {verdict}.{}", caveat(found))
+    let verdict = word(comparison.verdict);
+    let (left_out, differences) = (left_out(comparison), differences(comparison));
+    format!("{table}{left_out}\n{differences}\nVerdict: {verdict}.{}", caveat(comparison))
 }
 
-fn left_out(found: &Conclusions) -> String {
-    let points = found.left_out.iter().map(|(route, clients)| format!("{clients} {route}"));
+fn left_out(comparison: &Comparison) -> String {
+    let points = comparison.left_out.iter().map(|(route, clients)| format!("{clients} {route}"));
     match points.collect::<Vec<_>>().join(", ") {
         points if points.is_empty() => points,
         points => format!("Not compared, since only one side has them: {points}.\n"),
     }
 }
 
-fn caveat(found: &Conclusions) -> String {
+fn caveat(comparison: &Comparison) -> String {
     const TOO_FEW: &str = " The runs are too few for how much they vary";
-    match (found.overall.verdict, found.overall.runs_needed) {
-        (Conclusion::Inconclusive, Some(runs)) => {
+    match (comparison.verdict, comparison.runs_needed) {
+        (Verdict::Inconclusive, Some(runs)) => {
             format!("{TOO_FEW}: it takes about {runs} runs a side (--runs {runs}).")
         }
-        (Conclusion::Inconclusive, None) => {
+        (Verdict::Inconclusive, None) => {
             format!(
                 "{TOO_FEW}, and {MOST_RUNS} would be: use a longer --duration or a quieter host."
             )
         }
-        (Conclusion::NoDifference, _) if found.ruled_out < 1.0 => format!(
+        (Verdict::NoDifference, _) if comparison.ruled_out < 1.0 => format!(
             " A change of {} or more is ruled out, with {} confidence.",
-            percent(found.ruled_out),
+            percent(comparison.ruled_out),
             percent(RULING_OUT_CONFIDENCE)
         ),
-        (Conclusion::Improvement | Conclusion::Regression, _)
-            if found.comparison.design == Design::Separate =>
+        (Verdict::Improvement | Verdict::Regression, _)
+            if comparison.design == Design::Separate =>
         {
             " The sweeps ran at different times: other load on the host counts too.".into()
         }
@@ -82,11 +80,11 @@ fn route(row: &ComparedPoint) -> String {
     }
 }
 
-fn word(verdict: Conclusion) -> &'static str {
+fn word(verdict: Verdict) -> &'static str {
     match verdict {
-        Conclusion::Improvement => "improvement",
-        Conclusion::NoDifference => "no difference",
-        Conclusion::Inconclusive => "inconclusive",
-        Conclusion::Regression => "regression",
+        Verdict::Improvement => "improvement",
+        Verdict::NoDifference => "no difference",
+        Verdict::Inconclusive => "inconclusive",
+        Verdict::Regression => "regression",
     }
 }

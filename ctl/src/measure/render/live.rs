@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use numasteer_model::analysis::conclusion::MOST_RUNS;
+use numasteer_model::analysis::criterion::MOST_RUNS;
 use numasteer_model::analysis::live::{Measure, Row, Sessions, Verdict};
 use numasteer_model::text::printable;
 

@@ -12,7 +12,7 @@ const LEAST_GAIN: f64 = 0.03;
 
 /// The throughput of the runs at one `commit_delay`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Trial {
+pub struct DelayRuns {
     pub delay_us: u32,
     pub tps: Vec<f64>,
 }
@@ -38,18 +38,18 @@ pub fn delays_to_try(present_us: u32, flush_us: f64) -> Vec<u32> {
     delays
 }
 
-/// `trials` ran in turns, and the first is the server's present value. At most one result wins.
-pub fn judge(trials: &[Trial]) -> Vec<DelayResult> {
-    let result = |(index, trial): (usize, &Trial)| DelayResult {
-        commit_delay_us: trial.delay_us,
-        tps: median(&trial.tps),
-        ratio: Ratio::of_pairs(&trials[0].tps, &trial.tps, trials.len() - 1).filter(|_| index > 0),
+/// `tried` ran in turns, and the first is the server's present value. At most one result wins.
+pub fn judge(tried: &[DelayRuns]) -> Vec<DelayResult> {
+    let result = |(index, runs): (usize, &DelayRuns)| DelayResult {
+        commit_delay_us: runs.delay_us,
+        tps: median(&runs.tps),
+        ratio: Ratio::of_pairs(&tried[0].tps, &runs.tps, tried.len() - 1).filter(|_| index > 0),
         won: false,
     };
-    let mut results: Vec<DelayResult> = trials.iter().enumerate().map(result).collect();
+    let mut results: Vec<DelayResult> = tried.iter().enumerate().map(result).collect();
     let best = (results.iter_mut())
         .filter_map(|result| Some((result.ratio?, result)))
-        .filter(|(ratio, _)| ratio.verdict(LEAST_GAIN) == Verdict::Improvement)
+        .filter(|(ratio, _)| ratio.shown_change(LEAST_GAIN) == Some(Verdict::Improvement))
         .max_by(|(a, _), (b, _)| a.estimate.total_cmp(&b.estimate));
     if let Some((_, result)) = best {
         result.won = true;
@@ -61,10 +61,10 @@ pub fn judge(trials: &[Trial]) -> Vec<DelayResult> {
 mod tests {
     use super::*;
 
-    fn winner(trials: &[(u32, [f64; 4])]) -> Option<u32> {
-        let trials: Vec<_> =
-            trials.iter().map(|&(delay_us, tps)| Trial { delay_us, tps: tps.into() }).collect();
-        judge(&trials).iter().find(|result| result.won).map(|result| result.commit_delay_us)
+    fn winner(tried: &[(u32, [f64; 4])]) -> Option<u32> {
+        let tried: Vec<_> =
+            tried.iter().map(|&(delay_us, tps)| DelayRuns { delay_us, tps: tps.into() }).collect();
+        judge(&tried).iter().find(|result| result.won).map(|result| result.commit_delay_us)
     }
 
     #[test]

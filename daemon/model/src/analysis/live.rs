@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::conclusion::{Bar, Conclusion};
 use super::counts::{Turn, Work};
-use super::ratio::{LogRatio, Ratio};
+use super::criterion::Criterion;
+use super::ratio::{self, LogRatio, Ratio};
 use crate::placement::Identity;
 use crate::trial::Side;
 
@@ -27,7 +27,6 @@ pub type Block = [Turn; 2];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Measure {
     Tps,
     TransactionMs,
@@ -46,7 +45,6 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Row {
     pub measure: Measure,
     /// Geometric means over the blocks.
@@ -61,7 +59,6 @@ pub struct Row {
 
 /// The sessions of one database, role and application, under A and under B.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Sessions {
     #[serde(flatten)]
     pub identity: Identity,
@@ -70,7 +67,6 @@ pub struct Sessions {
 }
 
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Findings {
     pub verdict: Verdict,
     pub reason: String,
@@ -91,7 +87,7 @@ pub fn order(lot: bool) -> [[Side; 2]; 2] {
 pub fn one_side_hurts(blocks: &[Block]) -> bool {
     Measure::ALL.into_iter().filter(|measure| measure.is_felt()).any(|measure| {
         let [a, b] = measure.in_blocks(blocks);
-        let harm = HARM * (1.0 + measure.blur(blocks));
+        let harm = HARM * (1.0 + measure.own_share_margin(blocks));
         let is_far = !(1.0 / harm..=harm).contains(&(mean(&b) / mean(&a)));
         let ratio = LogRatio::of_pairs(&a, &b).filter(|_| is_far && a.len() >= FEWEST_BLOCKS);
         let ratio = ratio.map(|ratio| ratio.among(LOOKS * Measure::ALL.len()));
@@ -101,10 +97,15 @@ pub fn one_side_hurts(blocks: &[Block]) -> bool {
 
 /// The blocks in all that would settle every measure, if they varied as these did.
 pub fn blocks_needed(blocks: &[Block], threshold: f64) -> Option<u32> {
-    let conclude = |it: Measure| Some(it.bar(blocks, threshold).conclude(&it.gain(blocks)?));
-    let all = Measure::ALL.into_iter().filter_map(conclude);
-    let mut open = all.filter(|it| it.verdict == Conclusion::Inconclusive);
-    open.try_fold(0, |most, it| Some(it.runs_needed?.max(most))).filter(|most| *most > 0)
+    let mut most = None;
+    for measure in Measure::ALL {
+        let criterion = measure.criterion(blocks, threshold);
+        let is_open = |gain: &LogRatio| criterion.verdict(gain) == ratio::Verdict::Inconclusive;
+        if let Some(gain) = measure.gain(blocks).filter(is_open) {
+            most = most.max(Some(criterion.runs_needed(&gain)?));
+        }
+    }
+    most
 }
 
 fn mean(values: &[f64]) -> f64 {
@@ -156,13 +157,13 @@ impl Measure {
     }
 
     /// A change of this share could come of one policy's asking more than the other.
-    fn blur(self, blocks: &[Block]) -> f64 {
+    fn own_share_margin(self, blocks: &[Block]) -> f64 {
         let shares: Vec<f64> = self.usable(blocks).map(|block| self.ours_in(block)).collect();
         shares.iter().map(|ours| ours / (1.0 - ours)).sum::<f64>() / shares.len().max(1) as f64
     }
 
-    fn bar(self, blocks: &[Block], threshold: f64) -> Bar {
-        Bar { threshold: threshold + self.blur(blocks), among: Self::ALL.len() }
+    fn criterion(self, blocks: &[Block], threshold: f64) -> Criterion {
+        Criterion { threshold: threshold + self.own_share_margin(blocks), among: Self::ALL.len() }
     }
 
     fn in_blocks(self, blocks: &[Block]) -> [Vec<f64>; 2] {
@@ -179,12 +180,12 @@ impl Measure {
     }
 
     fn row(self, blocks: &[Block], threshold: f64) -> Row {
-        let bar = self.bar(blocks, threshold);
-        let verdict = self.gain(blocks).map(|gain| match bar.verdict(&gain) {
-            Conclusion::Improvement => Verdict::Better,
-            Conclusion::Regression => Verdict::Worse,
-            Conclusion::NoDifference => Verdict::NoDifference,
-            Conclusion::Inconclusive => Verdict::Inconclusive,
+        let criterion = self.criterion(blocks, threshold);
+        let verdict = self.gain(blocks).map(|gain| match criterion.verdict(&gain) {
+            ratio::Verdict::Improvement => Verdict::Better,
+            ratio::Verdict::Regression => Verdict::Worse,
+            ratio::Verdict::NoDifference => Verdict::NoDifference,
+            ratio::Verdict::Inconclusive => Verdict::Inconclusive,
         });
         let [a, b] = self.in_blocks(blocks);
         let reason = match self {
@@ -210,7 +211,8 @@ impl Findings {
     /// Changes within `threshold`, a share, count as no difference.
     pub fn of(blocks: &[Block], threshold: f64) -> Self {
         let measures = Measure::ALL.map(|measure| measure.row(blocks, threshold)).to_vec();
-        let ruled_out = Measure::ALL.map(|measure| measure.bar(blocks, threshold).ruled_out());
+        let ruled_out =
+            Measure::ALL.map(|measure| measure.criterion(blocks, threshold).ruled_out());
         let (verdict, reason) = judge(&measures, ruled_out.into_iter().fold(0.0, f64::max));
         let count = blocks.iter().filter(has_work).count();
         Self { verdict, reason, blocks: count, measures, sessions: busiest(blocks) }

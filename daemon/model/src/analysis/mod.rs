@@ -2,8 +2,8 @@
 
 pub mod commit;
 pub mod comparison;
-pub mod conclusion;
 pub mod counts;
+pub mod criterion;
 pub mod curve;
 pub mod effect;
 pub mod live;

@@ -2,9 +2,8 @@
 //!
 //! Throughput varies by a share of itself, so the intervals are Student's, on logarithms.
 
-use std::f64::consts::FRAC_PI_2;
-
 use serde::Serialize;
+use statrs::distribution::{ContinuousCDF, StudentsT};
 
 /// The chance that all the intervals of one report hold their true ratios.
 pub const CONFIDENCE: f64 = 0.99;
@@ -22,6 +21,7 @@ pub struct Ratio {
 pub enum Verdict {
     Improvement,
     NoDifference,
+    Inconclusive,
     Regression,
 }
 
@@ -34,20 +34,15 @@ impl Ratio {
         Some(LogRatio::of_pairs(first, second)?.among(among))
     }
 
-    /// For runs taken at different times: Welch's interval.
-    pub fn of_groups(first: &[f64], second: &[f64], among: usize) -> Option<Self> {
-        Some(LogRatio::of_groups(first, second)?.among(among))
-    }
-
-    /// A difference counts if the interval leaves out 1 and the estimate is over `threshold` off.
-    /// `NoDifference` says only that none was shown; a `Conclusion` says whether one could have been.
-    pub fn verdict(&self, threshold: f64) -> Verdict {
+    /// A gain or a loss counts if the interval leaves out 1 and the estimate is over `threshold` off.
+    /// `None` does not show that there is no difference: see `Criterion`.
+    pub fn shown_change(&self, threshold: f64) -> Option<Verdict> {
         if self.low > 1.0 && self.estimate > 1.0 + threshold {
-            Verdict::Improvement
+            Some(Verdict::Improvement)
         } else if self.high < 1.0 && self.estimate < 1.0 - threshold {
-            Verdict::Regression
+            Some(Verdict::Regression)
         } else {
-            Verdict::NoDifference
+            None
         }
     }
 }
@@ -66,6 +61,7 @@ impl LogRatio {
         Some(Self { mean: logs.mean, scatters: vec![logs] })
     }
 
+    /// For runs taken at different times: Welch's interval.
     pub fn of_groups(first: &[f64], second: &[f64]) -> Option<Self> {
         let (a, b) = (LogMean::of(first)?, LogMean::of(second)?);
         Some(Self { mean: b.mean - a.mean, scatters: vec![a, b] })
@@ -119,33 +115,29 @@ impl LogMean {
 }
 
 /// The `t` for which Student's distribution has `coverage` between `-t` and `t`.
-///
-/// With `t = √freedom · tan θ` the density is proportional to `cos θ ^ (freedom − 1)` on a
-/// finite range, so a running sum finds the bound for fractional degrees of freedom too.
 fn student_bound(coverage: f64, freedom: f64) -> f64 {
-    const STEPS: usize = 20_000;
-    let step = FRAC_PI_2 / STEPS as f64;
-    let slices: Vec<f64> =
-        (0..STEPS).map(|at| ((at as f64 + 0.5) * step).cos().powf(freedom - 1.0)).collect();
-    let mut left = coverage * slices.iter().sum::<f64>();
-    for (at, slice) in slices.iter().enumerate() {
-        if left <= *slice {
-            return freedom.sqrt() * ((at as f64 + left / slice) * step).tan();
-        }
-        left -= slice;
-    }
-    f64::MAX
+    let student = StudentsT::new(0.0, 1.0, freedom);
+    student.map_or(f64::MAX, |student| student.inverse_cdf((1.0 + coverage) / 2.0))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn of_groups(first: &[f64], second: &[f64]) -> Option<Ratio> {
+        Some(LogRatio::of_groups(first, second)?.among(1))
+    }
+
     #[test]
     fn bounds_match_the_printed_tables() {
-        for (coverage, freedom, t) in
-            [(0.95, 1.0, 12.706), (0.95, 10.0, 2.228), (0.99, 4.0, 4.604), (0.99, 120.0, 2.617)]
-        {
+        for (coverage, freedom, t) in [
+            (0.95, 1.0, 12.706),
+            (0.95, 10.0, 2.228),
+            (0.99, 4.0, 4.604),
+            (0.99, 120.0, 2.617),
+            (0.999, 3.0, 12.924),
+            (0.9, 1998.0, 1.646),
+        ] {
             assert!((student_bound(coverage, freedom) - t).abs() < 0.002, "{coverage} {freedom}");
         }
     }
@@ -153,40 +145,37 @@ mod tests {
     #[test]
     fn losing_a_third_is_a_regression() {
         let (before, after) = ([300.0, 310.0, 295.0, 305.0], [200.0, 207.0, 196.0, 203.0]);
-        let ratio = Ratio::of_groups(&before, &after, 1).unwrap();
+        let ratio = of_groups(&before, &after).unwrap();
         assert!(ratio.low < 0.666 && 0.666 < ratio.high && ratio.high < 0.72, "{ratio:?}");
-        assert_eq!(ratio.verdict(0.02), Verdict::Regression);
+        assert_eq!(ratio.shown_change(0.02), Some(Verdict::Regression));
         assert_eq!(
-            Ratio::of_groups(&after, &before, 1).unwrap().verdict(0.02),
-            Verdict::Improvement
+            of_groups(&after, &before).unwrap().shown_change(0.02),
+            Some(Verdict::Improvement)
         );
     }
 
     #[test]
     fn pairing_sees_a_small_gain_through_drift() {
         let (first, second) = ([100.0, 150.0, 80.0, 120.0], [110.0, 166.0, 87.5, 132.0]);
+        assert_eq!(of_groups(&first, &second).unwrap().shown_change(0.02), None);
         assert_eq!(
-            Ratio::of_groups(&first, &second, 1).unwrap().verdict(0.02),
-            Verdict::NoDifference
-        );
-        assert_eq!(
-            Ratio::of_pairs(&first, &second, 1).unwrap().verdict(0.02),
-            Verdict::Improvement
+            Ratio::of_pairs(&first, &second, 1).unwrap().shown_change(0.02),
+            Some(Verdict::Improvement)
         );
     }
 
     #[test]
     fn a_sure_but_tiny_change_is_no_difference() {
-        let ratio = Ratio::of_groups(&[100.0, 100.0], &[99.0, 99.0], 1).unwrap();
+        let ratio = of_groups(&[100.0, 100.0], &[99.0, 99.0]).unwrap();
         assert_eq!(
-            (ratio.verdict(0.02), ratio.verdict(0.0)),
-            (Verdict::NoDifference, Verdict::Regression)
+            (ratio.shown_change(0.02), ratio.shown_change(0.0)),
+            (None, Some(Verdict::Regression))
         );
     }
 
     #[test]
     fn one_run_or_no_throughput_gives_no_ratio() {
-        assert_eq!(Ratio::of_groups(&[1.0], &[1.0, 2.0], 1), None);
+        assert_eq!(of_groups(&[1.0], &[1.0, 2.0]), None);
         assert_eq!(Ratio::of_pairs(&[1.0, 0.0], &[1.0, 2.0], 1), None);
     }
 
@@ -200,7 +189,7 @@ mod tests {
         let mut runs = || [(); 5].map(|()| 850.0 + 150.0 * (uniform() + uniform()));
         let alarms = (0..500)
             .filter_map(|_| Ratio::of_pairs(&runs(), &runs(), 1))
-            .filter(|ratio| ratio.verdict(0.0) != Verdict::NoDifference)
+            .filter(|ratio| ratio.shown_change(0.0).is_some())
             .count();
         assert!((1..=12).contains(&alarms), "{alarms} false alarms in 500");
     }
