@@ -8,6 +8,7 @@ mod measure;
 pub mod output;
 mod past;
 mod recording;
+mod wrap;
 
 use cli::CommonOptions;
 pub use cli::{Cli, Options, main};

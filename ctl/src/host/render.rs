@@ -62,19 +62,7 @@ fn family(key: &str) -> &str {
 
 /// `text` after `lead`, with further lines indented as far.
 pub fn wrapped(lead: &str, text: &str) -> String {
-    let (mut lines, mut width) = (lead.to_string(), lead.len());
-    for word in printable(text).split(' ') {
-        if width > lead.len() && width + word.len() >= WIDTH {
-            lines += &format!("\n{:1$}", "", lead.len());
-            width = lead.len();
-        } else if width > lead.len() {
-            lines.push(' ');
-            width += 1;
-        }
-        lines += word;
-        width += word.len();
-    }
-    lines + "\n"
+    crate::wrap::beside(lead, text, WIDTH)
 }
 
 pub fn each(lead: &str, texts: &[String]) -> String {

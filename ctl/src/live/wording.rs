@@ -6,9 +6,9 @@ use numasteer_model::status::{
     EngineState, EngineStatus, NodeStatus, Pinning, PoolStatus, RelationStatus, Report, Shape,
 };
 use numasteer_model::{NodeId, NodeSet};
-use unicode_width::UnicodeWidthStr;
 
 use crate::output::Table;
+use crate::wrap;
 
 pub const REMOTE_CAVEAT: &str = "estimates time spent on pages, not DRAM traffic";
 pub const UNKNOWN: &str = "-";
@@ -150,14 +150,5 @@ pub fn nodes_in_use(report: &Report) -> Vec<NodeId> {
 
 /// A label, and printable text that wraps beside it within 80 columns.
 pub fn labelled(label: &str, text: &str) -> String {
-    const INDENT: usize = 11;
-    const WIDTH: usize = 80 - INDENT;
-    let mut lines: Vec<String> = Vec::new();
-    for word in numasteer_model::text::printable(text).split(' ') {
-        match lines.last_mut() {
-            Some(line) if line.width() + 1 + word.width() <= WIDTH => *line += &format!(" {word}"),
-            _ => lines.push(word.into()),
-        }
-    }
-    format!("{label:INDENT$}{}\n", lines.join(&format!("\n{:INDENT$}", "")))
+    wrap::beside(&format!("{label:11}"), text, 80)
 }
