@@ -2,12 +2,14 @@
 
 mod cli;
 pub mod failure;
+mod history;
 mod host;
 mod live;
 mod measure;
 pub mod output;
-mod past;
+mod page;
 mod recording;
+mod save;
 mod wrap;
 
 use cli::CommonOptions;

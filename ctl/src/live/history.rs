@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::client;
 use super::wording::{cpus, known, labelled, percent};
-use crate::past::{Past, time};
+use crate::history::{Store, time};
 use crate::{CommonOptions, output};
 
 #[derive(clap::Args)]
@@ -47,15 +47,15 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
 }
 
 fn stored(mut within: Span, last: Option<usize>, options: &CommonOptions) -> anyhow::Result<()> {
-    let past = Past::open(options)?;
-    let mut events = past.events(within)?;
+    let store = Store::open(options)?;
+    let mut events = store.events(within)?;
     let decided = events.iter().enumerate().filter(|(_, event)| event.decision.is_some());
     if let Some((at, newest_left_out)) = last.and_then(|last| decided.rev().nth(last)) {
         within.since = newest_left_out.unix_time;
         events.drain(..=at);
     }
-    let gaps = past.gaps(within)?;
-    past.warn_of_damage();
+    let gaps = store.gaps(within)?;
+    store.warn_of_damage();
     if !options.json {
         return Ok(output::text(&render_stored(&events, &gaps))?);
     }

@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use numasteer_model::protocol::{EngineAction, Request};
 
 use crate::CommonOptions;
-use crate::past::report;
+use crate::history::report;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -9,8 +9,8 @@ use numasteer_model::status::Report;
 use super::wording::{self, UNKNOWN, cpus, known, labelled, percent, table, unavailable};
 use super::{classes, client, clusters, poolers, standby};
 use crate::CommonOptions;
+use crate::history::{Store, time};
 use crate::output::{self, Table};
-use crate::past::{Past, time};
 
 /// `--json` has the longer lists.
 const LISTED: usize = 8;
@@ -27,7 +27,7 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     let Some(at) = args.at else {
         return Ok(output::show(options, &client::ask(options, Request::Status)?, whole)?);
     };
-    Ok(output::show(options, &Past::open(options)?.at(at)?, |recorded| {
+    Ok(output::show(options, &Store::open(options)?.at(at)?, |recorded| {
         labelled("Recorded", &time::shown(recorded.unix_time)) + &whole(&recorded.overview)
     })?)
 }

@@ -17,7 +17,6 @@ pub(crate) mod progress;
 mod render;
 mod results;
 mod sampler;
-pub(crate) mod save;
 mod scratch;
 mod series;
 mod sweep;

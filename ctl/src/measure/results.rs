@@ -10,8 +10,8 @@ use numasteer_model::analysis::sweep::{Findings, ReadError, Sweep};
 use serde::Serialize;
 
 use super::render;
-use super::save::{directory_of, holds_other_than, save, save_page};
 use crate::failure::BadInput;
+use crate::save::{directory_of, holds_other_than, save, save_page};
 use crate::{CommonOptions, output};
 
 const LARGEST_RESULT: u64 = 64 << 20;
@@ -82,7 +82,7 @@ impl Destination {
         let is_result = || load(&json).is_ok_and(|sweep| sweep.is_some());
         let other = [
             (&json, fs::metadata(&json).is_ok_and(|it| it.len() > 0) && !is_result()),
-            (&page, holds_other_than(&page, "<title>PostgreSQL client sweep: ")),
+            (&page, holds_other_than(&page, &format!("<title>{}", render::page::TITLE))),
         ];
         if let Some((file, _)) = other.into_iter().find(|(_, is_other)| *is_other) {
             let file = file.display();

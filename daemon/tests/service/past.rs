@@ -61,7 +61,7 @@ fn after_a_kill_the_earlier_load_is_shown_and_ten_seconds_at_most_are_lost() {
 
     site.ctl(&["report", "--since", "1h", "--html", "page.html"]);
     let page = fs::read_to_string(site.path("page.html")).unwrap();
-    for wanted in ["&#60;img src=x", "Load, in CPUs", "<polyline", "engine running"] {
+    for wanted in ["&lt;img src=x", "Load, in CPUs", "<polyline", "engine running"] {
         assert!(page.contains(wanted), "no {wanted} in\n{page}");
     }
     assert!(!page.contains("<img") && !page.contains("<script") && !page.contains("href=\"http"));

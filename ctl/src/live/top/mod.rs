@@ -18,7 +18,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::client;
 use crate::failure::BadInput;
-use crate::past::{Past, time};
+use crate::history::{Store, time};
 use crate::{CommonOptions, output};
 
 /// More than any terminal has columns.
@@ -93,7 +93,7 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     let fetch = || client::ask::<Overview>(options, Request::Status);
     if options.json {
         return match args.at {
-            Some(at) => stored::stream(&Past::open(options)?, at, args.count),
+            Some(at) => stored::stream(&Store::open(options)?, at, args.count),
             None => stream(args, fetch),
         };
     }
@@ -102,9 +102,9 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     }
     let colour = output::colour_wanted();
     if let Some(at) = args.at {
-        let past = Past::open(options)?;
-        let screen = stored::screen(&past, at, colour)?;
-        return in_terminal(|terminal, stop| stored::show(terminal, screen, &past, args, stop));
+        let store = Store::open(options)?;
+        let screen = stored::screen(&store, at, colour)?;
+        return in_terminal(|terminal, stop| stored::show(terminal, screen, &store, args, stop));
     }
     let screen = Screen::new(fetch()?, args.interval, colour);
     in_terminal(|terminal, stop| show(terminal, screen, args, stop, fetch))

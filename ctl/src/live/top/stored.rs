@@ -9,30 +9,30 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode};
 
 use super::{Args, SIGNAL_CHECK, Screen, print_line, quits, view};
-use crate::past::{Past, Recorded};
+use crate::history::{Recorded, Store};
 
 pub const KEYS: &str = "←→ step  ↑↓ minute  PgUp PgDn hour  [ ] day  q quits";
 const TREND_COLUMNS: u64 = 256;
 
-pub fn stream(past: &Past, at: u64, count: Option<u64>) -> anyhow::Result<()> {
+pub fn stream(store: &Store, at: u64, count: Option<u64>) -> anyhow::Result<()> {
     let mut next = Some(at);
     for _ in 0..count.unwrap_or(u64::MAX) {
         let Some(at) = next else { break };
-        let recorded = past.at(at)?;
+        let recorded = store.at(at)?;
         let is_read = print_line(&recorded)?;
-        next = past.reader.after(recorded.unix_time.max(at))?.filter(|_| is_read);
+        next = store.reader.after(recorded.unix_time.max(at))?.filter(|_| is_read);
     }
     Ok(())
 }
 
-pub fn screen(past: &Past, at: u64, colour: bool) -> anyhow::Result<Screen> {
-    let Recorded { unix_time, overview } = past.at(at)?;
+pub fn screen(store: &Store, at: u64, colour: bool) -> anyhow::Result<Screen> {
+    let Recorded { unix_time, overview } = store.at(at)?;
     let first = overview.clusters.first().map(|it| it.name.clone()).unwrap_or_default();
     let mut screen = Screen::new(overview, LONGEST_SPAN, colour);
     let width = LONGEST_SPAN.as_secs();
     let mut trend = vec![None; TREND_COLUMNS as usize];
     let within = Span { since: unix_time.saturating_sub(TREND_COLUMNS * width), until: unix_time };
-    past.reader.figures(within, |span, figures| {
+    store.reader.figures(within, |span, figures| {
         let share = figures.0.get(&first).and_then(|it| it.remote_share.mean());
         for (back, column) in (0..).zip(trend.iter_mut().rev()) {
             if (span.since + 1..=span.until).contains(&unix_time.saturating_sub(back * width)) {
@@ -47,7 +47,7 @@ pub fn screen(past: &Past, at: u64, colour: bool) -> anyhow::Result<Screen> {
 pub fn show(
     mut terminal: DefaultTerminal,
     mut shown: Screen,
-    past: &Past,
+    store: &Store,
     args: &Args,
     stop: &AtomicBool,
 ) -> io::Result<()> {
@@ -57,11 +57,11 @@ pub fn show(
         match event::poll(SIGNAL_CHECK)?.then(event::read).transpose()? {
             Some(Event::Key(key)) if quits(key) => break,
             Some(Event::Key(key)) => {
-                let Some(to) = target(past, shown.at.unwrap_or_default(), key.code) else {
+                let Some(to) = target(store, shown.at.unwrap_or_default(), key.code) else {
                     continue;
                 };
                 shown =
-                    screen(past, to, shown.colour).unwrap_or_else(|why| blank(to, &why, &shown));
+                    screen(store, to, shown.colour).unwrap_or_else(|why| blank(to, &why, &shown));
                 left -= 1;
             }
             Some(_) => {}
@@ -79,7 +79,7 @@ fn blank(at: u64, why: &anyhow::Error, before: &Screen) -> Screen {
 }
 
 /// A step goes to the next record, over any gap. A leap goes at least as far, and stays in the store.
-fn target(past: &Past, from: u64, key: KeyCode) -> Option<u64> {
+fn target(store: &Store, from: u64, key: KeyCode) -> Option<u64> {
     let (is_back, seconds) = match key {
         KeyCode::Left | KeyCode::Right => (key == KeyCode::Left, 0),
         KeyCode::Up | KeyCode::Down => (key == KeyCode::Up, 60),
@@ -87,12 +87,13 @@ fn target(past: &Past, from: u64, key: KeyCode) -> Option<u64> {
         KeyCode::Char(bracket @ ('[' | ']')) => (bracket == '[', 86_400),
         _ => return None,
     };
-    let before = |time| past.reader.before(time).ok().flatten();
-    let after = |time| past.reader.after(time).ok().flatten();
+    let before = |time| store.reader.before(time).ok().flatten();
+    let after = |time| store.reader.after(time).ok().flatten();
     let step = if is_back { before(from) } else { after(from) }?;
     let leap = if is_back { from.saturating_sub(seconds) } else { from + seconds };
     let leap = leap.clamp(after(0)?, before(i64::MAX.unsigned_abs())?);
     // Within a long record, a leap forward would show the same status again.
-    let is_stuck = || !is_back && leap < step && past.at(leap).is_ok_and(|it| it.unix_time <= from);
+    let is_stuck =
+        || !is_back && leap < step && store.at(leap).is_ok_and(|it| it.unix_time <= from);
     Some(if seconds == 0 || is_stuck() { step } else { leap })
 }

@@ -12,9 +12,9 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
 
 use super::{Screen, heat_map, stored};
+use crate::history::time;
 use crate::live::wording::{self, UNKNOWN, cpus, known, percent};
 use crate::live::{classes, clusters};
-use crate::past::time;
 
 const LEAST_TREND_WIDTH: u16 = 30;
 const TREND_HEIGHT: u16 = 8;

@@ -1,27 +1,18 @@
-//! The page, which needs no other file, script or network.
+//! The report's page.
 
 use numasteer_model::past::{ClusterFigures, Event, EventKind, Mean};
 use numasteer_model::{Bytes, ClusterName};
-use plotters::style::RGBColor;
 
-use super::chart::{self, Line, Scale};
 use super::columns::{Columns, Series};
-use super::html::{self, table, text};
+use super::time_axis::time_axis;
+use crate::history::time;
 use crate::live::history::effect;
 use crate::live::wording::{REMOTE_CAVEAT, cpus, percent};
-use crate::past::time;
+use crate::page::chart::{Chart, Line, YAxis, number};
+use crate::page::{self, COLOURS, Colour, GREY, table, text};
 
-/// Told apart with any colour vision.
-const COLOURS: [RGBColor; 7] = [
-    RGBColor(0x00, 0x72, 0xb2),
-    RGBColor(0xd5, 0x5e, 0x00),
-    RGBColor(0x00, 0x9e, 0x73),
-    RGBColor(0xcc, 0x79, 0xa7),
-    RGBColor(0xe6, 0x9f, 0x00),
-    RGBColor(0x56, 0xb4, 0xe9),
-    RGBColor(0x33, 0x22, 0x88),
-];
-const PEAK: RGBColor = RGBColor(0xb5, 0xd6, 0xea);
+const PEAK: Colour = Colour(0xb5, 0xd6, 0xea);
+const HEIGHT: u32 = 200;
 const MOST_LISTED: usize = 200;
 /// A longer list is folded.
 const MOST_SHOWN: usize = 12;
@@ -30,7 +21,7 @@ const MEGABYTE: f64 = (1 << 20) as f64;
 pub fn page(columns: &Columns, events: &[Event], is_damaged: bool) -> anyhow::Result<String> {
     let Columns { within, gaps, clusters, width } = columns;
     let sections = clusters.iter().enumerate().map(|(number, (name, series))| {
-        let title = format!(r#"<h2 id="c{number}">{}</h2>"#, html::name(name.as_str()));
+        let title = format!(r#"<h2 id="c{number}">{}</h2>"#, page::name(name.as_str()));
         let its = events.iter().filter(|event| event.cluster.as_ref() == Some(name));
         Ok(title + &plots(columns, name, series, events)? + &listed("Decisions and changes", its))
     });
@@ -39,35 +30,28 @@ pub fn page(columns: &Columns, events: &[Event], is_damaged: bool) -> anyhow::Re
     let rest = events.iter().filter(|event| !event.cluster.as_ref().is_some_and(is_plotted));
     let gaps = gaps
         .iter()
-        .map(|gap| [time::shown(gap.since), time::shown(gap.until), time::length(gap.seconds())]);
-    let gaps =
-        folded("Gaps", [("FROM", "time"), ("TO", "time"), ("NOTHING RECORDED FOR", "")], gaps);
+        .map(|gap| [unbroken(gap.since), unbroken(gap.until), time::length(gap.seconds())]);
+    let gaps = folded("Gaps", ["FROM", "TO", "NOTHING RECORDED FOR"], gaps);
     let damage = if is_damaged { " Damaged records were left out, and show as gaps." } else { "" };
-    Ok(format!(
-        r#"<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>numasteer: {since} to {until}</title>
-<style>{common}{own}</style></head>
-<h1>PostgreSQL on {host}</h1>
+    let [since, until] = [within.since, within.until].map(time::shown);
+    let body = format!(
+        r#"<h1>PostgreSQL on {host}</h1>
 <p class="quiet">{since} to {until}. Each point is the mean of {width}, or of a longer record.
 The remote share {REMOTE_CAVEAT}.{damage}</p>
 {summary}
 <p><span class="key decision">▼ a decision</span><span class="key change">▼ a change of policy, host or engine</span>{gap_key}<span class="key quiet">Point at a mark to read it.</span></p>
-{sections}<h2>The host</h2>{rest}{gaps}
-</html>
-"#,
-        since = time::shown(within.since),
-        until = time::shown(within.until),
-        common = include_str!("../../measure/render/page.css"),
-        own = include_str!("page.css"),
-        host = html::name(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy()),
+{sections}<h2>The host</h2>{rest}{gaps}"#,
+        host = page::name(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy()),
         width = time::length(*width),
         summary = summary(columns, events),
-        gap_key = key("", chart::GAP, "nothing recorded"),
+        gap_key = page::area_key(GREY, "nothing recorded"),
         rest = listed("Changes", rest),
-    ))
+    );
+    Ok(page::document(&format!("numasteer: {since} to {until}"), &body))
+}
+
+fn unbroken(unix_time: u64) -> String {
+    format!(r#"<span class="time">{}</span>"#, time::shown(unix_time))
 }
 
 fn summary(columns: &Columns, events: &[Event]) -> String {
@@ -79,7 +63,7 @@ fn summary(columns: &Columns, events: &[Event]) -> String {
     let rows = columns.clusters.iter().enumerate().map(|(number, (name, Series { whole, .. }))| {
         let decisions = events.iter().filter(|event| event.decision.is_some());
         [
-            format!(r##"<a href="#c{number}">{}</a>"##, html::name(name.as_str())),
+            format!(r##"<a href="#c{number}">{}</a>"##, page::name(name.as_str())),
             figure(whole.running.mean(), cpus),
             figure(whole.running.peak(), cpus),
             figure(whole.waiting.mean(), cpus),
@@ -88,9 +72,18 @@ fn summary(columns: &Columns, events: &[Event]) -> String {
             decisions.filter(|event| event.cluster.as_ref() == Some(name)).count().to_string(),
         ]
     });
-    let headings =
-        ["CLUSTER", "CPUS RUNNING", "AT MOST", "CPUS WAITING", "REMOTE", "MOVED", "DECISIONS"];
-    table(headings.map(|it| (it, if it == "CLUSTER" { "" } else { "figure" })), rows)
+    table(
+        [
+            "CLUSTER",
+            ">CPUS RUNNING",
+            ">AT MOST",
+            ">CPUS WAITING",
+            ">REMOTE",
+            ">MOVED",
+            ">DECISIONS",
+        ],
+        rows,
+    )
 }
 
 fn plots(
@@ -102,11 +95,12 @@ fn plots(
     let is_marked = |event: &&Event| {
         event.kind != EventKind::Daemon && event.cluster.as_ref().is_none_or(|its| its == name)
     };
-    let marks: Vec<&Event> = events.iter().filter(is_marked).collect();
+    let x = time_axis(columns, events.iter().filter(is_marked));
     let line = |name: &str, colour, read: &dyn Fn(&ClusterFigures) -> Option<f64>| Line {
         name: name.into(),
         colour,
-        values: series.columns.iter().map(read).collect(),
+        runs: columns.runs(&Vec::from_iter(series.columns.iter().map(read))),
+        spreads: Vec::new(),
     };
     let only = |read: &dyn Fn(&ClusterFigures) -> Option<f64>| vec![line("", COLOURS[0], read)];
     // The busiest, since the colours run out.
@@ -125,13 +119,13 @@ fn plots(
         line("running", COLOURS[0], &|it| it.running.mean()),
         line("waiting for a CPU", COLOURS[1], &|it| it.waiting.mean()),
     ];
-    let plain = |least_top| Scale { least_top, label: number };
+    let plain = |least_top| YAxis::FromZero { least_top, label: number };
     let mut plots = vec![
         ("Load, in CPUs".to_owned(), load, plain(0.1)),
         (
             "Remote share".into(),
             only(&|it| it.remote_share.mean()),
-            Scale { least_top: 0.25, label: percent },
+            YAxis::FromZero { least_top: 0.25, label: percent },
         ),
         ("Transactions a second".into(), only(&|it| it.tps.mean()), plain(1.0)),
         ("Moves, in MB a second".into(), only(&|it| Some(it.moved.mean()? / MEGABYTE)), plain(0.1)),
@@ -147,35 +141,14 @@ fn plots(
             plain(1.0),
         ));
     }
-    let mut html = String::from(r#"<div class="side-by-side">"#);
-    for (title, mut lines, scale) in plots {
-        lines.retain(|line: &Line| line.values.iter().any(Option::is_some));
-        html += &format!("<section><h3>{title}</h3>");
-        html += &match lines.is_empty() {
-            true => {
-                r#"<p class="quiet">Unavailable throughout; <code>status --at</code> says why.</p>"#
-                    .into()
-            }
-            false => chart::svg(columns, &lines, &scale, &marks)?,
-        };
-        let named = lines.iter().filter(|line| !line.name.is_empty());
-        html.extend(named.map(|line| key("line", line.colour, &line.name)));
-        html += "</section>\n";
-    }
-    Ok(html + "</div>")
-}
-
-fn number(value: f64) -> String {
-    match value {
-        1e6.. => format!("{}M", number(value / 1e6)),
-        1e3.. => format!("{}k", number(value / 1e3)),
-        _ => ((value * 1000.0).round() / 1000.0).to_string(),
-    }
-}
-
-fn key(class: &str, RGBColor(red, green, blue): RGBColor, name: &str) -> String {
-    let swatch = format!(r#"<i class="{class}" style="background:rgb({red},{green},{blue})"></i>"#);
-    format!(r#"<span class="key">{swatch}{}</span>"#, html::name(name))
+    let section = |(title, mut lines, y): (String, Vec<Line>, YAxis)| {
+        const NONE: &str =
+            r#"<p class="quiet">Unavailable throughout; <code>status --at</code> says why.</p>"#;
+        lines.retain(|line| !line.runs.is_empty());
+        let chart = Chart { height: HEIGHT, x: &x, y, lines };
+        Ok((title, if chart.lines.is_empty() { NONE.into() } else { chart.html()? }))
+    };
+    Ok(page::side_by_side(plots.into_iter().map(section).collect::<anyhow::Result<Vec<_>>>()?))
 }
 
 fn listed<'a>(title: &str, events: impl Iterator<Item = &'a Event>) -> String {
@@ -186,19 +159,19 @@ fn listed<'a>(title: &str, events: impl Iterator<Item = &'a Event>) -> String {
         let why = judged
             .map(|it| format!(r#"<br><span class="quiet">{}</span>"#, text(&it.decision.reason)));
         [
-            time::shown(event.unix_time),
-            html::name(&event.text) + undone + &why.unwrap_or_default(),
+            unbroken(event.unix_time),
+            page::name(&event.text) + undone + &why.unwrap_or_default(),
             judged.map(effect).unwrap_or_default(),
         ]
     };
     let effects = if events.iter().any(|it| it.decision.is_some()) { "EFFECT" } else { "" };
-    folded(title, [("TIME", "time"), ("WHAT", ""), (effects, "")], events.iter().map(row))
+    folded(title, ["TIME", "WHAT", effects], events.iter().map(row))
 }
 
 /// Nothing if there is no row.
 fn folded(
     title: &str,
-    columns: [(&str, &str); 3],
+    headings: [&str; 3],
     rows: impl ExactSizeIterator<Item = [String; 3]>,
 ) -> String {
     let count = rows.len();
@@ -211,6 +184,6 @@ fn folded(
             format!("; the last {MOST_LISTED} are here, and all in <code>history --since</code>"),
         ),
     };
-    let table = table(columns, rows.skip(count.saturating_sub(MOST_LISTED)));
+    let table = table(headings, rows.skip(count.saturating_sub(MOST_LISTED)));
     format!("<details {state}><summary><b>{title}</b> ({count}{note})</summary>{table}</details>")
 }

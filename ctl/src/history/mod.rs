@@ -1,4 +1,4 @@
-//! Reading the stored past, for which no daemon is needed.
+//! Reading the stored history, for which no daemon is needed.
 
 pub mod report;
 pub mod time;
@@ -17,7 +17,7 @@ use crate::CommonOptions;
 use crate::failure::BadInput;
 
 /// The store, as far as it is about the cluster that `--cluster` names.
-pub struct Past<'a> {
+pub struct Store<'a> {
     pub reader: Reader,
     cluster: Option<&'a ClusterName>,
 }
@@ -31,7 +31,7 @@ pub struct Recorded {
     pub overview: Overview,
 }
 
-impl<'a> Past<'a> {
+impl<'a> Store<'a> {
     pub fn open(options: &'a CommonOptions) -> anyhow::Result<Self> {
         Ok(Self { reader: Reader::open(&options.state_dir)?, cluster: options.cluster.as_ref() })
     }

@@ -1,9 +1,8 @@
-//! `report`: a stretch of the past as one page.
+//! `report`: a stretch of the history as one page.
 
-mod chart;
 mod columns;
-mod html;
 mod page;
+mod time_axis;
 
 use std::path::PathBuf;
 
@@ -12,8 +11,8 @@ use numasteer_model::past::Span;
 use serde_json::json;
 
 use self::columns::Columns;
-use super::{Past, time};
-use crate::measure::save::save_page;
+use super::{Store, time};
+use crate::save::save_page;
 use crate::{CommonOptions, output};
 
 #[derive(clap::Args)]
@@ -31,21 +30,21 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
-    let (asked, past) = (time::between(args.since, args.until)?, Past::open(options)?);
-    let Some(first) = past.reader.spans(asked)?.iter().map(|span| span.since).min() else {
+    let (asked, store) = (time::between(args.since, args.until)?, Store::open(options)?);
+    let Some(first) = store.reader.spans(asked)?.iter().map(|span| span.since).min() else {
         let [since, until] = [asked.since, asked.until].map(time::shown);
         bail!("nothing was recorded between {since} and {until}");
     };
     // The time before the store began is no gap, and would only squeeze the plots.
-    let is_beginning = past.reader.before(asked.since)?.is_none();
+    let is_beginning = store.reader.before(asked.since)?.is_none();
     let since = if is_beginning { first.max(asked.since) } else { asked.since };
     let within = Span { since, until: asked.until };
-    let events = past.events(within)?;
-    let columns = Columns::read(&past, within)?;
-    let page = page::page(&columns, &events, past.reader.damaged() > 0)?;
+    let events = store.events(within)?;
+    let columns = Columns::read(&store, within)?;
+    let page = page::page(&columns, &events, store.reader.damaged() > 0)?;
     // The page has names in it, so a new one is for its owner alone.
     save_page(&args.html, &page, 0o600)?;
-    past.warn_of_damage();
+    store.warn_of_damage();
     let done = json!({"html": args.html.to_string_lossy(), "since": since, "until": within.until});
     let path = numasteer_model::text::printable(&args.html.to_string_lossy());
     Ok(output::show(options, &done, |_| format!("wrote {path}"))?)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use numasteer_model::ClusterName;
 use numasteer_model::past::{self, ClusterFigures, Span};
 
-use crate::past::Past;
+use crate::history::Store;
 
 const MOST_COLUMNS: u64 = 240;
 
@@ -23,13 +23,13 @@ pub struct Series {
 }
 
 impl Columns {
-    pub fn read(past: &Past, within: Span) -> anyhow::Result<Self> {
+    pub fn read(store: &Store, within: Span) -> anyhow::Result<Self> {
         let width = within.seconds().div_ceil(MOST_COLUMNS).max(1);
         let count = within.seconds().div_ceil(width).max(1) as usize;
         let column =
             |time: u64| ((time.saturating_sub(within.since) / width) as usize).min(count - 1);
         let (mut clusters, mut spans) = (BTreeMap::new(), Vec::new());
-        past.reader.figures(within, |span, figures| {
+        store.reader.figures(within, |span, figures| {
             spans.push(span);
             let reached = column(span.since)..=column(span.until.saturating_sub(1).max(span.since));
             // A record that reaches over an edge counts for its share of the time.
@@ -39,7 +39,7 @@ impl Columns {
                     until.min(span.until).saturating_sub(since.max(span.since)) as f64 / all as f64
                 }
             };
-            for (name, figures) in figures.0.into_iter().filter(|(name, _)| past.is_about(name)) {
+            for (name, figures) in figures.0.into_iter().filter(|(name, _)| store.is_about(name)) {
                 let series = clusters.entry(name).or_insert_with(|| Series {
                     whole: ClusterFigures::default(),
                     columns: vec![ClusterFigures::default(); count],
@@ -55,7 +55,7 @@ impl Columns {
     }
 
     /// The points of each unbroken line: none is drawn over a gap, or where a figure is unknown.
-    pub fn runs(&self, values: &[Option<f64>]) -> Vec<Vec<(u64, f64)>> {
+    pub fn runs(&self, values: &[Option<f64>]) -> Vec<Vec<(i64, f64)>> {
         let left = |at: usize| (self.within.since + at as u64 * self.width).min(self.within.until);
         let middle = |at: usize| left(at).midpoint(left(at + 1));
         let is_joined = |&(a, _): &(usize, f64), &(b, _): &(usize, f64)| {
@@ -71,6 +71,7 @@ impl Columns {
                 .into_iter()
                 .chain(middles)
                 .chain([(left(last + 1), end)])
+                .map(|(time, value)| (time as i64, value))
                 .collect()
         };
         known.chunk_by(is_joined).map(points).collect()
