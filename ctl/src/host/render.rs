@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use numasteer_model::host::report::{Effect, Row};
-use numasteer_model::text::printable;
 
 use crate::output::Table;
 

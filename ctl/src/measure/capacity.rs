@@ -14,7 +14,7 @@ pub fn usable_poolers(target: &Target, load: &Load) -> Result<Vec<u16>, String> 
     let ports = target.pooler_ports()?;
     let program = || PgBouncer::find(&target.endpoint.account).map_err(|error| error.to_string());
     if load.is_prepared() && !program()?.keeps_prepared_statements() {
-        return Err("prepared statements need PgBouncer 1.21 or later".into());
+        return Err("prepared statements need PgBouncer 1.22 or later".into());
     }
     Ok(ports)
 }

@@ -9,17 +9,23 @@ use numasteer_model::analysis::comparison::{Comparison, Design};
 use numasteer_model::analysis::ratio::Verdict;
 use numasteer_model::analysis::sweep::{Environment, Route, Sweep};
 use numasteer_model::policy::shipped;
+use numasteer_model::protocol::Request;
+use numasteer_model::trial::Side;
 
 use super::bench_database::BenchDatabase;
+use super::candidate::{self, Candidate, TrialArgs};
 use super::capacity::{free_connections, too_many, usable_poolers};
+use super::engine::Engine;
 use super::interrupt::Interrupt;
 use super::load::{self, Load, LoadArgs, RunArgs};
-use super::progress::Progress;
-use super::series::{Series, Stop};
-use super::switcher::{Candidate, SwitchArgs, Switcher};
+use super::own_daemon::{IDLE_POLICY, OwnDaemon};
+use super::progress::{Progress, warn};
+use super::series::{LoadPoint, Series};
 use super::target::{ServerArgs, Target};
+use super::trial::{Daemon, Trial, with_cleanup};
 use super::{environment, live, render, results};
 use crate::failure::BadInput;
+use crate::live::client;
 use crate::{CommonOptions, output};
 
 const WARM_UP: Duration = Duration::from_secs(30);
@@ -48,7 +54,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = load::seconds)]
     pub(super) warm_up: Option<Duration>,
     #[command(flatten)]
-    pub(super) switching: SwitchArgs,
+    pub(super) trial: TrialArgs,
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
@@ -95,23 +101,42 @@ fn run_in_turns(args: &Args, options: &CommonOptions) -> anyhow::Result<[Sweep; 
         [(); 2].map(|()| Sweep::new(now, load.workload.clone(), Environment::default()));
 
     let interrupt = Interrupt::watch()?;
-    let mut switcher = Switcher::begin(&candidates, &args.switching, options, &interrupt)?;
+    let daemon = match client::call_if_running(&options.socket, &Request::Status)? {
+        Some(status) => {
+            candidate::check_running_daemon(&candidates, &args.trial, &status)?;
+            Daemon::Running(options.socket.clone())
+        }
+        None => {
+            let dir = Daemon::own_dir(options)?;
+            candidate::check_without_daemon(&candidates, &dir)?;
+            Daemon::Own(OwnDaemon::start(dir, IDLE_POLICY, args.trial.no_host, &interrupt)?)
+        }
+    };
+    let begin = || Trial::begin(&daemon, candidates.each_ref().map(|it| it.source.clone()), true);
+    let trial = match begin() {
+        Ok(trial) => trial,
+        Err(error) => return with_cleanup(Err(error), daemon.finish()).map(|(sweeps, _)| sweeps),
+    };
+    trial.lease.notes.iter().for_each(|note| warn(note));
+    let mut engine = Engine::new(&daemon, &interrupt, args.trial.allow_restart);
     let mut progress = Progress::new((warm_up + duration * counts.len() as u32) * 2 * runs);
     let mut take_turns = || {
         for round in 1..=runs {
             // A B, then B A: a steady drift favours neither.
-            for side in if round % 2 == 1 { [0, 1] } else { [1, 0] } {
-                let (candidate, sweep) = (&candidates[side], &mut sweeps[side]);
+            for side in if round % 2 == 1 { [Side::A, Side::B] } else { [Side::B, Side::A] } {
+                let (candidate, sweep) = (&candidates[side as usize], &mut sweeps[side as usize]);
                 let turn = format!("round {round} of {runs}, {}", candidate.source);
                 progress.step(&format!("{turn}: switching and warming up"), warm_up);
-                let target = Target::beside(&args.server, Some(switcher.switch_to(candidate)?))?;
-                let stops = stops(&target, &load, &counts)?;
+                trial.switch_to(side)?;
+                let target = Target::beside(&args.server, Some(engine.prepare_for(candidate)?))?;
+                let points = points(&target, &load, &counts)?;
                 let bench = BenchDatabase::prepare(&target, &load, &interrupt)?;
-                let mut series = Series::begin(&target, &bench, &stops, warm_up)?;
+                let mut series = Series::begin(&target, &bench, &points, warm_up)?;
                 sweep.environment = environment::record(&target)?;
-                for stop in &stops {
-                    progress.step(&format!("{turn}: {}", render::clients(stop.clients)), duration);
-                    series.visit(stop, duration, sweep)?;
+                for point in &points {
+                    progress.step(&format!("{turn}: {}", render::clients(point.clients)), duration);
+                    series.measure(point, duration, sweep)?;
+                    trial.check()?;
                 }
             }
         }
@@ -119,14 +144,21 @@ fn run_in_turns(args: &Args, options: &CommonOptions) -> anyhow::Result<[Sweep; 
     };
     let measured = take_turns();
     drop(progress);
-    match (measured, switcher.undo()) {
-        (Err(error), Err(undoing)) => bail!("{error:#}\n{undoing:#}"),
-        (measured, undone) => measured.and(undone).map(|()| sweeps),
-    }
+    let cleanup = if let Daemon::Running(_) = daemon {
+        drop(trial);
+        engine.restore()
+    } else {
+        // Our daemon can point a server that it launched only while a policy has that server, so a
+        // lease that has lapsed is taken again.
+        let again = trial.check().err().and_then(|_| begin().ok());
+        let _ = again.as_ref().map(|trial| trial.switch_to(Side::A));
+        daemon.finish()
+    };
+    with_cleanup(measured, cleanup)?.1.map(|()| sweeps)
 }
 
 /// A policy that has poolers is measured through them.
-fn stops(target: &Target, load: &Load, counts: &[u32]) -> anyhow::Result<Vec<Stop>> {
+fn points(target: &Target, load: &Load, counts: &[u32]) -> anyhow::Result<Vec<LoadPoint>> {
     let (route, ports) = if target.pooler_ports().is_ok() {
         (Route::Pooled, usable_poolers(target, load).map_err(BadInput)?)
     } else {
@@ -136,5 +168,5 @@ fn stops(target: &Target, load: &Load, counts: &[u32]) -> anyhow::Result<Vec<Sto
         }
         (Route::Direct, vec![target.endpoint.port])
     };
-    Ok(counts.iter().map(|&clients| Stop { route, clients, ports: ports.clone() }).collect())
+    Ok(counts.iter().map(|&clients| LoadPoint { route, clients, ports: ports.clone() }).collect())
 }

@@ -4,24 +4,26 @@ use std::hash::{BuildHasher, RandomState};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use numasteer_linux::tuning::{Root, topology};
+use numasteer_model::Pid;
 use numasteer_model::analysis::counts::Turn;
 use numasteer_model::analysis::live::{self, Block, FEWEST_BLOCKS, Findings, Verdict};
-use numasteer_model::protocol::{Request, Status};
+use numasteer_model::protocol::{ClusterStatus, Request, Status};
+use numasteer_model::status::EngineState;
 use numasteer_model::trial::Side;
 use serde::Serialize;
 use serde_json::json;
 
+use super::candidate::Candidate;
 use super::compare::Args;
 use super::counter::Counter;
 use super::interrupt::Interrupt;
-use super::lease::Leased;
 use super::own_daemon::OwnDaemon;
 use super::progress::Progress;
 use super::render;
-use super::switcher::Candidate;
 use super::target::Target;
+use super::trial::{Daemon, Trial, with_cleanup};
 use crate::failure::BadInput;
 use crate::live::client;
 use crate::{CommonOptions, output};
@@ -30,6 +32,10 @@ use crate::{CommonOptions, output};
 const BRIEF_QUIET: Duration = Duration::from_secs(2);
 /// The adaptive strategy looks for a while before it moves anything.
 const PLACING_QUIET: Duration = Duration::from_secs(20);
+/// The default budget moves a whole segment in ten minutes.
+const LONGEST_MOVE: Duration = Duration::from_secs(900);
+const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize)]
 pub struct Outcome {
@@ -46,8 +52,16 @@ pub struct Outcome {
     pub notes: Vec<String>,
 }
 
-struct Turns<'a> {
-    leased: Leased,
+/// The measured server, as the daemon sees it.
+struct Server<'a> {
+    daemon: &'a Daemon,
+    postmaster: Pid,
+}
+
+struct LiveRun<'a> {
+    trial: Trial,
+    server: Server<'a>,
+    interrupt: &'a Interrupt,
     counter: Counter<'a>,
     progress: Progress,
     sources: &'a [String; 2],
@@ -66,25 +80,21 @@ pub fn run(args: &Args, options: &CommonOptions) -> Result<ExitCode> {
         bail!(BadInput(format!("a live comparison needs --runs {FEWEST_BLOCKS} or more")));
     }
     let (target, interrupt) = (Target::to_watch(&args.server, options)?, Interrupt::watch()?);
-    let own = match client::call_if_running::<Status>(&options.socket, &Request::Status)? {
-        Some(status) => args.switching.check(&status).map(|()| None)?,
+    let daemon = match client::call_if_running::<Status>(&options.socket, &Request::Status)? {
+        Some(status) => {
+            args.trial.check(&status).map(|()| Daemon::Running(options.socket.clone()))?
+        }
         None => {
             let engine = json!({
                 "mode": "attach", "data_dir": target.server.data_dir, "sql_user": target.endpoint.role,
             });
             let policy = json!({"version": 1, "engine": engine, "placement": {"strategy": "off"}});
-            let dir = std::path::absolute(options.state_dir.join("compare"))?;
-            Some(OwnDaemon::start(dir, &policy.to_string(), args.switching.no_host, &interrupt)?)
+            let (dir, no_host) = (Daemon::own_dir(options)?, args.trial.no_host);
+            Daemon::Own(OwnDaemon::start(dir, &policy.to_string(), no_host, &interrupt)?)
         }
     };
-    let socket = own.as_ref().map_or(options.socket.clone(), OwnDaemon::socket);
-    let outcome = Leased::begin(socket, sources.clone(), target.server.pid, interrupt)
-        .and_then(|leased| compare(args, leased, &target, sources));
-    let undone = own.map_or(Ok(()), OwnDaemon::undo);
-    let outcome = match (outcome, &undone) {
-        (Err(error), Err(undoing)) => bail!("{error:#}\n{undoing:#}"),
-        (outcome, _) => outcome?,
-    };
+    let outcome = compare(args, &daemon, &interrupt, &target, sources);
+    let (outcome, undone) = with_cleanup(outcome, daemon.finish())?;
     output::show(options, &outcome, render::live::text)?;
     undone?;
     Ok(ExitCode::from(match outcome.findings.verdict {
@@ -94,17 +104,30 @@ pub fn run(args: &Args, options: &CommonOptions) -> Result<ExitCode> {
     }))
 }
 
-fn compare(args: &Args, leased: Leased, target: &Target, sources: [String; 2]) -> Result<Outcome> {
-    let report = leased.cluster()?.report;
+fn compare(
+    args: &Args,
+    daemon: &Daemon,
+    interrupt: &Interrupt,
+    target: &Target,
+    sources: [String; 2],
+) -> Result<Outcome> {
+    let server = Server { daemon, postmaster: target.server.pid };
+    let Some(ClusterStatus { report, .. }) =
+        interrupt.wait_for(ATTACH_PATIENCE, || server.find())?
+    else {
+        bail!("the daemon's policy is not for this server, so no other would act on it");
+    };
+    let trial = Trial::begin(daemon, sources.clone(), false)?;
     let has_places = report.nodes.len() > 1 || has_several_caches();
-    let places = leased.lease.changes_placement && has_places;
+    let places = trial.lease.changes_placement && has_places;
     let quiet = args.warm_up.unwrap_or(if places { PLACING_QUIET } else { BRIEF_QUIET });
-    let (runs, length, mut notes) =
-        (args.runs.runs, args.runs.duration, leased.lease.notes.clone());
-    let mut turns = Turns {
+    let (runs, length, mut notes) = (args.runs.runs, args.runs.duration, trial.lease.notes.clone());
+    let mut run = LiveRun {
         counter: Counter::open(target)?,
         progress: Progress::new((quiet + length) * 2 * runs),
-        leased,
+        trial,
+        server,
+        interrupt,
         sources: &sources,
         quiet,
         length,
@@ -113,13 +136,13 @@ fn compare(args: &Args, leased: Leased, target: &Target, sources: [String; 2]) -
         withheld: [None, None],
     };
     let began = Instant::now();
-    let taken = turns.take(runs);
-    let (blocks, unsettled) = (std::mem::take(&mut turns.blocks), turns.unsettled);
+    let taken = run.take(runs);
+    let (blocks, unsettled) = (std::mem::take(&mut run.blocks), run.unsettled);
     let seconds = began.elapsed().as_secs_f64();
-    for (side, why) in ["A", "B"].into_iter().zip(&turns.withheld) {
+    for (side, why) in ["A", "B"].into_iter().zip(&run.withheld) {
         notes.extend(why.iter().map(|why| format!("under {side}, classes had no weights: {why}")));
     }
-    drop(turns);
+    drop(run);
     let stopped_early = match taken {
         Err(error) if blocks.len() < FEWEST_BLOCKS => return Err(error),
         Err(error) => Some(format!("{error:#}")),
@@ -141,7 +164,24 @@ fn has_several_caches() -> bool {
     topology::read_with_caches(&Root::live()).is_ok_and(|(_, caches)| caches.len() > 1)
 }
 
-impl Turns<'_> {
+impl Server<'_> {
+    fn find(&self) -> Result<Option<ClusterStatus>> {
+        let cluster = self.daemon.status()?.clusters.into_iter().find(|it| {
+            let engine = &it.report.engine;
+            (engine.pid, engine.state) == (Some(self.postmaster), EngineState::Running)
+        });
+        if cluster.as_ref().is_some_and(|cluster| cluster.paused) {
+            bail!("the daemon is paused, so no policy would act: run `resume`");
+        }
+        Ok(cluster)
+    }
+
+    fn status(&self) -> Result<ClusterStatus> {
+        self.find()?.context("the server has stopped")
+    }
+}
+
+impl LiveRun<'_> {
     /// Says why it took fewer, if it did.
     fn take(&mut self, runs: u32) -> Result<Option<String>> {
         let lots = RandomState::new();
@@ -166,13 +206,41 @@ impl Turns<'_> {
     }
 
     fn turn(&mut self, side: Side) -> Result<Option<Turn>> {
-        if self.leased.switch_to(side)? {
-            self.unsettled += u32::from(!self.leased.settle(side, self.quiet)?);
+        if self.trial.switch_to(side)? {
+            self.unsettled += u32::from(!self.settle()?);
         }
         let before = self.counter.read()?;
-        self.leased.hold(side, self.length)?;
+        self.wait(self.length)?;
         let after = self.counter.read()?;
-        self.withheld[side as usize] = self.leased.cluster()?.weights.reason;
+        self.withheld[side as usize] = self.server.status()?.weights.reason;
         Ok(Turn::between(&before, &after))
+    }
+
+    /// Fails as soon as the trial has ended.
+    fn wait(&self, time: Duration) -> Result<()> {
+        let end = Instant::now() + time;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            self.interrupt.wait_for(left.min(CHECK_EVERY), || Ok(None::<()>))?;
+            self.trial.check()?;
+        }
+        Ok(())
+    }
+
+    /// Waits until no page has had to move, and no shape has changed, for the quiet time. Returns
+    /// false if it gave up.
+    fn settle(&self) -> Result<bool> {
+        let (began, mut shape, mut quiet_for) = (Instant::now(), None, Duration::ZERO);
+        while quiet_for < self.quiet {
+            if began.elapsed() > LONGEST_MOVE + self.quiet {
+                return Ok(false);
+            }
+            self.wait(CHECK_EVERY)?;
+            let placement = self.server.status()?.report.placement;
+            let now = (placement.shape, placement.nodes);
+            let is_same = shape.replace(now.clone()).is_none_or(|earlier| earlier == now);
+            quiet_for =
+                if placement.settled && is_same { quiet_for + CHECK_EVERY } else { Duration::ZERO };
+        }
+        Ok(true)
     }
 }

@@ -1,14 +1,15 @@
 //! Commands that measure PostgreSQL: benchmarks and waits.
 
 mod bench_database;
+mod candidate;
 mod capacity;
 mod commit;
 mod compare;
 mod counter;
+mod engine;
 mod environment;
 mod flush;
 pub(crate) mod interrupt;
-mod lease;
 mod live;
 mod load;
 pub(crate) mod own_daemon;
@@ -20,8 +21,8 @@ mod sampler;
 mod scratch;
 mod series;
 mod sweep;
-mod switcher;
 mod target;
+mod trial;
 mod waits;
 pub(crate) mod worker;
 

@@ -13,7 +13,7 @@ use super::target::Target;
 const SAMPLE_EVERY: Duration = Duration::from_millis(250);
 
 /// One point to measure.
-pub struct Stop {
+pub struct LoadPoint {
     pub route: Route,
     pub clients: u32,
     pub ports: Vec<u16>,
@@ -30,39 +30,39 @@ impl<'a> Series<'a> {
     pub fn begin(
         target: &Target,
         bench: &'a BenchDatabase,
-        stops: &[Stop],
+        points: &[LoadPoint],
         warm_up: Duration,
     ) -> anyhow::Result<Self> {
-        if let Some(stop) = stops.iter().find(|stop| stop.route == Route::Pooled) {
-            bench.wait_for_poolers(&stop.ports)?;
+        if let Some(point) = points.iter().find(|point| point.route == Route::Pooled) {
+            bench.wait_for_poolers(&point.ports)?;
         }
-        let middle = stops.get(stops.len() / 2).context("there is nothing to measure")?;
+        let middle = points.get(points.len() / 2).context("there is nothing to measure")?;
         let best_tps = bench.run(&middle.spec(warm_up, None), || Ok(()))?.tps;
         let sampler = WaitSampler::open(target, Some(bench.database()), SAMPLE_EVERY)?;
         Ok(Self { bench, sampler, best_tps })
     }
 
-    pub fn visit(
+    pub fn measure(
         &mut self,
-        stop: &Stop,
+        point: &LoadPoint,
         duration: Duration,
         sweep: &mut Sweep,
     ) -> anyhow::Result<()> {
         self.bench.tidy()?;
-        let point = sweep.point_mut(stop.route, stop.clients);
-        let expected = point.runs.last().map_or(self.best_tps, |run| run.tps);
+        let recorded = sweep.point_mut(point.route, point.clients);
+        let expected = recorded.runs.last().map_or(self.best_tps, |run| run.tps);
         let run = (self.bench)
-            .run(&stop.spec(duration, Some(expected)), || {
-                self.sampler.sample_if_due(&mut point.waits)
+            .run(&point.spec(duration, Some(expected)), || {
+                self.sampler.sample_if_due(&mut recorded.waits)
             })
-            .with_context(|| format!("at {} clients, {}", stop.clients, stop.route))?;
+            .with_context(|| format!("at {} clients, {}", point.clients, point.route))?;
         self.best_tps = self.best_tps.max(run.tps);
-        point.runs.push(run);
+        recorded.runs.push(run);
         Ok(())
     }
 }
 
-impl Stop {
+impl LoadPoint {
     fn spec(&self, duration: Duration, expected_tps: Option<f64>) -> Spec<'_> {
         let Self { ports, clients, .. } = self;
         Spec { ports, clients: *clients, duration, expected_tps, session_options: None }

@@ -13,7 +13,7 @@ use super::interrupt::Interrupt;
 use super::load::{self, Load, LoadArgs, RunArgs};
 use super::progress::{Progress, warn};
 use super::results::{self, Destination};
-use super::series::{Series, Stop};
+use super::series::{LoadPoint, Series};
 use super::target::{ServerArgs, Target};
 use super::{environment, render};
 use crate::CommonOptions;
@@ -53,9 +53,9 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let target = Target::find(&args.server, options)?;
     let now = UNIX_EPOCH.elapsed()?.as_secs();
     let mut sweep = Sweep::new(now, load.workload.clone(), environment::record(&target)?);
-    let stops = plan(args, &target, &load, cores, &mut sweep.notes)?;
+    let points = plan(args, &target, &load, cores, &mut sweep.notes)?;
 
-    let measured = measure(&target, &load, &stops, args.runs.runs, &mut sweep);
+    let measured = measure(&target, &load, &points, args.runs.runs, &mut sweep);
     if let Err(error) = &measured {
         sweep.points.retain(|point| !point.runs.is_empty());
         sweep.notes.push(format!("The sweep was cut short: {error:#}"));
@@ -82,7 +82,7 @@ fn plan(
     load: &Load,
     cores: u32,
     notes: &mut Vec<String>,
-) -> anyhow::Result<Vec<Stop>> {
+) -> anyhow::Result<Vec<LoadPoint>> {
     let has_poolers = target.daemon.as_ref().is_some_and(|it| !it.report.poolers.is_empty());
     let pooled = match (args.route, usable_poolers(target, load)) {
         (Some(Routes::Direct), _) => None,
@@ -111,9 +111,12 @@ fn plan(
     }
     let stops_at = |&clients: &u32| {
         let ports = vec![target.endpoint.port];
-        let direct =
-            (direct && clients <= room).then_some(Stop { route: Route::Direct, clients, ports });
-        direct.into_iter().chain(pooled.clone().map(|ports| Stop {
+        let direct = (direct && clients <= room).then_some(LoadPoint {
+            route: Route::Direct,
+            clients,
+            ports,
+        });
+        direct.into_iter().chain(pooled.clone().map(|ports| LoadPoint {
             route: Route::Pooled,
             clients,
             ports,
@@ -132,22 +135,22 @@ fn default_counts(cores: u32) -> Vec<u32> {
 fn measure(
     target: &Target,
     load: &Load,
-    stops: &[Stop],
+    points: &[LoadPoint],
     runs: u32,
     sweep: &mut Sweep,
 ) -> anyhow::Result<()> {
     let interrupt = Interrupt::watch()?;
     let duration = load.duration();
-    let mut progress = Progress::new(duration * (1 + runs * stops.len() as u32));
+    let mut progress = Progress::new(duration * (1 + runs * points.len() as u32));
     progress.step("filling the scratch database", Duration::ZERO);
     let bench = BenchDatabase::prepare(target, load, &interrupt)?;
     progress.step("warming up", duration);
-    let mut series = Series::begin(target, &bench, stops, duration)?;
+    let mut series = Series::begin(target, &bench, points, duration)?;
     for round in 1..=runs {
-        for stop in stops {
-            let (clients, route) = (render::clients(stop.clients), stop.route);
+        for point in points {
+            let (clients, route) = (render::clients(point.clients), point.route);
             progress.step(&format!("run {round} of {runs}: {clients}, {route}"), duration);
-            series.visit(stop, duration, sweep)?;
+            series.measure(point, duration, sweep)?;
         }
     }
     Ok(())

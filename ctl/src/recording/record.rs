@@ -47,7 +47,7 @@ struct Recorded {
 }
 
 /// Nobody else can read it: it tells who uses which database, and how much.
-struct Tape {
+struct Output {
     file: GzEncoder<BufWriter<NamedTempFile>>,
     aliases: Option<Aliases>,
 }
@@ -57,7 +57,7 @@ pub fn run(args: &Args, options: &CommonOptions) -> Result<()> {
     if args.output.symlink_metadata().is_ok() {
         bail!(BadInput(format!("{} exists already; give a new file", args.output.display())));
     }
-    let mut tape = Tape::create(args)?;
+    let mut file = Output::create(args)?;
     let running = client::ask_if_running::<Status>(options, Request::Status)?;
     let mut watch = Watch::begin(options, running.is_none().then_some(EVERY_CLUSTER))?;
     let duration = humantime::format_duration(args.duration);
@@ -70,9 +70,9 @@ pub fn run(args: &Args, options: &CommonOptions) -> Result<()> {
         frame.decisions.retain(|decision| is_wanted(&decision.cluster));
         surveys.retain(|name, _| is_wanted(name));
         recorded.clusters = recorded.clusters.max(frame.observation.clusters.len());
-        tape.add(frame, surveys)?;
+        file.add(frame, surveys)?;
         recorded.observations += 1;
-        if tape.size()?.0 > LARGEST_FILE.0 / 8 * 7 {
+        if file.size()?.0 > LARGEST_FILE.0 / 8 * 7 {
             bail!("a recording may be at most {} long", LARGEST_FILE.human());
         }
         Ok(())
@@ -84,24 +84,24 @@ pub fn run(args: &Args, options: &CommonOptions) -> Result<()> {
         bail!("no cluster ran that could be observed, so nothing was saved");
     }
     recorded.ended_early = followed.err().map(|why| format!("{why:#}"));
-    recorded.bytes = tape
+    recorded.bytes = file
         .finish(recorded.observations, &args.output)
         .with_context(|| args.output.display().to_string())?;
     Ok(output::show(options, &recorded, text)?)
 }
 
-impl Tape {
+impl Output {
     fn create(Args { output, no_names, .. }: &Args) -> Result<Self> {
         let dir = output.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(".".as_ref());
         let draft = NamedTempFile::new_in(dir).with_context(|| output.display().to_string())?;
         let file = GzEncoder::new(BufWriter::new(draft), Compression::default());
-        let mut tape = Self { file, aliases: no_names.then(Aliases::default) };
-        tape.write(&Header::new(
+        let mut file = Self { file, aliases: no_names.then(Aliases::default) };
+        file.write(&Header::new(
             env!("CARGO_PKG_VERSION"),
             facts::read(&Root::live())?,
             !no_names,
         ))?;
-        Ok(tape)
+        Ok(file)
     }
 
     fn add(&mut self, mut frame: Frame, mut surveys: Surveys) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Two policies that take turns on a running server, on a lease. The daemon saves nothing of it, and
+//! Two policies that take turns, on a lease. The daemon saves nothing of it, and
 //! goes back to its own policy when the lease is no longer renewed.
 
 use std::time::Duration;
@@ -16,7 +16,13 @@ pub const TERM: Duration = Duration::from_secs(8);
 #[serde(tag = "step", rename_all = "snake_case")]
 pub enum Step {
     /// [`Lease`]. Loads and checks both, each an absolute path or a shipped name.
-    Begin { sources: [String; 2] },
+    Begin {
+        sources: [String; 2],
+        /// For a comparison under pgbench. They are then taken whole, with their engines and
+        /// poolers, and `engine restart` does not end the trial. Otherwise they must [`fit`].
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_benchmark: bool,
+    },
     /// Whether that was a change. Puts one in force, and renews the lease.
     Hold { lease: u64, side: Side },
     /// Nothing

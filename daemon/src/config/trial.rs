@@ -13,6 +13,7 @@ use super::{Config, tunes_differently};
 pub struct Trial {
     lease: u64,
     candidates: [CheckedPolicy; 2],
+    is_benchmark: bool,
     side: Option<Side>,
     until: Instant,
 }
@@ -24,13 +25,22 @@ impl Trial {
 }
 
 impl Config {
-    pub fn begin_trial(&mut self, sources: &[String; 2]) -> Result<Lease, Refusal> {
+    pub fn begin_trial(
+        &mut self,
+        sources: &[String; 2],
+        is_benchmark: bool,
+    ) -> Result<Lease, Refusal> {
         self.end_lapsed_trial();
         if self.trial.is_some() {
-            return Err(RefusalKind::Busy.because("another live comparison is under way"));
+            return Err(
+                RefusalKind::Busy.because("another live comparison or benchmark is under way")
+            );
         }
         let load_both = |adjustments: &Adjustments| {
-            let load = |source| loading::load_beside(source, adjustments, &self.running.policies);
+            let load = |source: &str| match is_benchmark {
+                true => loading::load(source, adjustments.clone()),
+                false => loading::load_beside(source, adjustments, &self.running.policies),
+            };
             Ok::<_, Refusal>([load(&sources[0])?, load(&sources[1])?])
         };
         let candidates = load_both(&self.running.adjustments)?;
@@ -56,8 +66,13 @@ impl Config {
         // By the clock, so that a lease from before a restart is never taken for this one.
         let id = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let lease = Lease::new(id, [a, b], notes);
-        self.trial =
-            Some(Trial { lease: id, candidates, side: None, until: Instant::now() + TERM });
+        self.trial = Some(Trial {
+            lease: id,
+            candidates,
+            is_benchmark,
+            side: None,
+            until: Instant::now() + TERM,
+        });
         Ok(lease)
     }
 
@@ -78,6 +93,19 @@ impl Config {
             (trial.side, trial.until) = (Some(side), Instant::now() + TERM);
         }
         Ok(is_change)
+    }
+
+    /// Before an engine starts. That ends a live trial, and is part of a benchmark.
+    pub fn prepare_engine_start(&mut self) -> Vec<String> {
+        if !self.trial.as_ref().is_some_and(|trial| trial.is_benchmark) {
+            return self.tune_for_launch();
+        }
+        let notes = if self.tunes_host() { self.tune_again() } else { Vec::new() };
+        // The lease cannot be renewed while huge pages are being reserved.
+        if let Some(trial) = &mut self.trial {
+            trial.until = Instant::now() + TERM;
+        }
+        notes
     }
 
     pub fn release_trial(&mut self, lease: u64) {
@@ -111,8 +139,10 @@ impl Config {
     }
 
     pub(super) fn trial_notice(&self) -> Option<String> {
-        let tried = &self.trial.as_ref()?.in_force()?.source;
-        Some(format!("{tried} is in force for now, while `bench compare --live` tries it"))
+        let trial = self.trial.as_ref()?;
+        let (tried, live) =
+            (&trial.in_force()?.source, if trial.is_benchmark { "" } else { " --live" });
+        Some(format!("{tried} is in force for now, while `bench compare{live}` tries it"))
     }
 
     pub(super) fn tunes_host(&self) -> bool {

@@ -7,7 +7,7 @@ use numasteer_model::trial::Step;
 /// A value that was refused is left out: under a misspelt key it may be a secret too.
 pub fn describe(Envelope { request, cluster }: &Envelope, was_done: bool) -> Option<String> {
     let command = match request {
-        Request::Trial(Step::Begin { sources: [a, b] }) => format!("try {a} and {b} in turns"),
+        Request::Trial(Step::Begin { sources: [a, b], .. }) => format!("try {a} and {b} in turns"),
         // A trial's lease is renewed every second.
         Request::Trial(_) => return None,
         Request::Set { key, .. } if !was_done => format!("set {key}"),

@@ -113,7 +113,9 @@ impl Daemon {
 
     fn trial(&self, step: Step) -> Answer {
         self.change(|config| match step {
-            Step::Begin { sources } => json(config.begin_trial(&sources)?),
+            Step::Begin { sources, is_benchmark } => {
+                json(config.begin_trial(&sources, is_benchmark)?)
+            }
             Step::Hold { lease, side } => json(config.hold_trial(lease, side)?),
             Step::End { lease } => {
                 config.release_trial(lease);
@@ -195,7 +197,7 @@ impl Daemon {
             return self.done("the engine is stopped", Vec::new());
         }
         // Whatever becomes of the tuning, the server gets its chance to start.
-        let tuned = self.change(|config| Ok(config.tune_for_launch()));
+        let tuned = self.change(|config| Ok(config.prepare_engine_start()));
         let notes = tuned.unwrap_or_else(|why| vec![why.message]);
         engine.start().map_err(failed)?;
         self.done("the engine is running", notes)
