@@ -7,6 +7,7 @@ use std::process::{Command, Output};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use numasteer_testkit::{assert_fails, complaint, program};
 use serde_json::{Value, json};
 
 fn recording(name: &str) -> PathBuf {
@@ -14,7 +15,7 @@ fn recording(name: &str) -> PathBuf {
 }
 
 fn replay(file: &Path, policy: Option<&Path>) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_numasteerctl"));
+    let mut command = Command::new(program("numasteerctl"));
     command.args(["replay", "--json"]).arg(file).args(policy).output().unwrap()
 }
 
@@ -22,7 +23,7 @@ fn replayed(name: &str, policy: Option<&str>) -> Value {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, policy.unwrap_or_default()).unwrap();
     let output = replay(&recording(name), policy.map(|_| file.path()));
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{}", complaint(&output));
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
@@ -76,11 +77,7 @@ fn a_damaged_or_oversized_file_gets_a_clear_error() {
     endless.write_all(&vec![b' '; 33 << 20]).unwrap();
 
     let file = tempfile::NamedTempFile::new().unwrap();
-    let assert_refused = |words: &str| {
-        let output = replay(file.path(), None);
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(2) && said.contains(words), "no {words:?} in: {said}");
-    };
+    let assert_refused = |words: &str| assert_fails(&replay(file.path(), None), 2, words);
     for (content, words) in [
         (&b""[..], "not a recording"),
         (b"version: 1\n", "not a recording"),

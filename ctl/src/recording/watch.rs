@@ -58,8 +58,8 @@ impl Watch {
         };
         let own = own_policy.map(start).transpose()?;
         let socket = own.as_ref().map_or(options.socket.clone(), |(daemon, _)| daemon.socket());
-        let (from, surveyed, missed) = Default::default();
-        let mut watch = Self { socket, interrupt, _own: own, from, surveyed, missed };
+        let mut watch =
+            Self { socket, interrupt, _own: own, from: 0, surveyed: BTreeMap::new(), missed: 0 };
         watch.from = watch.ask::<Frames>(&Request::Observations { from: None }.into())?.next;
         Ok(watch)
     }

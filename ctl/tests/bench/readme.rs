@@ -6,8 +6,9 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use numasteer_postgres::discover::Postmaster;
+use numasteer_testkit::{Site, program, wait_until};
 
-use crate::site::{CLUSTER, CTL, Site, assert_says, ended, wait_until};
+use crate::{CLUSTER, assert_says, count, ended, server_without_daemon};
 
 const README: &str = include_str!("../../../README.md");
 const INSTALLED_POLICY: &str = include_str!("../../../units/policy.yaml");
@@ -31,14 +32,14 @@ fn load(site: &Site) -> Child {
     let script = b"SELECT count(*) FROM pg_attribute;\n";
     pgbench.stdin.take().unwrap().write_all(script).unwrap();
     wait_until("it runs", || {
-        site.count("pg_stat_activity WHERE application_name = 'pgbench'") == 2
+        count(site, "pg_stat_activity WHERE application_name = 'pgbench'") == 2
     });
     pgbench
 }
 
 #[test]
 fn forecast_observe_steer_and_prove() {
-    let mut site = Site::without_daemon();
+    let mut site = server_without_daemon();
     let mut pgbench = load(&site);
     let data_dir = site.path(CLUSTER).display().to_string();
     site.write("policy.yaml", INSTALLED_POLICY);
@@ -53,7 +54,8 @@ fn forecast_observe_steer_and_prove() {
         let brief = match words[..] {
             ["make", "deb", ..] => continue,
             ["systemctl", "enable", "--now", "numasteer"] => {
-                site.start_daemon();
+                site.start();
+                site.wait_for("the engine runs", |status| status["engine"]["state"] == "running");
                 done.push("observe");
                 continue;
             }
@@ -62,7 +64,8 @@ fn forecast_observe_steer_and_prove() {
             [_, "bench", ..] => "--runs 4 --duration 1s --warm-up 1s --threshold 99".into(),
             _ => String::new(),
         };
-        let ours = format!("'{CTL}' --state-dir state --socket socket");
+        let ours =
+            format!("'{}' --state-dir state --socket socket", program("numasteerctl").display());
         let line = typed.replace("numasteerctl", &ours).replace("/etc/numasteer", ".");
         let mut shell = Command::new("sh");
         shell.current_dir(site.path("")).arg("-ec").arg(format!("umask 022; {line} {brief}"));
@@ -76,7 +79,7 @@ fn forecast_observe_steer_and_prove() {
                 assert!(!site.path("socket").exists());
                 done.push("forecast");
             }
-            "status" => assert_eq!(site.json("status")["placement"]["strategy"], "off"),
+            "status" => assert_eq!(site.status()["placement"]["strategy"], "off"),
             "bench" => {
                 assert_says(&shown, "4 blocks under the server's own load");
                 assert!(!shown.contains("unavailable"), "{shown}");
@@ -90,7 +93,7 @@ fn forecast_observe_steer_and_prove() {
         }
     }
     assert_eq!(done, ["forecast", "observe", "steer", "prove"]);
-    assert_eq!(site.json("status")["placement"]["strategy"], "adaptive");
+    assert_eq!(site.status()["placement"]["strategy"], "adaptive");
     assert!(pgbench.try_wait().unwrap().is_none(), "the load was disturbed");
     drop(site);
     pgbench.wait().unwrap();

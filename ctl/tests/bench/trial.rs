@@ -6,14 +6,17 @@ use std::process::Child;
 use nix::sys::signal::Signal;
 use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::Pid;
+use numasteer_testkit::{Site, send};
 use serde_json::{Value, json};
 
-use crate::site::{CLUSTER, LAUNCH, POOLER, Site, assert_says, ended, signal};
+use crate::{
+    CLUSTER, LAUNCH, POOLER, assert_says, ended, expect, launched, server_without_daemon, spawn,
+};
 
 const ENDLESS: &str = "bench compare --live confine.yaml interleave.yaml --duration 1h";
 
 fn site() -> Site {
-    let site = Site::running(LAUNCH);
+    let site = launched(LAUNCH);
     for strategy in ["confine", "interleave"] {
         site.write(&format!("{strategy}.yaml"), &format!("placement: {{strategy: {strategy}}}"));
     }
@@ -25,7 +28,7 @@ fn is_original(status: &Value) -> bool {
 }
 
 fn begin(site: &Site) -> Child {
-    let comparing = site.spawn(ENDLESS);
+    let comparing = spawn(site, ENDLESS);
     site.wait_for("a trial is in force", |status| {
         status["placement"]["strategy"] != "adaptive" && status.to_string().contains("--live")
     });
@@ -35,19 +38,19 @@ fn begin(site: &Site) -> Child {
 #[test]
 fn ctrl_c_a_lost_terminal_and_the_operator_each_end_a_trial_at_once() {
     let site = site();
-    let engine = site.json("status")["engine"].take();
+    let engine = site.status()["engine"].take();
     for ending in [Signal::SIGINT, Signal::SIGHUP] {
         let comparing = begin(&site);
-        assert_says(&site.expect(1, ENDLESS).1, "another live comparison");
-        signal(&comparing, ending);
+        assert_says(&expect(&site, 1, ENDLESS).1, "another live comparison");
+        send(comparing.id().into(), ending);
         assert_says(&ended(1, comparing.wait_with_output().unwrap()).1, "interrupted");
-        assert!(is_original(&site.json("status")));
+        assert!(is_original(&site.status()));
     }
     let comparing = begin(&site);
-    site.expect(0, "set placement.move_budget 50MB/s");
-    assert!(is_original(&site.json("status")));
+    expect(&site, 0, "set placement.move_budget 50MB/s");
+    assert!(is_original(&site.status()));
     assert_says(&ended(1, comparing.wait_with_output().unwrap()).1, "the trial has ended");
-    assert_eq!(site.json("status")["engine"], engine);
+    assert_eq!(site.status()["engine"], engine);
 }
 
 #[test]
@@ -79,21 +82,24 @@ fn what_cannot_be_tried_live_is_refused_before_anything_changes() {
         ("confine.yaml --runs 3", "--runs 4 or more"),
         ("confine.yaml --clients 8", "cannot be used with"),
     ] {
-        assert_says(&site.expect(2, &format!("bench compare --live policy.yaml {rest}")).1, words);
+        assert_says(
+            &expect(&site, 2, &format!("bench compare --live policy.yaml {rest}")).1,
+            words,
+        );
     }
-    site.expect(0, "set placement.strategy adaptive");
-    assert_says(&site.expect(2, ENDLESS).1, "leaves no difference");
-    site.expect(0, "pause");
-    assert_says(&site.expect(1, ENDLESS).1, "paused");
-    assert!(is_original(&site.json("status")));
+    expect(&site, 0, "set placement.strategy adaptive");
+    assert_says(&expect(&site, 2, ENDLESS).1, "leaves no difference");
+    expect(&site, 0, "pause");
+    assert_says(&expect(&site, 1, ENDLESS).1, "paused");
+    assert!(is_original(&site.status()));
 }
 
 #[test]
 fn an_idle_server_gives_no_verdict_and_no_daemon_is_left_where_there_was_none() {
-    let site = Site::without_daemon();
+    let site = server_without_daemon();
     let brief = "--runs 4 --duration 1 --warm-up 1 --no-host --json";
     let line = format!("bench compare --live observe-only observe-only -D {CLUSTER} {brief}");
-    let found: Value = serde_json::from_str(&site.expect(3, &line).0).unwrap();
+    let found: Value = serde_json::from_str(&expect(&site, 3, &line).0).unwrap();
     assert_eq!(found["reason"], "the server was idle, or nearly");
     assert_eq!(
         (&found["measures"][0]["a"], &found["seconds_needed"]),

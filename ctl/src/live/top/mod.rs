@@ -69,8 +69,16 @@ struct Screen {
 
 impl Screen {
     fn new(overview: Overview, interval: Duration, colour: bool) -> Self {
-        let (status, clusters, first, trend, lost) = Default::default();
-        let mut screen = Self { status, clusters, first, trend, interval, lost, colour, at: None };
+        let mut screen = Self {
+            status: Status::default(),
+            clusters: None,
+            first: ClusterStatus::default(),
+            trend: VecDeque::new(),
+            interval,
+            lost: None,
+            colour,
+            at: None,
+        };
         screen.update(Ok(overview));
         screen
     }
