@@ -202,13 +202,13 @@ impl Launch {
 
     /// Made under another name first, so that a crash never leaves half a cluster.
     fn create_cluster(&self) -> Result<()> {
-        let draft = self.data_dir.with_extension("new");
-        if draft.exists() {
-            fs::remove_dir_all(&draft).at(&draft)?;
-        }
+        // A name that nobody else uses, so that nothing of theirs is in the way.
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let draft = self.data_dir.with_extension(format!("initdb-{}", now.as_nanos()));
         self.account.create_dir(&draft, 0o700)?;
         selinux::label(&draft, Label::Data);
-        self.initdb(&draft, &[])?;
+        // An initdb that fails empties the directory itself.
+        self.initdb(&draft, &[]).inspect_err(|_| drop(fs::remove_dir(&draft)))?;
         Ok(fs::rename(&draft, &self.data_dir).at(&self.data_dir)?)
     }
 
