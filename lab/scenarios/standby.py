@@ -21,7 +21,7 @@ def _reaches_standby(cluster: Cluster) -> bool:
 
 @scenario(package=True, own_boot=True, timeout=900)
 def a_standby_takes_the_other_node(guest: Guest) -> None:
-    """Its first copy meets a full disk. It then serves its node, and leaves no slot behind."""
+    """Its first copy meets a full disk. It then serves its node, and ends with the daemon."""
     primary = start_debian_cluster({"shared_buffers": "64MB"})
     _DISK.mkdir()
     run("mount", "-t", "tmpfs", "-o", "size=240M,uid=postgres,mode=755", "disk", _DISK)
@@ -81,6 +81,10 @@ def a_standby_takes_the_other_node(guest: Guest) -> None:
         lambda: STANDBY.program("pg_amcheck", "--table=pgbench_*", "shop"),
         in_a_row=1,
     )
+    run("systemctl", "stop", "numasteer")
+    wait_until("the standby to stop", lambda: not (copy / "postmaster.pid").exists(), timeout=60)
+    run("systemctl", "start", "numasteer")
+    wait_for_readers(guest)
     guest.daemon.reload(
         {"version": 1, "clusters": {"main": {"engine": {"data_dir": str(DEBIAN_DATA_DIR)}}}}
     )

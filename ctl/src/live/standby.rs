@@ -17,6 +17,11 @@ pub fn lines(cluster: &ClusterStatus) -> String {
         Some(why) => format!("takes no readers: {why}"),
     };
     let reads = standby.reads.iter().map(|reads| format!("{}\n", printable(reads)));
+    let unlogged = match standby.unlogged.join(", ") {
+        names if names.is_empty() => String::new(),
+        names => labelled("Unlogged", &format!("cannot be read on the standby: {names}")),
+    };
     labelled("Standby", &format!("{} of {}: {lag}; {readers}", cluster.name, standby.of))
         + &reads.map(|line| format!("{:11}{line}", "Reads")).collect::<String>()
+        + &unlogged
 }

@@ -16,4 +16,6 @@ pub struct StandbyStatus {
     pub lag_bytes: Option<Bytes>,
     /// The libpq connection string for readers on its node.
     pub reads: Option<String>,
+    /// Unlogged tables and sequences, which no standby can read: a few, as `database.schema.name`.
+    pub unlogged: Vec<String>,
 }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use numasteer_linux::{Context, durable};
 use numasteer_model::policy::Policy;
 
-use super::{APPLICATION, Primary, connection_string, quoted};
+use super::{Primary, guard, quoted, shell_word};
 use crate::settings::Settings;
 use crate::{Result, launch};
 
@@ -25,7 +26,7 @@ pub(super) const LIMITS: [(&str, &str); 5] = [
 ];
 
 /// Settings that name the primary's own files, sockets and partners, by how their names begin.
-const NOT_INHERITED: [&str; 21] = [
+const NOT_INHERITED: [&str; 22] = [
     "archive_",
     "cluster_name",
     "config_file",
@@ -47,16 +48,30 @@ const NOT_INHERITED: [&str; 21] = [
     "synchronized_standby_slots",
     "synchronous_standby_names",
     "unix_socket_directories",
+    "wal_receiver_create_temp_slot",
 ];
 
+/// Settings that name a file which a server reads, relative to its data directory.
+pub(super) const FILES: [&str; 7] = [
+    "krb_server_keyfile",
+    "ssl_ca_file",
+    "ssl_cert_file",
+    "ssl_crl_dir",
+    "ssl_crl_file",
+    "ssl_dh_params_file",
+    "ssl_key_file",
+];
+
+/// These tie the standby to its guard, so `engine.settings` cannot give them.
+const GUARDED: [&str; 3] = ["primary_conninfo", "restore_command", "wal_receiver_create_temp_slot"];
+
 /// These outrank the policy's `engine.settings`, since the primary's safety rests on them.
-const FIXED: [(&str, &str); 8] = [
+const FIXED: [(&str, &str); 7] = [
     ("archive_mode", "off"),
     ("hot_standby", "on"),
     // Its queries must not hold up the primary's vacuum.
     ("hot_standby_feedback", "off"),
     ("primary_slot_name", ""),
-    ("wal_receiver_create_temp_slot", "on"),
     ("wal_receiver_timeout", "10s"),
     ("wal_retrieve_retry_interval", "1s"),
     (launch::STANDBY_MARK, "on"),
@@ -72,7 +87,7 @@ pub struct Config {
 
 impl Config {
     /// `replayed` has the limits that the copy has met in the WAL so far.
-    pub fn new(primary: &Primary, replayed: &Limits) -> Self {
+    pub fn new(primary: &Primary, replayed: &Limits, state_dir: &Path) -> Self {
         let is_inherited = |name: &str| !NOT_INHERITED.iter().any(|start| name.starts_with(start));
         let mut settings = primary.settings.clone();
         settings.retain(|name, _| is_inherited(name));
@@ -81,19 +96,27 @@ impl Config {
         settings.extend(limits.iter().map(|(name, value)| (name.to_string(), value.to_string())));
         // Huge pages that were reserved for the primary alone must be there when it restarts.
         settings.insert("huge_pages".into(), "off".into());
-        // A frozen standby loses its connection, and with it its slot.
-        let source = primary.source(&[("options", "-c wal_sender_timeout=30s")]);
+        use_primarys_files(&mut settings, &primary.server.data_dir);
+        let source = guard::source(state_dir, &primary.server.owner);
         settings.insert("primary_conninfo".into(), source);
+        settings.insert("restore_command".into(), guard::restore_command(state_dir));
         Self { settings, limits }
+    }
+
+    /// Whether a reader's transactions would be serializable, which a standby refuses.
+    pub fn is_serializable(&self, policy: &Policy) -> bool {
+        const NAME: &str = "default_transaction_isolation";
+        let level = policy.engine.settings.get(NAME).or(self.settings.get(NAME));
+        level.is_some_and(|level| level.eq_ignore_ascii_case("serializable"))
     }
 
     /// For the server's user alone: settings can hold passwords.
     pub fn store(&self, state_dir: &Path, primary: &Primary) -> Result<()> {
         let (path, owner) = (state_dir.join(FILE), &primary.server.owner);
         let draft = path.with_extension("next");
-        durable::write(&draft, b"")?;
-        fs::set_permissions(&draft, fs::Permissions::from_mode(0o600)).at(&draft)?;
-        fs::write(&draft, self.text()).at(&draft)?;
+        durable::remove(&draft)?;
+        let file = fs::File::options().write(true).create_new(true).mode(0o600).open(&draft);
+        file.and_then(|mut file| file.write_all(self.text().as_bytes())).at(&draft)?;
         chown(&draft, Some(owner.uid.as_raw()), None).at(&draft)?;
         Ok(fs::rename(&draft, &path).at(&path)?)
     }
@@ -116,6 +139,7 @@ impl Config {
         engine.socket_dir.get_or_insert(beside.unwrap_or_else(|| state_dir.join("socket")));
         // Whatever it is given here would stay when the primary's is raised.
         engine.settings.retain(|name, _| LIMITS.iter().all(|(limit, _)| limit != name));
+        engine.settings.retain(|name, _| !GUARDED.contains(&name.as_str()));
         engine.settings.extend(FIXED.map(|(name, value)| (name.into(), value.into())));
         engine.settings.insert("config_file".into(), state_dir.join(FILE).display().to_string());
         engine.prewarm.clear();
@@ -130,23 +154,35 @@ impl Config {
     }
 }
 
-impl Primary {
-    /// The connection string of a copy or a stream.
-    pub(super) fn source(&self, more: &[(&str, &str)]) -> String {
-        let (port, user) = (self.server.port.to_string(), &self.server.owner.name);
-        let pairs = [
-            ("host", &*self.host),
-            ("port", &port),
-            ("user", user),
-            ("application_name", APPLICATION),
-        ];
-        connection_string(&[&pairs, more].concat())
+/// The copy has certificates and revocation lists too, but as they were when it was made.
+fn use_primarys_files(settings: &mut Settings, data_dir: &Path) {
+    for (name, value) in settings.iter_mut().filter(|(_, value)| !value.is_empty()) {
+        if name == "ssl_passphrase_command" {
+            *value = format!("cd {} || exit; {value}", shell_word(data_dir));
+        } else if FILES.contains(&name.as_str()) {
+            let (kind, path) =
+                value.strip_prefix("FILE:").map_or(("", &**value), |it| ("FILE:", it));
+            *value = format!("{kind}{}", data_dir.join(path).display());
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn files_that_settings_name_are_the_primarys() {
+        let after = |name: &str, value: &str| {
+            let mut settings = Settings::from([(name.into(), value.into())]);
+            use_primarys_files(&mut settings, "/it's 1%".as_ref());
+            settings[name].clone()
+        };
+        assert_eq!(after("ssl_crl_file", "root.crl"), "/it's 1%/root.crl");
+        assert_eq!(after("krb_server_keyfile", "FILE:keys"), "FILE:/it's 1%/keys");
+        assert_eq!([after("ssl_ca_file", "/ca"), after("ssl_crl_dir", "")], ["/ca", ""]);
+        assert_eq!(after("ssl_passphrase_command", "cat p"), r"cd '/it'\''s 1%%' || exit; cat p");
+    }
 
     #[test]
     fn a_value_stays_one_value_in_the_file() {

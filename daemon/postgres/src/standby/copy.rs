@@ -1,35 +1,28 @@
 //! The standby's data directory: making it, and knowing when it is ours to throw away.
+//!
+//! It is deleted only if it is the very copy that we made, was never promoted, has no file of
+//! anybody else's, and holds nothing that the running primary lacks.
 
 use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use nix::sys::signal::{Signal, killpg};
-use nix::sys::statvfs::statvfs;
+use nix::sys::signal::Signal;
 use numasteer_linux::steering::process::Process;
-use numasteer_linux::{Context, durable};
-use numasteer_model::Bytes;
-use serde::{Deserialize, Serialize};
+use numasteer_model::standby::lineage::Doubt;
 
 use super::config::{LIMITS, Limits};
-use super::{Primary, readers};
+use super::contents::{self, Entry, LABEL, MANIFEST, Progress, VERSION};
+use super::record::{CONTROL, Identity, Record, Run, SIGNAL, Seal};
+use super::{Disks, Primary, guard, readers, wal};
 use crate::discover::Postmaster;
-use crate::service::{self, Service, Started};
-use crate::{Error, Result, launch, vacancy};
+use crate::lock_file::read_untrusted;
+use crate::vacancy::{self, Signature};
+use crate::{Error, Result, launch, service};
 
-const RECORD: &str = "standby.json";
-const RECORD_VERSION: u32 = 1;
-/// What is left free on a file system that the primary does not use.
-const RESERVE: Bytes = Bytes::mib(16);
-
-/// Written before the first byte of a copy, and only for a directory that was empty.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Record {
-    data_dir: PathBuf,
-    system_id: i64,
-    copier: Option<Process>,
-}
+/// The command line of the last server that ran there.
+const OPTIONS: &str = "postmaster.opts";
 
 pub struct Copy {
     pub data_dir: PathBuf,
@@ -40,41 +33,66 @@ pub struct Copy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Empty,
-    Copying,
-    /// A copy of ours that broke off.
+    /// pg_basebackup is at work or broke off, or a deletion did.
     Partial,
+    /// pg_basebackup has finished, and [`Copy::seal`] has yet to be called.
+    Copied,
     Whole,
-    /// We did not make it, or it has been promoted since.
+    Promoted,
+    /// Something other than our copy is there.
     Foreign,
 }
 
 impl Copy {
     pub fn open(data_dir: &Path, state_dir: &Path) -> Result<Self> {
-        let record = recorded(state_dir)?.filter(|record| record.data_dir == data_dir);
+        let record = Record::load(state_dir)?.filter(|record| record.data_dir == data_dir);
         Ok(Self { data_dir: data_dir.into(), state_dir: state_dir.into(), record })
     }
 
     /// The copy that this cluster has had, wherever the policy would put one now.
     pub fn last(state_dir: &Path) -> Result<Option<Self>> {
-        recorded(state_dir)?.map(|record| Self::open(&record.data_dir, state_dir)).transpose()
+        Ok(Record::load(state_dir)?.map(|record| Self {
+            data_dir: record.data_dir.clone(),
+            state_dir: state_dir.into(),
+            record: Some(record),
+        }))
     }
 
-    /// pg_basebackup writes the label first, the control file last of the data, and the manifest
-    /// once all is on disk. A server that starts there renames the label.
     pub fn state(&self) -> State {
-        let has = |name: &str| self.data_dir.join(name).symlink_metadata().is_ok();
         let is_empty = match fs::read_dir(&self.data_dir) {
             Ok(mut entries) => entries.next().is_none(),
-            Err(why) => why.kind() == std::io::ErrorKind::NotFound,
+            Err(why) => why.kind() == ErrorKind::NotFound,
         };
-        match &self.record {
-            Some(Record { copier: Some(copier), .. }) if copier.is_alive() => State::Copying,
-            _ if is_empty => State::Empty,
-            None => State::Foreign,
-            _ if has("global/pg_control") && has("standby.signal") => State::Whole,
-            _ if has("backup_label") && has("backup_manifest") => State::Whole,
-            _ if has("backup_label") || !has("global/pg_control") => State::Partial,
-            _ => State::Foreign,
+        let record = match &self.record {
+            _ if is_empty => return State::Empty,
+            None => return State::Foreign,
+            Some(record) => record,
+        };
+        match (record.directory, record.seal) {
+            (None, _) if self.unguarded_copier().is_some() => State::Partial,
+            (None, _) if self.has(SIGNAL) && self.has(CONTROL) && self.last_ran_as_ours() => {
+                State::Whole
+            }
+            (directory, _) if directory != Identity::of(&self.data_dir) => State::Foreign,
+            (_, Some(seal)) if Some(seal) == Seal::of(&self.data_dir) => {
+                if self.has(VERSION) {
+                    State::Whole
+                } else {
+                    State::Partial
+                }
+            }
+            (_, Some(seal)) if Some(seal.control) == Identity::of(&self.data_dir.join(CONTROL)) => {
+                State::Promoted
+            }
+            (_, Some(_)) => State::Foreign,
+            (_, None) if self.has(OPTIONS) => State::Foreign,
+            (_, None) if !self.has_our_label() => match self.text_of(LABEL).is_empty() {
+                true if !self.has(VERSION) => State::Partial,
+                _ => State::Foreign,
+            },
+            // pg_basebackup names the manifest once all is on disk.
+            (_, None) if self.has(MANIFEST) && self.has(VERSION) => State::Copied,
+            (_, None) => State::Partial,
         }
     }
 
@@ -87,93 +105,131 @@ impl Copy {
         self.record.as_ref().is_some_and(|record| record.system_id == primary.system_id)
     }
 
-    /// Fails unless `more` can be written, and the primary still has room for its WAL then.
-    pub fn check_room(&self, primary: &Primary, more: Bytes) -> Result<()> {
-        let dir = self.data_dir.ancestors().find(|dir| dir.exists()).unwrap_or(&self.data_dir);
-        let device = |dir: &Path| fs::metadata(dir).ok().map(|about| about.dev());
-        let theirs = &primary.server.data_dir;
-        let is_shared = [theirs, &theirs.join("pg_wal")].iter().any(|it| device(it) == device(dir));
-        let reserve = if is_shared { primary.max_wal_size } else { RESERVE };
-        let about = statvfs(dir).at(dir)?;
-        let free = Bytes(about.blocks_available().saturating_mul(about.fragment_size()));
-        if free >= more + reserve {
-            return Ok(());
-        }
-        let whose = if is_shared { ", the primary's max_wal_size," } else { "" };
-        let copy = (more > Bytes::ZERO).then(|| format!(" a copy takes {},", more.human()));
-        let (dir, free, reserve) = (dir.display(), free.human(), reserve.human());
-        Err(Error::Refused(format!(
-            "not enough space: {dir} has {free} free,{} and {reserve}{whose} must stay so",
-            copy.unwrap_or_default()
-        )))
+    /// The running primary that is known to have all that the copy has.
+    pub fn source(&self) -> Option<Process> {
+        self.record.as_ref()?.source.as_ref().filter(|it| it.is_alive()).map(|it| it.process)
     }
 
-    /// Starts pg_basebackup on an empty directory. It outlives the daemon.
-    pub fn begin(&mut self, primary: &Primary) -> Result<Started> {
+    /// Compares its WAL with that of a primary that has restarted. If there is no doubt, that
+    /// primary is its [`source`](Self::source) from now on.
+    pub fn compare(&mut self, primary: &Primary) -> Result<Option<Doubt>> {
+        let doubt = wal::doubt(&self.data_dir, primary)?;
+        if doubt.is_none() {
+            let source = Some(Run::of(primary.server.process)?);
+            self.amend(|record| record.source = source)?;
+        }
+        Ok(doubt)
+    }
+
+    /// Takes over what a record of format 1 describes. It may run, but is never deleted.
+    pub fn adopt(&mut self) -> Result<()> {
+        let is_old = self.record.as_ref().is_some_and(|record| record.directory.is_none());
+        if !is_old || !matches!(self.state(), State::Whole | State::Partial) {
+            return Ok(());
+        }
+        let (directory, seal) = (Identity::of(&self.data_dir), Seal::of(&self.data_dir));
+        self.amend(|record| {
+            (record.directory, record.seal, record.is_adopted) = (directory, seal, true);
+            record.label = "pg_basebackup base backup".into();
+        })
+    }
+
+    /// A pg_basebackup that an earlier release started.
+    pub fn unguarded_copier(&self) -> Option<Process> {
+        self.record.as_ref()?.copier.filter(Process::is_alive)
+    }
+
+    /// Claims an empty directory for a copy that fits, and returns the label that it must be given.
+    pub fn claim(&mut self, primary: &Primary) -> Result<String> {
         let (owner, theirs) = (&primary.server.owner, &primary.server.data_dir);
         let real = |dir: &Path| dir.ancestors().find_map(|dir| dir.canonicalize().ok());
         if real(&self.data_dir).zip(real(theirs)).is_some_and(|(it, theirs)| it.starts_with(theirs))
         {
             return Err(Error::Refused("engine.data_dir is inside the primary's".into()));
         }
-        self.check_room(primary, primary.size()?)?;
+        let disks = Disks::of(&self.data_dir, theirs, &self.state_dir)?;
+        if let Some(why) = disks.shortage(primary.size()?, primary.max_wal_size) {
+            return Err(Error::Refused(why));
+        }
         if !self.data_dir.exists() {
             service::create_dir(owner, &self.data_dir)?;
         }
-        self.as_owner(primary, &["chmod", "700", "--"], &[""])?;
-        let data_dir = self.data_dir.clone();
-        let mut record = Record { data_dir, system_id: primary.system_id, copier: None };
-        self.store(record.clone())?;
-        let options = ["--wal-method=stream", "--checkpoint=fast", "--no-password", "--dbname"];
-        let copier = Service {
-            name: "numasteer-copy".into(),
-            description: "A copy of PostgreSQL for numasteer's standby".into(),
-            account: owner.clone(),
-            program: primary.server.bin_dir.join("pg_basebackup"),
-            arguments: (options.map(Into::into).into_iter())
-                .chain([
-                    primary.source(&[]).into(),
-                    "--pgdata".into(),
-                    self.data_dir.clone().into(),
-                ])
-                .collect(),
-            properties: vec!["IOSchedulingPriority=7".into(), "Nice=10".into()],
-            log_file: self.state_dir.join("engine.log"),
-        };
-        let started = copier.start()?;
-        record.copier = started.process;
-        self.store(record).inspect_err(|_| started.process.iter().for_each(kill_group))?;
-        Ok(started)
+        // A server whose files were removed under it may still write there.
+        vacancy::check(&self.data_dir, None)?;
+        self.as_owner(primary, "chmod 700 .")?;
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let label = format!("numasteer standby {}", now.as_nanos());
+        self.store(Record {
+            data_dir: self.data_dir.clone(),
+            system_id: primary.system_id,
+            directory: Identity::of(&self.data_dir),
+            label: label.clone(),
+            source: Some(Run::of(primary.server.process)?),
+            ..Record::default()
+        })?;
+        Ok(label)
     }
 
-    pub fn stop_copying(&self) {
-        self.record.iter().flat_map(|record| &record.copier).for_each(kill_group);
-    }
-
-    /// Makes a whole copy fit to start. It may be done again.
-    pub fn finish(&self, primary: &Primary) -> Result<()> {
-        self.as_owner(primary, &["truncate", "--size=0", "--"], &["postgresql.auto.conf"])?;
+    /// Makes a finished copy into a standby.
+    pub fn seal(&mut self, primary: &Primary) -> Result<()> {
         // Replaying CREATE TABLESPACE would have it write into the primary's own files. Unable to
         // make the link, it stops instead.
-        self.as_owner(primary, &["chmod", "500", "--"], &["pg_tblspc"])?;
-        self.as_owner(primary, &["touch", "--"], &["standby.signal"])
+        self.as_owner(
+            primary,
+            ": >postgresql.auto.conf && chmod 500 pg_tblspc && : >standby.signal && \
+             sync postgresql.auto.conf pg_tblspc standby.signal .",
+        )?;
+        let seal = Seal::of(&self.data_dir);
+        self.amend(|record| record.seal = seal)
     }
 
-    /// Empties the directory, if it holds a copy of ours that nothing is using.
-    pub fn discard(
+    /// Fails, with the reason, unless [`discard`](Self::discard) would empty the directory.
+    pub fn check_disposable(&self, primary_dir: &Path, last: Option<Signature>) -> Result<()> {
+        self.disposable_entries(primary_dir, last).map(drop)
+    }
+
+    /// Empties the directory. It must be called as the directory's owner.
+    pub fn discard(&self, primary_dir: &Path, last: Option<Signature>) -> Result<()> {
+        contents::remove(&self.data_dir, self.disposable_entries(primary_dir, last)?)
+    }
+
+    fn disposable_entries(
         &self,
-        primary: &Primary,
-        last_server: Option<vacancy::Signature>,
-    ) -> Result<()> {
-        if !matches!(self.state(), State::Partial | State::Whole) {
-            return Ok(());
+        primary_dir: &Path,
+        last: Option<Signature>,
+    ) -> Result<Vec<Entry>> {
+        let keep = |why: &str| Err(Error::Refused(why.into()));
+        let record = match (self.state(), &self.record) {
+            (State::Empty, _) => return Ok(Vec::new()),
+            (State::Partial | State::Copied | State::Whole, Some(record)) => record,
+            _ => return keep("it is not numasteer's copy, or has been promoted"),
+        };
+        match record.directory {
+            Some(Identity { born: Some(_), .. }) if !record.is_adopted => {}
+            Some(_) if !record.is_adopted => return keep("its file system keeps no birth times"),
+            _ => return keep("an earlier release left no proof that it made this copy"),
         }
-        vacancy::check(&self.data_dir, last_server)?;
-        // From here on it is partial, however far the rest gets.
-        self.as_owner(primary, &["rm", "-f", "--"], &["backup_manifest", "global/pg_control"])?;
-        let dir = self.data_dir.join("").into_os_string();
-        let rest = ["-xdev", "-mindepth", "1", "-delete"].map(OsStr::new);
-        service::run_as(&primary.server.owner, &[&["find".as_ref(), &*dir][..], &rest].concat())
+        if self.has(OPTIONS) && !self.last_ran_as_ours() {
+            return keep("somebody else has started a server in it");
+        }
+        vacancy::check(&self.data_dir, last)?;
+        let progress = match record.seal {
+            Some(_) => Progress::Complete,
+            None if !self.has_our_label() => Progress::Unlabelled,
+            None if self.has(MANIFEST) => Progress::Complete,
+            None => Progress::Partial(primary_dir),
+        };
+        let entries = contents::all_ours(&self.data_dir, progress)?;
+        if progress == Progress::Complete && self.source().is_none() {
+            return keep("the primary has stopped since the two were compared");
+        }
+        Ok(entries)
+    }
+
+    /// The server that runs in it as our standby.
+    pub fn server(&self) -> Option<Postmaster> {
+        let server = Postmaster::of(&self.data_dir).ok()??;
+        (self.state() == State::Whole && launch::is_ours(&server)).then_some(server)
     }
 
     /// The limits of the primary as of the WAL that the copy has replayed.
@@ -183,69 +239,84 @@ impl Copy {
         LIMITS.iter().filter_map(|&(name, label)| Some((name, value(label)?))).collect()
     }
 
+    fn has(&self, name: &str) -> bool {
+        self.data_dir.join(name).symlink_metadata().is_ok()
+    }
+
+    fn text_of(&self, name: &str) -> String {
+        read_untrusted(&self.data_dir.join(name)).map(|(text, _)| text).unwrap_or_default()
+    }
+
+    fn has_our_label(&self) -> bool {
+        let line = self.record.as_ref().map(|record| format!("\nLABEL: {}\n", record.label));
+        line.is_some_and(|line| self.text_of(LABEL).contains(&line))
+    }
+
+    fn last_ran_as_ours(&self) -> bool {
+        self.text_of(OPTIONS).contains(&format!("\"{}=on\"", launch::STANDBY_MARK))
+    }
+
     /// Root never writes where the database user could have put a link.
-    fn as_owner(&self, primary: &Primary, words: &[&str], files: &[&str]) -> Result<()> {
-        let files: Vec<PathBuf> = files.iter().map(|name| self.data_dir.join(name)).collect();
-        let command = words.iter().map(OsStr::new).chain(files.iter().map(|it| it.as_os_str()));
-        service::run_as(&primary.server.owner, &command.collect::<Vec<_>>())
+    fn as_owner(&self, primary: &Primary, script: &str) -> Result<()> {
+        let script = format!("cd \"$0\" && {script}");
+        let command = ["sh".as_ref(), "-c".as_ref(), OsStr::new(&script), self.data_dir.as_ref()];
+        service::run_as(&primary.server.owner, &command)
+    }
+
+    fn amend(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let Some(mut record) = self.record.clone() else { return Ok(()) };
+        change(&mut record);
+        self.store(record)
     }
 
     fn store(&mut self, record: Record) -> Result<()> {
-        durable::store(&self.state_dir.join(RECORD), RECORD_VERSION, &record)?;
+        record.store(&self.state_dir)?;
         self.record = Some(record);
         Ok(())
     }
 }
 
-/// Ends the standby of the cluster with this state directory, if it has one, and so its slot.
+/// Ends the standby of the cluster with this state directory, if it has one, and its guard and slot.
 /// Its files stay. A copy that has been promoted is somebody's primary now, and goes on.
 pub fn retire(state_dir: &Path) -> Result<()> {
     readers::withdraw(state_dir)?;
+    if let Some((guard, _)) = guard::connect(state_dir) {
+        guard.signal(Signal::SIGTERM)?;
+    }
     let Some(copy) = Copy::last(state_dir)? else { return Ok(()) };
-    copy.stop_copying();
-    match Postmaster::of(&copy.data_dir)? {
-        Some(server) if copy.state() == State::Whole && launch::is_ours(&server) => {
-            Ok(server.process.signal(Signal::SIGINT)?)
-        }
-        _ => Ok(()),
+    if let Some(copier) = copy.unguarded_copier() {
+        // It leads a process group, with a child that streams WAL.
+        let group = nix::unistd::Pid::from_raw(copier.pid.0 as i32);
+        let _ended_meanwhile = nix::sys::signal::killpg(group, Signal::SIGKILL);
     }
-}
-
-fn recorded(state_dir: &Path) -> Result<Option<Record>> {
-    Ok(durable::load(&state_dir.join(RECORD), RECORD_VERSION)?)
-}
-
-/// pg_basebackup has a child that streams WAL, and leads a session of its own.
-fn kill_group(leader: &Process) {
-    if leader.is_alive() {
-        let _ended_meanwhile =
-            killpg(nix::unistd::Pid::from_raw(leader.pid.0 as i32), Signal::SIGKILL);
-    }
+    copy.server().map_or(Ok(()), |server| Ok(server.process.signal(Signal::SIGINT)?))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn state_with(is_recorded: bool, files: &[&str]) -> State {
-        let dir = tempfile::tempdir().unwrap();
-        for file in files.iter().map(|name| dir.path().join(name)) {
-            fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(&file, "")).unwrap();
-        }
-        let data_dir = dir.path().to_owned();
-        let record = Record { data_dir: data_dir.clone(), system_id: 1, copier: None };
-        Copy { data_dir, state_dir: PathBuf::new(), record: is_recorded.then_some(record) }.state()
-    }
-
     #[test]
-    fn only_a_copy_of_ours_that_was_never_promoted_may_be_thrown_away() {
-        const CONTROL: &str = "global/pg_control";
-        assert_eq!(state_with(false, &[]), State::Empty);
-        assert_eq!(state_with(false, &[CONTROL, "standby.signal"]), State::Foreign);
-        assert_eq!(state_with(true, &[CONTROL, "backup_manifest"]), State::Foreign);
-        assert_eq!(state_with(true, &[CONTROL, "backup_label"]), State::Partial);
-        assert_eq!(state_with(true, &["standby.signal", "base/1/1"]), State::Partial);
-        assert_eq!(state_with(true, &[CONTROL, "backup_label", "backup_manifest"]), State::Whole);
-        assert_eq!(state_with(true, &[CONTROL, "standby.signal"]), State::Whole);
+    fn a_record_of_format_1_is_adopted_and_never_licenses_a_deletion() {
+        let (state, data) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let record = include_str!("../../tests/fixtures/standby-v1.json");
+        let record = record.replace("/srv/pg/reads", data.path().to_str().unwrap());
+        fs::write(state.path().join("standby.json"), record).unwrap();
+        let mut copy = Copy::last(state.path()).unwrap().unwrap();
+        fs::create_dir(data.path().join("global")).unwrap();
+        for name in [VERSION, CONTROL, SIGNAL] {
+            fs::write(data.path().join(name), "").unwrap();
+            assert_eq!(copy.state(), State::Foreign);
+        }
+        fs::write(data.path().join(OPTIONS), "postgres \"-c\" \"numasteer.standby=on\"").unwrap();
+        for _ in ["as it was stored", "once adopted"] {
+            assert_eq!(copy.state(), State::Whole);
+            let refusal = copy.discard("/".as_ref(), None).unwrap_err().to_string();
+            assert!(refusal.contains("earlier release"), "{refusal}");
+            copy.adopt().unwrap();
+            copy = Copy::last(state.path()).unwrap().unwrap();
+        }
+        fs::remove_file(data.path().join(SIGNAL)).unwrap();
+        assert_eq!(copy.state(), State::Promoted);
     }
 }

@@ -3,15 +3,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use numasteer_model::Bytes;
+use numasteer_model::standby::Lsn;
 use postgres::Client;
 
 use super::config::{LIMITS, Limits};
 use crate::Result;
-
-/// A position in the WAL.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lsn(u64);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reading {
@@ -20,6 +16,8 @@ pub struct Reading {
     pub sent: Option<Lsn>,
     pub received: Lsn,
     pub replayed: Lsn,
+    /// A database or a role whose transactions are serializable by default.
+    pub serializable: Option<String>,
 }
 
 #[derive(Default)]
@@ -28,18 +26,9 @@ pub struct Lag {
     pending: VecDeque<(Lsn, Instant)>,
     /// Until it has reached one end that we saw, it may be any time behind.
     has_caught_up: bool,
-}
-
-impl Lsn {
-    /// The start of the segment whose file name, without its timeline, is `name`.
-    pub(super) fn of_segment(name: &str, segment: Bytes) -> Option<Self> {
-        let number = u64::from_str_radix(name, 16).ok()?;
-        Some(Self((number & !0xffff_ffff) + (number & 0xffff_ffff) * segment.0))
-    }
-
-    pub fn beyond(self, earlier: Self) -> Bytes {
-        Bytes(self.0.saturating_sub(earlier.0))
-    }
+    has_streamed: bool,
+    /// A new stream shows the last one's end until the primary sends its own, or refuses.
+    is_end_stale: bool,
 }
 
 impl Reading {
@@ -53,7 +42,10 @@ impl Reading {
         let limits = LIMITS.into_iter().map(&mut limit).collect::<Result<_>>()?;
         let question = client.prepare(
             "SELECT CASE WHEN status = 'streaming' THEN (latest_end_lsn - '0/0')::int8 END,
-                    (pg_last_wal_receive_lsn() - '0/0')::int8, (pg_last_wal_replay_lsn() - '0/0')::int8
+                    (pg_last_wal_receive_lsn() - '0/0')::int8, (pg_last_wal_replay_lsn() - '0/0')::int8,
+                    (SELECT min(concat_ws(' in ', 'role ' || nullif(setrole, 0)::regrole::text, 'database ' || datname))
+                       FROM pg_db_role_setting LEFT JOIN pg_database d ON d.oid = setdatabase
+                      WHERE 'default_transaction_isolation=serializable' = ANY (lower(setconfig::text)::text[]))
                FROM pg_stat_get_wal_receiver()",
         )?;
         Ok((limits, move || {
@@ -62,7 +54,8 @@ impl Reading {
                 |at: usize| row.try_get(at).map(|it: Option<i64>| it.map(|it| Lsn(it as u64)));
             let replayed = lsn(2)?.unwrap_or_default();
             let received = lsn(1)?.unwrap_or_default().max(replayed);
-            Ok(Self { at: Instant::now(), sent: lsn(0)?, received, replayed })
+            let serializable = row.try_get(3)?;
+            Ok(Self { at: Instant::now(), sent: lsn(0)?, received, replayed, serializable })
         }))
     }
 }
@@ -72,9 +65,14 @@ impl Lag {
     pub fn after(&mut self, reading: &Reading) -> Option<Duration> {
         const MOST_PENDING: usize = 1024;
         let Some(sent) = reading.sent else {
-            *self = Self::default();
+            let has_streamed = self.has_streamed;
+            *self = Self { has_streamed, is_end_stale: has_streamed, ..Self::default() };
             return None;
         };
+        self.has_streamed = true;
+        if std::mem::take(&mut self.is_end_stale) {
+            return None;
+        }
         if self.pending.len() < MOST_PENDING && self.pending.back().is_none_or(|(it, _)| sent > *it)
         {
             self.pending.push_back((sent, reading.at));
@@ -97,17 +95,16 @@ mod tests {
         let (mut lag, start) = (Lag::default(), Instant::now());
         let mut after = |second, sent: Option<u64>, replayed| {
             let (at, replayed) = (start + Duration::from_secs(second), Lsn(replayed));
-            let reading = Reading { at, sent: sent.map(Lsn), received: replayed, replayed };
+            let sent = sent.map(Lsn);
+            let reading = Reading { at, sent, received: replayed, replayed, serializable: None };
             lag.after(&reading).map(|lag| lag.as_secs())
         };
         assert_eq!([after(0, Some(100), 10), after(2, Some(100), 100)], [None, Some(0)]);
         // A first commit after a quiet hour is not an hour late.
         assert_eq!([after(3600, Some(200), 100), after(3607, Some(300), 150)], [Some(0), Some(7)]);
         assert_eq!([after(3609, Some(400), 250), after(3611, None, 250)], [Some(2), None]);
-    }
-
-    #[test]
-    fn a_segments_name_gives_its_start() {
-        assert_eq!(Lsn::of_segment("0000000200000003", Bytes::mib(16)), Some(Lsn(0x2_0300_0000)));
+        // One glimpse of a stream that the primary then refuses does not make it current.
+        assert_eq!([after(3613, Some(250), 250), after(3615, None, 250)], [None, None]);
+        assert_eq!([after(3617, Some(500), 500), after(3619, Some(500), 500)], [None, Some(0)]);
     }
 }

@@ -1,39 +1,40 @@
 //! What a standby needs to know of its primary, and why it may not have one.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
-use std::time::SystemTime;
 
+use numasteer_linux::Context;
+use numasteer_linux::steering::process;
 use numasteer_model::Bytes;
+use numasteer_model::policy::Policy;
+use numasteer_model::standby::lineage::Position;
+use numasteer_model::standby::room::{self, Memory, Places};
+use numasteer_model::standby::{Lsn, files};
 use postgres::Client;
 
-use super::{APPLICATION, Lsn};
+use super::config::{FILES, LIMITS};
+use super::{APPLICATION, contents, slot};
 use crate::discover::Postmaster;
-use crate::settings::Settings;
+use crate::settings::{Settings, on_command_line};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Primary {
     pub server: Postmaster,
     /// Its socket directory or address.
-    pub(super) host: String,
+    pub host: String,
     /// Those of its files and its command line.
     pub(super) settings: Settings,
     pub system_id: i64,
     /// A standby that needs anything earlier can never catch up.
     pub oldest_wal: Lsn,
     pub max_wal_size: Bytes,
-    /// When it last read its configuration.
-    pub loaded_at: SystemTime,
-    /// The files that it reads then.
-    pub files: BTreeSet<PathBuf>,
-    /// Why it must have no standby of ours as it is.
-    pub objection: Option<String>,
+    pub(super) segment_size: Bytes,
+    slots: Places,
+    senders: Places,
+    shared_memory: Bytes,
+    shared_buffers: Bytes,
+    objection: Option<String>,
 }
-
-/// They are asked of the server whatever their source, since they may have no line anywhere.
-const ALWAYS: &str = "{hba_file,ident_file,synchronous_standby_names,max_connections,\
-    max_worker_processes,max_wal_senders,max_prepared_transactions,max_locks_per_transaction}";
 
 impl Primary {
     /// As the server's owner: copying and streaming take more than `sql_user` has.
@@ -47,62 +48,128 @@ impl Primary {
         })?;
         let client = &mut endpoint.connect_briefly()?;
         let about = client.query_one(
-            "SELECT (SELECT system_identifier FROM pg_control_system()),
-                    (SELECT min(substr(name, 9)) FROM pg_ls_waldir() WHERE name ~ '^[0-9A-F]{24}$'),
-                    pg_size_bytes(current_setting('wal_segment_size')),
-                    pg_size_bytes(current_setting('max_wal_size')), pg_conf_load_time(),
-                    (SELECT count(*) FROM pg_tablespace WHERE oid >= 16384),
-                    current_setting('max_wal_senders')::int, current_setting('config_file'),
-                    ARRAY(SELECT DISTINCT sourcefile FROM pg_file_settings WHERE sourcefile IS NOT NULL),
+            "SELECT (SELECT system_identifier FROM pg_control_system()) AS system_id,
+                    (SELECT min(substr(name, 9)) FROM pg_ls_waldir() WHERE name ~ '^[0-9A-F]{24}$') AS oldest,
+                    (SELECT count(*) FROM pg_tablespace WHERE oid >= 16384) AS tablespaces,
+                    (SELECT count(*) FROM pg_replication_slots WHERE NOT starts_with(slot_name, $1)) AS slots,
+                    (SELECT count(*) FROM pg_stat_replication WHERE application_name <> $2) AS senders,
                     ARRAY(SELECT setting FROM pg_file_settings
-                           WHERE lower(name) = 'synchronous_standby_names' AND applied)",
-            &[],
+                           WHERE lower(name) = 'synchronous_standby_names' AND applied) AS synchronous,
+                    ARRAY(SELECT coalesce(pg_size_bytes(current_setting(it, true)), 0) FROM unnest(
+                      '{wal_segment_size,max_wal_size,shared_memory_size,shared_buffers}'::text[]) it) AS sizes",
+            &[&slot::PREFIX, &APPLICATION],
         )?;
-        let size = |at: usize| about.try_get(at).map(|it: i64| Bytes(it.unsigned_abs()));
-        let settings = settings(client)?;
-        let mut synchronous: Vec<String> = about.try_get(9)?;
+        let sizes: Vec<i64> = about.try_get("sizes")?;
+        let size = |at: usize| Bytes(sizes.get(at).map_or(0, |it| it.unsigned_abs()));
+        let settings = settings(server, client)?;
+        let places = |setting: &str, column: &str| -> Result<Places> {
+            let most = settings.get(setting).and_then(|it| it.parse().ok()).unwrap_or(0);
+            Ok(Places { most, used_by_others: about.try_get::<_, i64>(column)? as u32 })
+        };
+        let mut synchronous: Vec<String> = about.try_get("synchronous")?;
         synchronous.extend(settings.get("synchronous_standby_names").cloned());
-        let access = ["hba_file", "ident_file"].map(|name| settings.get(name).cloned());
-        let mut files: Vec<String> = about.try_get(8)?;
-        files.extend(access.into_iter().flatten().chain([about.try_get(7)?]));
-        let altered = server.data_dir.join("postgresql.auto.conf");
+        let oldest = format!("00000001{}", about.try_get::<_, &str>("oldest")?);
         Ok(Self {
             server: server.clone(),
             host,
+            system_id: about.try_get("system_id")?,
+            oldest_wal: Position::of_segment(&oldest, size(0)).map_or(Lsn(0), |it| it.lsn),
+            segment_size: size(0),
+            max_wal_size: size(1),
+            shared_memory: size(2),
+            shared_buffers: size(3),
+            slots: places("max_replication_slots", "slots")?,
+            senders: places("max_wal_senders", "senders")?,
+            objection: objection(about.try_get("tablespaces")?, &synchronous),
             settings,
-            system_id: about.try_get(0)?,
-            oldest_wal: Lsn::of_segment(about.try_get(1)?, size(2)?).unwrap_or_default(),
-            max_wal_size: size(3)?,
-            loaded_at: about.try_get(4)?,
-            files: files.into_iter().map(PathBuf::from).chain([altered]).collect(),
-            objection: objection(about.try_get(5)?, about.try_get(6)?, &synchronous),
         })
     }
 
-    /// What a copy would take: every database, and the WAL that is written meanwhile.
+    /// Why it must have no standby of ours as it is.
+    pub fn objection(&self, is_copying: bool) -> Option<String> {
+        let shortage = || room::replication_shortage(self.slots, self.senders, is_copying);
+        self.objection.clone().or_else(shortage)
+    }
+
+    /// Why the host cannot afford to start a standby under `policy` now.
+    pub fn memory_shortage(&self, policy: &Policy) -> Result<Option<String>> {
+        const BLOCK: u64 = 8192;
+        let meminfo = std::fs::read_to_string("/proc/meminfo").at("/proc/meminfo")?;
+        let field = |name: &str| {
+            let line = meminfo.lines().find_map(|line| line.strip_prefix(name));
+            line.and_then(|it| it.split_whitespace().next()?.parse().ok()).unwrap_or(0u64)
+        };
+        let huge = |pages: u64| Bytes::kib(pages * field("Hugepagesize:"));
+        let spare_pages = field("HugePages_Free:").saturating_sub(field("HugePages_Rsvd:"));
+        let buffers = policy.engine.settings.get("shared_buffers").and_then(|text| {
+            let blocks = text.parse().ok().map(|count: u64| Bytes(count.saturating_mul(BLOCK)));
+            blocks.or_else(|| text.parse().ok())
+        });
+        let standbys_segment = self.shared_memory.saturating_sub(self.shared_buffers)
+            + buffers.unwrap_or(self.shared_buffers);
+        if policy.host.huge_pool().is_some() && huge(spare_pages) >= standbys_segment {
+            return Ok(None);
+        }
+        Ok(room::memory_shortage(Memory {
+            available: Bytes::kib(field("MemAvailable:")),
+            shared: Bytes::kib(field("Shmem:"))
+                + huge(field("HugePages_Total:").saturating_sub(spare_pages)),
+            primarys_segment: self.shared_memory,
+            standbys_segment,
+        }))
+    }
+
+    /// What a copy would take: the files that pg_basebackup copies, and the WAL written meanwhile.
     pub fn size(&self) -> Result<Bytes> {
-        let mut client = self.server.endpoint().connect_anywhere()?;
-        crate::sql::be_patient(&mut client, "10min")?;
-        let row =
-            client.query_one("SELECT sum(pg_database_size(oid))::int8 FROM pg_database", &[])?;
-        let databases = row.try_get::<_, i64>(0)?.unsigned_abs();
-        Ok(Bytes(databases + databases / 10) + Bytes::mib(32))
+        let entries = self.server.owner.acting(|| contents::list(&self.server.data_dir))??;
+        let paths: BTreeSet<_> = entries.iter().map(|it| it.path.to_string_lossy()).collect();
+        let copied = entries.iter().filter(|it| {
+            it.about.is_file()
+                && files::is_copied(&it.path.to_string_lossy(), |other| paths.contains(other))
+        });
+        let bytes: u64 = copied.map(|it| it.about.len()).sum();
+        Ok(Bytes(bytes + bytes / 10 + 2 * self.segment_size.0))
+    }
+
+    /// The end of its WAL.
+    pub(super) fn position(&self) -> Result<Position> {
+        let row = self.server.endpoint().connect_briefly()?.query_one(
+            "SELECT CASE WHEN pg_is_in_recovery() THEN greatest(timeline_id, min_recovery_end_timeline)
+                         ELSE ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int END,
+                    (CASE WHEN pg_is_in_recovery()
+                          THEN greatest(pg_last_wal_replay_lsn(), pg_last_wal_receive_lsn())
+                          ELSE pg_current_wal_lsn() END - '0/0')::int8
+               FROM pg_control_checkpoint(), pg_control_recovery()",
+            &[],
+        )?;
+        let (timeline, lsn): (i32, i64) = (row.try_get(0)?, row.try_get(1)?);
+        Ok(Position { timeline: timeline as u32, lsn: Lsn(lsn as u64) })
     }
 }
 
-/// Our own session's settings hide some of the server's, which its files then give.
-fn settings(client: &mut Client) -> Result<Settings> {
-    let query = "SELECT lower(name), setting, 1 FROM pg_file_settings WHERE applied
-                 UNION ALL
-                 SELECT lower(name), setting, 2 FROM pg_settings
-                  WHERE source IN ('configuration file', 'command line', 'environment variable')
-                     OR name = ANY($1::text::text[])
-                 ORDER BY 3";
-    let rows = client.query(query, &[&ALWAYS])?;
-    rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
+/// The server's own values. Our session's settings, and its role's and database's, hide some in
+/// `pg_settings`; the files and the command line then give them. `reset_val` is used since `setting`
+/// shows a TCP option as 0 on a Unix socket.
+fn settings(server: &Postmaster, client: &mut Client) -> Result<Settings> {
+    let others = ["hba_file", "ident_file", "synchronous_standby_names", "max_replication_slots"];
+    let always = [&others[..], &FILES, &LIMITS.map(|(name, _)| name)].concat();
+    let pair = |row: &postgres::Row| Ok((row.try_get(0)?, row.try_get(1)?));
+    let in_files = client.query(
+        "SELECT lower(name), setting FROM pg_file_settings WHERE applied ORDER BY seqno",
+        &[],
+    )?;
+    let mut settings = in_files.iter().map(pair).collect::<Result<Settings>>()?;
+    settings.extend(on_command_line(&process::arguments(server.pid)?));
+    let in_force = client.query(
+        "SELECT lower(name), coalesce(reset_val, '') FROM pg_settings WHERE name = ANY($1)
+             OR source IN ('configuration file', 'command line', 'environment variable')",
+        &[&always],
+    )?;
+    settings.extend(in_force.iter().map(pair).collect::<Result<Settings>>()?);
+    Ok(settings)
 }
 
-fn objection(tablespaces: i64, senders: i32, synchronous: &[String]) -> Option<String> {
+fn objection(tablespaces: i64, synchronous: &[String]) -> Option<String> {
     let would_count = |names: &String| {
         let mut names = names.split(|c: char| "\"(),".contains(c) || c.is_whitespace());
         names.any(|name| name == "*" || name.eq_ignore_ascii_case(APPLICATION))
@@ -111,10 +178,9 @@ fn objection(tablespaces: i64, senders: i32, synchronous: &[String]) -> Option<S
         () if tablespaces > 0 => {
             "the primary has tablespaces, and a copy on the same host would write into them".into()
         }
-        () if senders < 2 => "copying takes a max_wal_senders of 2 or more on the primary".into(),
         () if synchronous.iter().any(would_count) => {
-            "the primary's synchronous_standby_names would count this standby, and commits would \
-             wait for it; name the real standbys there"
+            "the primary's synchronous_standby_names matches this standby, which never \
+             acknowledges a commit; name the real standbys there"
                 .into()
         }
         () => return None,
@@ -127,11 +193,11 @@ mod tests {
 
     #[test]
     fn a_primary_that_would_wait_for_the_standby_gets_none() {
-        let refused = |names: &str| objection(0, 10, &[names.into()]).is_some();
+        let refused = |names: &str| objection(0, &[names.into()]).is_some();
         for names in ["*", "ANY 1 (a,*)", "FIRST 2(\"*\", b)", "far, Numasteer_Standby"] {
             assert!(refused(names), "{names}");
         }
         assert!(!refused("") && !refused("ANY 1 (far, \"other one\")"));
-        assert!(objection(1, 10, &[]).unwrap().contains("tablespaces"));
+        assert!(objection(1, &[]).unwrap().contains("tablespaces"));
     }
 }

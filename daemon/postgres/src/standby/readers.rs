@@ -12,14 +12,33 @@ use numasteer_linux::{Context, durable};
 use numasteer_model::NodeId;
 
 use super::{Primary, connection_string};
-use crate::Result;
 use crate::discover::Postmaster;
+use crate::{Error, Result};
 
 /// In the standby's state directory: a link that every one of its entrances leads through.
 const GATE: &str = "readers";
 
-fn socket_in(dir: &Path, port: u16) -> PathBuf {
+pub(super) fn socket_in(dir: &Path, port: u16) -> PathBuf {
     dir.join(format!(".s.PGSQL.{port}"))
+}
+
+/// Fails if libpq could not connect to a socket in `dir`. It would silently try the next host.
+pub(super) fn check_length(dir: &Path, port: u16) -> Result<()> {
+    const LONGEST: usize = 107;
+    let socket = socket_in(dir, port);
+    match socket.as_os_str().len() {
+        ..=LONGEST => Ok(()),
+        length => Err(Error::Refused(format!(
+            "the socket path {} is too long: it has {length} bytes, and the limit is {LONGEST}; \
+             shorten the cluster's name or the state directory's",
+            socket.display()
+        ))),
+    }
+}
+
+/// Fails if no reader could ever come in.
+pub fn check_entrance(primary: &Primary, primarys_dir: &Path) -> Result<()> {
+    check_length(&primarys_dir.join("reads/node0"), primary.server.port)
 }
 
 /// Makes the entrance for readers on `node`, which leads nowhere until [`admit`] is called, and
@@ -32,6 +51,10 @@ pub fn entrance(
 ) -> Result<String> {
     let reads = primarys_dir.join("reads");
     let dir = reads.join(format!("node{node}"));
+    check_length(&dir, primary.server.port)?;
+    if dir.as_os_str().as_encoded_bytes().contains(&b',') {
+        return Err(Error::Refused(format!("libpq would split {} at its comma", dir.display())));
+    }
     for dir in [&reads, &dir] {
         fs::create_dir_all(dir)
             .and_then(|()| fs::set_permissions(dir, Permissions::from_mode(0o755)))

@@ -69,9 +69,16 @@ impl Engine {
         let ((orders, inbox), its) = (mpsc::channel(), cluster.clone());
         threads::spawn("engine", move || {
             let (launched, attached) = (Launched::new(its.clone()), Attached::new(&its));
-            let (standby, starting, stopping) = Default::default();
-            Supervisor { cluster: its, wake, launched, attached, standby, starting, stopping }
-                .run(&inbox);
+            let supervisor = Supervisor {
+                cluster: its,
+                wake,
+                launched,
+                attached,
+                standby: None,
+                starting: Vec::new(),
+                stopping: Vec::new(),
+            };
+            supervisor.run(&inbox);
         });
         Self { cluster, orders }
     }
@@ -140,8 +147,7 @@ impl Supervisor {
             EngineMode::Launch => {
                 self.launched.want(run);
                 if let Some(standby) = &mut self.standby {
-                    standby.wanted = run;
-                    standby.try_again();
+                    standby.want(run);
                 }
                 let (ours, overruled) = if run {
                     (&mut self.starting, &mut self.stopping)
@@ -208,7 +214,7 @@ impl Supervisor {
     fn refusal_of_copy(&mut self, policy: &Policy) -> Option<Sighting> {
         let copy = Copy::last(&self.cluster.state_dir).ok()??;
         let is_meant = copy.data_dir == launch::data_dir(policy, &self.cluster.state_dir);
-        (is_meant && !matches!(copy.state(), State::Empty | State::Foreign)).then(|| {
+        (is_meant && matches!(copy.state(), State::Copied | State::Whole)).then(|| {
             self.end_standby();
             let dir = copy.data_dir.display();
             let why = format!("{dir} holds a standby's copy; give engine.standby_of, or remove it");

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use numasteer_linux::steering::process::Process;
 use numasteer_model::standby::StandbyStatus;
 use numasteer_postgres::discover::Postmaster;
-use numasteer_postgres::sql::Endpoint;
-use numasteer_postgres::standby::{Lag, Limits, Reading};
+use numasteer_postgres::standby::{Lag, Limits, Reading, Unlogged};
 
 use super::fitness;
 use crate::threads::{self, Shared};
 
 const EVERY: Duration = Duration::from_secs(2);
+/// Listing the unlogged tables takes a session in each database that has some.
+const UNLOGGED_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Seen {
@@ -22,6 +23,7 @@ pub struct Seen {
     pub lag: Option<Duration>,
     /// Since when it has not been streaming.
     pub cut_off: Option<Instant>,
+    unlogged: Vec<String>,
 }
 
 type Latest = Shared<Option<Result<Seen, String>>>;
@@ -34,10 +36,10 @@ pub struct Watch {
 
 impl Watch {
     pub fn start(server: &Postmaster) -> Self {
-        let (latest, endpoint) = (Arc::<Latest>::default(), server.endpoint());
+        let (latest, standby) = (Arc::<Latest>::default(), server.clone());
         let its = Arc::downgrade(&latest);
         threads::spawn("standby", move || {
-            while let Err(why) = keep_asking(&endpoint, &its)
+            while let Err(why) = keep_asking(&standby, &its)
                 && its.upgrade().map(|latest| latest.set(Some(Err(why.to_string())))).is_some()
             {
                 std::thread::sleep(EVERY);
@@ -50,8 +52,9 @@ impl Watch {
         self.latest.get()?.ok()
     }
 
-    pub fn is_fit(&self) -> bool {
-        self.latest().is_some_and(|seen| fitness::unfit(&seen, Instant::now()).is_none())
+    /// Whether it streams and has replayed what it was sent, or does so within a minute.
+    pub fn is_streaming(&self) -> bool {
+        self.latest().is_some_and(|seen| seen.lag.is_some_and(|lag| lag.as_secs() < 60))
     }
 
     /// Fills in the lag, and returns why it is not fit for readers.
@@ -66,17 +69,28 @@ impl Watch {
             status.lag_seconds = seen.lag.map(|lag| lag.as_secs_f64());
             status.lag_bytes = sent.map(|sent| sent.beyond(*replayed));
         }
+        status.unlogged = seen.unlogged.clone();
         fitness::unfit(&seen, now)
     }
 }
 
-fn keep_asking(endpoint: &Endpoint, latest: &Weak<Latest>) -> numasteer_postgres::Result<()> {
-    let (limits, mut ask) = Reading::asker(endpoint.connect_anywhere()?)?;
+fn keep_asking(standby: &Postmaster, latest: &Weak<Latest>) -> numasteer_postgres::Result<()> {
+    let (limits, mut ask) = Reading::asker(standby.endpoint().connect_anywhere()?)?;
     let (mut lag, mut cut_off) = (Lag::default(), None);
+    let (mut finder, mut unlogged, mut list_at) = (Unlogged::default(), Vec::new(), Instant::now());
     loop {
+        if Instant::now() >= list_at {
+            (unlogged, list_at) = (finder.names(standby), Instant::now() + UNLOGGED_EVERY);
+        }
         let reading = ask()?;
         cut_off = reading.sent.is_none().then(|| cut_off.unwrap_or(reading.at));
-        let seen = Seen { limits: limits.clone(), lag: lag.after(&reading), reading, cut_off };
+        let seen = Seen {
+            limits: limits.clone(),
+            lag: lag.after(&reading),
+            reading,
+            cut_off,
+            unlogged: unlogged.clone(),
+        };
         let Some(()) = latest.upgrade().map(|latest| latest.set(Some(Ok(seen)))) else {
             return Ok(());
         };

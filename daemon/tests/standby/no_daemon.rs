@@ -1,0 +1,53 @@
+//! Nothing runs unguarded.
+
+use nix::sys::signal::Signal;
+use numasteer_testkit::wait_until;
+
+use crate::pair::Pair;
+
+fn without_daemon() -> Pair {
+    let mut pair = Pair::new();
+    pair.serving();
+    pair.site.stop(Signal::SIGTERM);
+    pair
+}
+
+#[test]
+fn a_new_reject_line_holds_and_then_the_standby_stops() {
+    let pair = without_daemon();
+    let gets_in = |database| {
+        pair.read_through(&format!("{} dbname={database}", pair.direct()), "SELECT 1").is_some()
+    };
+    assert!(gets_in("template1"));
+    pair.shell(
+        "echo 'local template1 all reject' | cat - data/pg_hba.conf >hba; mv hba data/pg_hba.conf",
+    );
+    pair.primary.sql("SELECT pg_reload_conf()");
+    wait_until("the login is refused", || !gets_in("template1"));
+    wait_until("the standby has ended", || pair.standby().is_none() && pair.slots() == "0");
+}
+
+#[test]
+fn a_primary_that_restarts_with_higher_limits_has_no_standby_to_hoard_wal() {
+    let mut pair = without_daemon();
+    pair.primary.sql("ALTER SYSTEM SET max_connections = 150");
+    // A smart shutdown waits for every session, so the guard must end its own.
+    numasteer_testkit::send(pair.primary.pid().0.into(), Signal::SIGTERM);
+    wait_until("the primary has stopped", || {
+        !pair.primary.data_dir.join("postmaster.pid").exists()
+    });
+    pair.primary.start();
+    wait_until("the standby has ended", || pair.standby().is_none());
+    assert_eq!(pair.slots(), "0");
+    pair.site.start();
+    pair.serving();
+}
+
+#[test]
+fn the_standby_does_not_outlive_its_guard() {
+    let mut pair = without_daemon();
+    pair.guard().expect("a guard").signal(Signal::SIGKILL).unwrap();
+    wait_until("the standby has ended", || pair.standby().is_none() && pair.slots() == "0");
+    pair.site.start();
+    pair.serving();
+}
