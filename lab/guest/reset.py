@@ -8,6 +8,7 @@ from guest.check import wait_until
 from guest.shell import run
 
 _UNITS = (
+    "numasteer-keeper*.service",
     daemon.ENGINE_UNIT,
     postgres.DEBIAN_UNIT,
     "tuned.service",

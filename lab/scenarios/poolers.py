@@ -1,6 +1,7 @@
 """Per-node poolers under systemd, in front of Debian's cluster with its stock pg_hba.conf."""
 
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import ExitStack
@@ -11,7 +12,13 @@ from guest.check import eventually, expect, expect_equal, wait_until
 from guest.daemon import write_policy
 from guest.libpq import Session, SqlError
 from guest.machine import Guest
-from guest.postgres import BIN_DIR, DEBIAN_DATA_DIR, Cluster, start_debian_cluster
+from guest.postgres import (
+    BIN_DIR,
+    DEBIAN_CONFIG_DIR,
+    DEBIAN_DATA_DIR,
+    Cluster,
+    start_debian_cluster,
+)
 from guest.protocol import Json
 from guest.scenario import scenario
 from guest.shell import run
@@ -120,6 +127,67 @@ def poolers_serve_their_nodes(guest: Guest) -> None:
     wait_until("the poolers to end", lambda: not any(Path(f"/proc/{p}").exists() for p in last))
 
 
+def _keepers() -> list[int]:
+    return [int(pid) for pid in run("pgrep", "-x", "numasteer-keep", check=False).stdout.split()]
+
+
+def _expect_rules_followed(cluster: Cluster, password: str) -> None:
+    cluster.sql(f"ALTER ROLE app PASSWORD '{password}'")
+
+    def logs_in() -> bool:
+        for node in _PORTS:
+            with _login(cluster, node, password) as session:
+                expect_equal(session.value("SELECT current_user"), "app", "the role")
+        return True
+
+    wait_until(f"the password {password!r} to work", logs_in, interval=1)
+
+
+@scenario()
+def keeper_needs_no_daemon(guest: Guest) -> None:
+    """The poolers' keeper outlasts the daemon and an upgrade, and its death is theirs."""
+    cluster = start_debian_cluster()
+    cluster.sql("CREATE ROLE app LOGIN PASSWORD 'right'")
+    guest.daemon.launch(_POLICY)
+    poolers = _wait_for_poolers(guest)
+    [first] = _keepers()
+
+    with _login(cluster, 0) as session:
+        program = Path(f"/proc/{first}/exe").resolve()
+        guest.daemon.stop()
+        Path(shutil.copy(program, program.with_suffix(".new"))).replace(program)
+        _expect_rules_followed(cluster, "second")
+        guest.daemon.launch()
+        wait_until("another keeper", lambda: len(_keepers()) == 1 and _keepers() != [first])
+        _expect_rules_followed(cluster, "third")
+        expect_equal(_wait_for_poolers(guest), poolers, "the poolers after an upgrade")
+        expect_equal(session.value("SELECT 1"), "1", "a client's answer after an upgrade")
+
+    guest.daemon.stop()
+    os.kill(_keepers()[0], signal.SIGKILL)
+    wait_until(
+        "the poolers to die", lambda: not any(Path(f"/proc/{p}").exists() for p in poolers.values())
+    )
+    # systemd starts another keeper, and that the poolers.
+    _expect_rules_followed(cluster, "right")
+
+    rules = DEBIAN_CONFIG_DIR / "pg_hba.conf"
+    rules.write_text("host all app all reject\n" + rules.read_text())
+    cluster.sql("SELECT pg_reload_conf()")
+
+    def is_rejected() -> bool:
+        try:
+            _login(cluster, 1).close()
+        except SqlError as error:
+            return "login rejected" in str(error)
+        return False
+
+    wait_until("the role to be rejected", is_rejected, interval=1)
+
+    run("numasteerd", "--release", "--reset-segment")
+    expect_equal(run("pgrep", "pgbouncer|numasteer", check=False).stdout, "", "processes left")
+
+
 @scenario()
 def compare_undoes_its_policies(guest: Guest) -> None:
     """With no daemon, `bench compare` runs one through both nodes' poolers and leaves no trace."""
@@ -139,5 +207,5 @@ def compare_undoes_its_policies(guest: Guest) -> None:
     difference = {"key": "host.swappiness", "before": swappiness, "after": "7"}
     expect(difference in found["differences"], f"differences: {found['differences']}")
     expect_equal(kernel.read_setting("/proc/sys/vm/swappiness"), swappiness, "swappiness")
-    expect_equal(run("pgrep", "pgbouncer|numasteerd", check=False).stdout, "", "processes left")
+    expect_equal(run("pgrep", "pgbouncer|numasteer", check=False).stdout, "", "processes left")
     expect_equal(cluster.sql("SELECT 1 FROM pg_database WHERE datname ~ 'numasteer'"), [], "left")

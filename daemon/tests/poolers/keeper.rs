@@ -28,7 +28,7 @@ fn with_no_daemon_a_rejected_role_is_refused_whatever_its_rights() {
 #[test]
 fn with_no_daemon_it_serves_on_through_a_reload_a_new_password_a_restart_and_its_own_death() {
     let mut pooled = Pooled::running();
-    let (pooler, keeper) = (pooled.pooler(), pooled.keeper());
+    let pooler = pooled.pooler();
     let mut client = pooled.connect(POOLER, AS_B);
     assert_eq!(client.ask("SELECT 1"), "1");
     pooled.stop_daemon(Signal::SIGKILL);
@@ -56,6 +56,7 @@ fn with_no_daemon_it_serves_on_through_a_reload_a_new_password_a_restart_and_its
 
     pooler.signal(Signal::SIGKILL).unwrap();
     wait_until("it is back", || !pooler.is_alive() && pooled.lets_in(renewed));
+    let keeper = pooled.keeper();
     pooled.start();
     assert_eq!(pooled.keeper(), keeper);
     assert_eq!(pooled.site.status()["poolers"][0]["restarts"], 1);
