@@ -3,7 +3,7 @@
 use anyhow::Result;
 use numasteer_model::host::Plan;
 use numasteer_model::host::report::Effect;
-use numasteer_model::policy::{EngineMode, Policies, PoolsBy, Strategy};
+use numasteer_model::policy::{EngineMode, Policy, PoolsBy, Strategy};
 use numasteer_postgres::lineup::{self, Known, Member, Presence};
 
 use super::render::{self, NotedTable, wrapped};
@@ -61,7 +61,7 @@ fn text(plan: &Plan, engine: EngineMode, pools_by: PoolsBy) -> String {
 }
 
 /// Those that the policy would have now.
-fn clusters(session: &Session, policies: &Policies) -> String {
+fn clusters(session: &Session, policies: &Policy) -> String {
     if !policies.has_clusters {
         return String::new();
     }

@@ -1,7 +1,7 @@
 //! What `apply` does to a running daemon besides tuning the host: it replaces its whole policy.
 
 use numasteer_linux::tuning::policy_files::{Loader, Writers};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::protocol::{Request, Status};
 
 use super::Session;
@@ -36,7 +36,7 @@ fn beside(status: &Status, session: &Session, source: &str) -> Vec<String> {
     // The files may have changed since the daemon read them; of its engine it speaks itself.
     let (mut running, unread) = match load(&status.policy_source) {
         Ok(running) => (running, None),
-        Err(_) => (Policy::default().into(), Some(&status.policy_source)),
+        Err(_) => (ClusterPolicy::default().into(), Some(&status.policy_source)),
     };
     if !running.has_clusters {
         running.defaults.engine.mode = status.report.engine.mode;

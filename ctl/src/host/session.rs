@@ -10,7 +10,7 @@ use numasteer_linux::tuning::policy_files::{Loaded, Loader, Writers};
 use numasteer_linux::tuning::{Host, Root, TuningError, topology};
 use numasteer_model::host::{ApplyReport, Plan, Verification};
 use numasteer_model::layout::Layout;
-use numasteer_model::policy::{EngineMode, Policies, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy};
 use numasteer_model::status::EngineNeeds;
 use numasteer_postgres::needs::Demand;
 use tempfile::TempDir;
@@ -66,7 +66,7 @@ impl<'a> Session<'a> {
 
     /// Asks PostgreSQL, where the policy's host section depends on it. The servers of this
     /// machine say nothing about a captured one.
-    pub fn needs(&self, policies: &Policies) -> Result<(Policy, Demand)> {
+    pub fn needs(&self, policies: &Policy) -> Result<(ClusterPolicy, Demand)> {
         let launches = policies.each().all(|policy| policy.engine.mode == EngineMode::Launch);
         if !self.root.is_live() && !launches && policies.defaults.host.depends_on_engine() {
             let reason = Some("a captured host has no server to ask".into());
@@ -86,13 +86,16 @@ impl<'a> Session<'a> {
 pub struct EngineHost(Host);
 
 impl EngineHost {
-    pub fn plan(&self, (policy, engines): &(Policy, Demand)) -> Result<Plan, TuningError> {
+    pub fn plan(&self, (policy, engines): &(ClusterPolicy, Demand)) -> Result<Plan, TuningError> {
         let mut plan = self.0.plan(&engines.fitted(policy), &engines.needs)?;
         plan.warnings.extend_from_slice(&engines.left_out);
         Ok(plan)
     }
 
-    pub fn apply(&self, (policy, engines): &(Policy, Demand)) -> Result<ApplyReport, TuningError> {
+    pub fn apply(
+        &self,
+        (policy, engines): &(ClusterPolicy, Demand),
+    ) -> Result<ApplyReport, TuningError> {
         let mut report = self.0.apply(&engines.fitted(policy), &engines.needs)?;
         report.notes.extend_from_slice(&engines.left_out);
         Ok(report)
@@ -100,7 +103,7 @@ impl EngineHost {
 
     pub fn verify(
         &self,
-        (policy, engines): &(Policy, Demand),
+        (policy, engines): &(ClusterPolicy, Demand),
     ) -> Result<Verification, TuningError> {
         self.0.verify(&engines.fitted(policy), &engines.needs)
     }

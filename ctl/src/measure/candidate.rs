@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::bail;
 use numasteer_linux::tuning::{Root, TuningError, policy_files, topology};
 use numasteer_model::layout::Layout;
-use numasteer_model::policy::{EngineMode, Policy, shipped};
+use numasteer_model::policy::{ClusterPolicy, EngineMode, shipped};
 use numasteer_model::protocol::{HostState, Status};
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::launch;
@@ -35,7 +35,7 @@ impl TrialArgs {
 pub struct Candidate {
     /// An absolute path or a shipped name.
     pub source: String,
-    pub policy: Policy,
+    pub policy: ClusterPolicy,
 }
 
 impl Candidate {

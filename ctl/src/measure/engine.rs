@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use numasteer_model::policy::{EngineMode, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode};
 use numasteer_model::protocol::{EngineAction, Request, Status};
 use numasteer_model::status::EngineState;
 use serde_json::Value;
@@ -65,7 +65,7 @@ impl<'a> Engine<'a> {
         client::call(&self.daemon.socket(), &Request::Engine { action: EngineAction::Restart })
     }
 
-    fn wait_for_engine(&self, policy: &Policy) -> anyhow::Result<Status> {
+    fn wait_for_engine(&self, policy: &ClusterPolicy) -> anyhow::Result<Status> {
         let running = self.interrupt.wait_for(ENGINE_PATIENCE, || {
             let status = self.daemon.status()?.status;
             let engine = &status.report.engine;

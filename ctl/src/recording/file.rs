@@ -10,7 +10,7 @@ use flate2::read::GzDecoder;
 use numasteer_linux::tuning::policy_files;
 use numasteer_model::layout::Layout;
 use numasteer_model::observation::Observation;
-use numasteer_model::policy::{Facts, Policies};
+use numasteer_model::policy::{Facts, Policy};
 use numasteer_model::recording::{Frame, Header, Reader, Surveys};
 use numasteer_model::{Bytes, ClusterName};
 
@@ -62,14 +62,14 @@ impl Recording {
     }
 }
 
-pub fn load_policy(source: Option<&str>, facts: &Facts) -> Result<Option<Policies>, BadInput> {
+pub fn load_policy(source: Option<&str>, facts: &Facts) -> Result<Option<Policy>, BadInput> {
     let load =
         |source| policy_files::Loader::default().load_for(source, facts).map(|it| it.policies);
     source.map(load).transpose().map_err(|why| BadInput(why.to_string()))
 }
 
-pub fn check_fit(policies: Option<&Policies>, observation: &Observation) -> Result<(), BadInput> {
-    for policy in policies.into_iter().flat_map(Policies::each) {
+pub fn check_fit(policies: Option<&Policy>, observation: &Observation) -> Result<(), BadInput> {
+    for policy in policies.into_iter().flat_map(Policy::each) {
         Layout::resolve(policy, &observation.host.topology)
             .map_err(|why| BadInput(why.to_string()))?;
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use numasteer_linux::tuning::{Root, facts};
 use numasteer_model::forecast::{Forecast, Forecaster, Verdict};
-use numasteer_model::policy::{Policies, Policy};
+use numasteer_model::policy::{ClusterPolicy, Policy};
 use numasteer_model::protocol::{Overview, Request};
 use numasteer_model::recording::{Frame, Surveys};
 use numasteer_model::status::EngineState;
@@ -50,7 +50,7 @@ struct Forecasts<'a> {
 }
 
 struct Gathered {
-    policies: Option<Policies>,
+    policies: Option<Policy>,
     forecaster: Forecaster,
     observations: u64,
 }
@@ -129,10 +129,10 @@ fn a_daemon_watches(options: &CommonOptions) -> Result<bool> {
 }
 
 /// A policy that attaches to the clusters of `given`, under its names, and changes nothing.
-fn only_watching(given: Option<&Policies>, data_dir: Option<PathBuf>) -> Value {
-    let none = Policies::default();
+fn only_watching(given: Option<&Policy>, data_dir: Option<PathBuf>) -> Value {
+    let none = Policy::default();
     let given = given.unwrap_or(&none);
-    let attach = |policy: &Policy, dir: Option<&PathBuf>| {
+    let attach = |policy: &ClusterPolicy, dir: Option<&PathBuf>| {
         let dir = dir.map(|dir| dir.to_string_lossy());
         json!({"mode": "attach", "data_dir": dir, "sql_user": policy.engine.sql_user})
     };
@@ -141,7 +141,7 @@ fn only_watching(given: Option<&Policies>, data_dir: Option<PathBuf>) -> Value {
         "version": 1, "placement": {"strategy": "off"}, "engine": attach(&given.defaults, data_dir),
     });
     if given.has_clusters && given.others.is_none() {
-        let is_wanted = |name: &ClusterName, its: &Policy| {
+        let is_wanted = |name: &ClusterName, its: &ClusterPolicy| {
             given.of(name).is_none_or(|it| it.engine.standby_of.is_none())
                 && data_dir.is_none_or(|dir| its.engine.data_dir.as_ref() == Some(dir))
         };
@@ -157,7 +157,7 @@ fn only_watching(given: Option<&Policies>, data_dir: Option<PathBuf>) -> Value {
 }
 
 impl Gathered {
-    fn new(policies: Option<Policies>) -> Self {
+    fn new(policies: Option<Policy>) -> Self {
         Self { forecaster: Forecaster::new(policies.clone()), policies, observations: 0 }
     }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use host::Host;
 use numasteer_model::Bytes;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::topology::Topology;
 
 const TENANTS: usize = 64;
@@ -23,7 +23,8 @@ struct Cost {
 /// All tenants share a database and a table, which is the hardest case for grouping. Samples grow
 /// with the backends, although the real sampler's rate is capped.
 fn measure(backends: usize) -> Cost {
-    let mut host = Host::new(Topology::uniform(16, 32, Bytes::gib(96)), &Policy::default(), 1);
+    let mut host =
+        Host::new(Topology::uniform(16, 32, Bytes::gib(96)), &ClusterPolicy::default(), 1);
     (host.common_share, host.sample_rate) = (0.1, backends as f64);
     for tenant in 0..TENANTS {
         host.add_tenant(1, (backends + tenant) / TENANTS, 7.0, Bytes::gib(16));

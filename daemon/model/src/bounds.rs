@@ -3,7 +3,7 @@
 use crate::idset::{Id, IdSet};
 use crate::layout::Layout;
 use crate::placement::Setting;
-use crate::policy::{Policy, PolicyError, Selection};
+use crate::policy::{ClusterPolicy, PolicyError, Selection};
 use crate::topology::{Node, Topology};
 use crate::{CpuSet, NodeSet};
 
@@ -35,7 +35,7 @@ impl Bounds {
     }
 
     /// The nodes that may hold its segment, if those are not the ones that the policy alone gives.
-    pub fn memory_nodes(&self, policy: &Policy, machine: &Topology) -> Option<NodeSet> {
+    pub fn memory_nodes(&self, policy: &ClusterPolicy, machine: &Topology) -> Option<NodeSet> {
         let within = |bounds| Some(resolve(policy, machine, bounds).ok()?.0.layout.memory_nodes);
         within(Some(self)).filter(|nodes| Some(nodes) != within(None).as_ref())
     }
@@ -59,7 +59,7 @@ impl Bounds {
 /// The policy on the part of the machine that is left to the server. Where the two cannot both
 /// hold, the policy gives way, as little as it can, and the second value says how.
 pub fn resolve(
-    policy: &Policy,
+    policy: &ClusterPolicy,
     machine: &Topology,
     bounds: Option<&Bounds>,
 ) -> Result<(Setting, Option<String>), PolicyError> {
@@ -75,7 +75,7 @@ pub fn resolve(
     Ok((Setting::new(policy, layout, topology), compromise))
 }
 
-fn giving_way(policy: &Policy, topology: &Topology) -> Policy {
+fn giving_way(policy: &ClusterPolicy, topology: &Topology) -> ClusterPolicy {
     let mut loose = policy.clone();
     let allowed: CpuSet = topology.nodes.iter().flat_map(|node| node.allowed_cpus.iter()).collect();
     loose.pools.cpus = part_of(&policy.pools.cpus, &allowed);
@@ -120,7 +120,7 @@ mod tests {
     }
 
     /// The engine's CPUs, the segment's nodes, and whether the policy had to give way.
-    fn within(policy: &Policy, cpus: &str, memory: Option<&str>) -> (String, String, bool) {
+    fn within(policy: &ClusterPolicy, cpus: &str, memory: Option<&str>) -> (String, String, bool) {
         let (setting, compromise) =
             resolve(policy, &machine(), Some(&bounds(cpus, memory))).unwrap();
         let Layout { engine_cpus, memory_nodes, .. } = setting.layout;
@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn pages_go_only_where_the_server_may_run_and_keep_memory() {
-        let plain = Policy::default();
+        let plain = ClusterPolicy::default();
         assert_eq!(within(&plain, "0-7", None), ("0-7".into(), "0-3".into(), false));
         assert_eq!(within(&plain, "0-1", None), ("0-1".into(), "0".into(), false));
         assert_eq!(within(&plain, "0-7", Some("1-2")), ("0-7".into(), "1-2".into(), false));
@@ -138,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_policy_that_asks_for_more_keeps_what_is_left_of_its_lists() {
-        let mut policy = Policy::default();
+        let mut policy = ClusterPolicy::default();
         policy.pools.nodes = Selection::Only("1-2".parse().unwrap());
         policy.pools.reserve = 1;
         policy.placement.nodes = Selection::Only("1-2".parse().unwrap());
@@ -149,7 +149,7 @@ mod tests {
     #[test]
     fn a_bound_server_needs_its_huge_pages_on_its_own_nodes() {
         let nodes = |cpus, memory| {
-            let nodes = bounds(cpus, memory).memory_nodes(&Policy::default(), &machine());
+            let nodes = bounds(cpus, memory).memory_nodes(&ClusterPolicy::default(), &machine());
             nodes.map(|nodes| nodes.to_string())
         };
         assert_eq!(nodes("0,2,4,6", Some("0-3")), None);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{Policy, PolicyError, Selection};
+use crate::policy::{ClusterPolicy, PolicyError, Selection};
 use crate::topology::{Node, Topology};
 use crate::{Bytes, CpuSet, NodeId, NodeSet};
 
@@ -32,7 +32,7 @@ pub struct Pool {
 impl Layout {
     /// Fails on what this machine cannot satisfy, such as an absent node. CPUs that are only
     /// offline or outside our cpuset are left out.
-    pub fn resolve(policy: &Policy, topology: &Topology) -> Result<Self, PolicyError> {
+    pub fn resolve(policy: &ClusterPolicy, topology: &Topology) -> Result<Self, PolicyError> {
         let memory_nodes = match &policy.placement.nodes {
             Selection::All => default_memory_nodes(topology),
             Selection::Only(named) => {
@@ -64,7 +64,7 @@ impl Layout {
         self.pools.iter().map(|pool| pool.node).collect()
     }
 
-    fn check_rules(&self, policy: &Policy) -> Result<(), PolicyError> {
+    fn check_rules(&self, policy: &ClusterPolicy) -> Result<(), PolicyError> {
         let pools = self.pool_nodes();
         match policy.pools.rules.iter().enumerate().find(|(_, rule)| !pools.contains(rule.node)) {
             Some((index, rule)) => Err(policy.origins.error(
@@ -75,7 +75,7 @@ impl Layout {
         }
     }
 
-    fn check_pooler_ports(&self, policy: &Policy) -> Result<(), PolicyError> {
+    fn check_pooler_ports(&self, policy: &ClusterPolicy) -> Result<(), PolicyError> {
         let Some(pooler) = &policy.pools.pooler else { return Ok(()) };
         let (first, count) = (usize::from(pooler.port), self.pools.len());
         let why = match policy.engine.port {
@@ -92,7 +92,7 @@ impl Layout {
 
 /// Checks that each of the nodes that `key` names can hold memory.
 pub(crate) fn check_memory_nodes(
-    policy: &Policy,
+    policy: &ClusterPolicy,
     topology: &Topology,
     key: &str,
     named: &NodeSet,
@@ -108,7 +108,7 @@ pub(crate) fn check_memory_nodes(
 }
 
 fn named_node<'a>(
-    policy: &Policy,
+    policy: &ClusterPolicy,
     topology: &'a Topology,
     key: &str,
     id: NodeId,
@@ -128,7 +128,10 @@ fn default_memory_nodes(topology: &Topology) -> NodeSet {
     served.filter_map(|node| topology.nearest(node.id, usable.clone())).collect()
 }
 
-fn pool_cpus(policy: &Policy, topology: &Topology) -> Result<Vec<(NodeId, CpuSet)>, PolicyError> {
+fn pool_cpus(
+    policy: &ClusterPolicy,
+    topology: &Topology,
+) -> Result<Vec<(NodeId, CpuSet)>, PolicyError> {
     let fail = |key: &str, why: String| policy.origins.error(key, format!("{key}: {why}"));
     if let Selection::Only(named) = &policy.pools.cpus {
         let present = topology.online_cpus().union(&topology.unusable_cpus);

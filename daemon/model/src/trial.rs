@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::ClusterName;
-use crate::policy::{EngineMode, EnginePolicy, Policies, Policy};
+use crate::policy::{ClusterPolicy, EngineMode, EnginePolicy, Policy};
 
 /// How long a lease lasts unless it is renewed.
 pub const TERM: Duration = Duration::from_secs(8);
@@ -47,8 +47,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(id: u64, [a, b]: [&Policies; 2], notes: Vec<String>) -> Self {
-        let placing = |policies: &Policies| {
+    pub fn new(id: u64, [a, b]: [&Policy; 2], notes: Vec<String>) -> Self {
+        let placing = |policies: &Policy| {
             Vec::from_iter(policies.each().map(|it| (it.pools.clone(), it.placement.clone())))
         };
         Self { id, changes_placement: placing(a) != placing(b), notes }
@@ -57,7 +57,7 @@ impl Lease {
 
 /// `candidate` for the servers that run under `running`, which it may neither stop nor swap. One
 /// without `clusters` is for each of them.
-pub fn fit(candidate: &Policies, running: &Policies) -> Result<Policies, String> {
+pub fn fit(candidate: &Policy, running: &Policy) -> Result<Policy, String> {
     if candidate.defaults.host.hugepages != running.defaults.host.hugepages {
         return Err(needs_restart("host.hugepages"));
     }
@@ -84,12 +84,12 @@ pub fn fit(candidate: &Policies, running: &Policies) -> Result<Policies, String>
     let others = |present| on_server_of(present, for_any.ok_or_else(other_clusters)?);
     fitted.others = running.others.as_ref().map(others).transpose()?;
     fitted.defaults.engine = running.defaults.engine.clone();
-    fitted.defaults.metrics = running.defaults.metrics.clone();
+    fitted.metrics = running.metrics.clone();
     Ok(fitted)
 }
 
-fn on_server_of(present: &Policy, wanted: &Policy) -> Result<Policy, String> {
-    let port = |policy: &Policy| policy.pools.pooler.as_ref().map(|pooler| pooler.port);
+fn on_server_of(present: &ClusterPolicy, wanted: &ClusterPolicy) -> Result<ClusterPolicy, String> {
+    let port = |policy: &ClusterPolicy| policy.pools.pooler.as_ref().map(|pooler| pooler.port);
     if let Some(key) = engine_difference(&wanted.engine, &present.engine) {
         return Err(needs_restart(key));
     } else if port(wanted) != port(present) {
@@ -97,11 +97,7 @@ fn on_server_of(present: &Policy, wanted: &Policy) -> Result<Policy, String> {
                    connect elsewhere";
         return Err(why.into());
     }
-    Ok(Policy {
-        engine: present.engine.clone(),
-        metrics: present.metrics.clone(),
-        ..wanted.clone()
-    })
+    Ok(ClusterPolicy { engine: present.engine.clone(), ..wanted.clone() })
 }
 
 /// An engine that is only attached to, or not named at all, is whichever runs.
@@ -137,10 +133,10 @@ mod tests {
     use super::*;
     use crate::policy::{Document, Draft, Facts, Strategy};
 
-    fn policies(yaml: &str) -> Policies {
+    fn policies(yaml: &str) -> Policy {
         let facts = Facts::default();
         let mut draft = Draft::new(&facts);
-        draft.lay(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
+        draft.merge(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
         draft.finish().unwrap()
     }
 

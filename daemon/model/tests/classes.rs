@@ -1,17 +1,17 @@
 //! `classes` and `neighbours`, as people write them.
 
 use numasteer_model::classes::Weight;
-use numasteer_model::policy::{Document, Draft, Facts, Policies};
+use numasteer_model::policy::{Document, Draft, Facts, Policy};
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, ClusterName};
 
-fn read(yaml: &str, overrides: &[(&str, &str)]) -> Result<Policies, String> {
+fn read(yaml: &str, overrides: &[(&str, &str)]) -> Result<Policy, String> {
     let facts = Facts::default();
     let mut draft = Draft::new(&facts);
-    let laid = Document::parse("policy.yaml", yaml).and_then(|document| draft.lay(&document));
-    let laid =
-        laid.and_then(|()| overrides.iter().try_for_each(|(key, value)| draft.set(key, value)));
-    laid.and_then(|()| draft.finish()).map_err(|error| error.to_string())
+    let merged = Document::parse("policy.yaml", yaml).and_then(|document| draft.merge(&document));
+    let merged =
+        merged.and_then(|()| overrides.iter().try_for_each(|(key, value)| draft.set(key, value)));
+    merged.and_then(|()| draft.finish()).map_err(|error| error.to_string())
 }
 
 #[test]

@@ -6,7 +6,7 @@ use numasteer_model::host::doctor::{
     Checkpoints, HostEvidence, Review, ServerEvidence, WalWritten,
 };
 use numasteer_model::host::tuned::{self, Profile};
-use numasteer_model::policy::{self, Document, Draft, Facts, Policy, PolicyError, shipped};
+use numasteer_model::policy::{self, ClusterPolicy, Document, Draft, Facts, PolicyError, shipped};
 use numasteer_model::status::SegmentStatus;
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, CpuId, CpuSet, Rate};
@@ -18,11 +18,11 @@ fn facts() -> Facts {
     Facts { nodes: 2, memory: Bytes::gib(64), arch: Some("x86_64".into()), is_virtual: false }
 }
 
-fn read(text: &str) -> Result<Policy, PolicyError> {
+fn read(text: &str) -> Result<ClusterPolicy, PolicyError> {
     let (facts, document) = (facts(), Document::parse("test", text)?);
     document.extends()?;
     let mut draft = Draft::new(&facts);
-    draft.lay(&document)?;
+    draft.merge(&document)?;
     draft.finish().map(|policies| policies.defaults)
 }
 

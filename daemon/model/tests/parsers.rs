@@ -8,7 +8,7 @@ mod fuzz {
     use numasteer_model::host::tuned::{self, Profile};
     use numasteer_model::observation::{Cluster, Host, Observation};
     use numasteer_model::placement::{Backend, Identity, Load, Subject, Target, Touch};
-    use numasteer_model::policy::{Document, Draft, Facts, Policy, Rule};
+    use numasteer_model::policy::{ClusterPolicy, Document, Draft, Facts, Rule};
     use numasteer_model::protocol::{Envelope, RefusalKind, Request};
     use numasteer_model::recording::{Frame, Header, Line, Reader, RecordingError};
     use numasteer_model::topology::Topology;
@@ -90,7 +90,7 @@ mod fuzz {
             ..Cluster::default()
         };
         let (names, plain, mut ruled) =
-            (["a", "b"].map(ClusterName::like), Policy::default(), Policy::default());
+            (["a", "b"].map(ClusterName::like), ClusterPolicy::default(), ClusterPolicy::default());
         ruled.pools.rules.push(Rule {
             database: Some("shop".into()),
             role: None,
@@ -181,7 +181,7 @@ mod fuzz {
                 let policy = tuned::import("any", &profile, &|_| Ok(())).policy;
                 let facts = Facts { memory: Bytes::gib(1), ..Facts::default() };
                 let mut draft = Draft::new(&facts);
-                let read = Document::parse("import", &policy).and_then(|it| draft.lay(&it)).and_then(|()| draft.finish());
+                let read = Document::parse("import", &policy).and_then(|it| draft.merge(&it)).and_then(|()| draft.finish());
                 prop_assert!(read.is_ok(), "{read:?} from {policy}");
             }
         }

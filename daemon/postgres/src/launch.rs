@@ -9,7 +9,7 @@ use numasteer_linux::Context;
 use numasteer_linux::steering::{container, load, process};
 use numasteer_linux::tuning::{Root, hugetlb_limit};
 use numasteer_model::Bytes;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 
 use crate::account::Account;
 use crate::discover::{Postmaster, cluster_version};
@@ -63,7 +63,7 @@ pub struct Launch {
 }
 
 /// Where the policy's cluster is.
-pub fn data_dir(policy: &Policy, state_dir: &Path) -> PathBuf {
+pub fn data_dir(policy: &ClusterPolicy, state_dir: &Path) -> PathBuf {
     absolute(&policy.engine.data_dir.clone().unwrap_or_else(|| state_dir.join("cluster")))
 }
 
@@ -73,7 +73,7 @@ fn absolute(path: &Path) -> PathBuf {
 
 impl Launch {
     /// Reads what it needs and changes nothing.
-    pub fn plan(policy: &Policy, state_dir: &Path) -> Result<Self> {
+    pub fn plan(policy: &ClusterPolicy, state_dir: &Path) -> Result<Self> {
         let engine = &policy.engine;
         let private = engine.data_dir.is_none();
         let data_dir = data_dir(policy, state_dir);

@@ -15,7 +15,7 @@ use numasteer_linux::steering::{affinity, limits, process};
 use numasteer_linux::tuning::{Root, hugetlb_limit, topology};
 use numasteer_model::bounds::Bounds;
 use numasteer_model::layout::Layout;
-use numasteer_model::policy::{EngineMode, HugePages, HugePool, Policy, Selection};
+use numasteer_model::policy::{ClusterPolicy, EngineMode, HugePages, HugePool, Selection};
 use numasteer_model::status::EngineNeeds;
 use numasteer_model::{Bytes, NodeSet, Pid};
 
@@ -51,7 +51,7 @@ impl From<EngineNeeds> for Demand {
 }
 
 /// The `needs` of [`Demand::of`].
-pub fn engine_needs(policy: &Policy, state_dir: &Path) -> Result<EngineNeeds> {
+pub fn engine_needs(policy: &ClusterPolicy, state_dir: &Path) -> Result<EngineNeeds> {
     Demand::of(policy, state_dir).map(|demand| demand.needs)
 }
 
@@ -59,7 +59,7 @@ impl Demand {
     /// Changes nothing. A size that cannot be had is no error: `reason` then says why. Beside a
     /// size, `reason` says why the server will not use the policy's pool. The size is asked for
     /// only when the policy wants huge pages, because that runs PostgreSQL's programs.
-    pub fn of(policy: &Policy, state_dir: &Path) -> Result<Self> {
+    pub fn of(policy: &ClusterPolicy, state_dir: &Path) -> Result<Self> {
         let (data_dir, server) = cluster(policy, state_dir);
         let running =
             server.as_ref().ok().and_then(|server| Segment::find(server.as_ref()?.pid).ok());
@@ -118,7 +118,7 @@ impl Demand {
 
     /// `policy`, with the server's `huge_page_size` and nodes where it leaves those open. A pool
     /// of a fixed size with no engine may be for something else.
-    pub fn fitted(&self, policy: &Policy) -> Policy {
+    pub fn fitted(&self, policy: &ClusterPolicy) -> ClusterPolicy {
         let mut policy = policy.clone();
         if let Some(HugePages::Pool(pool)) = &mut policy.host.hugepages
             && (pool.size.is_none() || policy.engine.mode != EngineMode::None)
@@ -135,7 +135,10 @@ impl Demand {
 }
 
 /// With no engine of ours, the host is tuned for whichever cluster runs on it.
-fn cluster(policy: &Policy, state_dir: &Path) -> (Option<PathBuf>, Result<Option<Postmaster>>) {
+fn cluster(
+    policy: &ClusterPolicy,
+    state_dir: &Path,
+) -> (Option<PathBuf>, Result<Option<Postmaster>>) {
     let (named, last) = match (policy.engine.mode, &policy.engine.data_dir) {
         (EngineMode::Launch, _) => (Some(launch::data_dir(policy, state_dir)), None),
         (EngineMode::Attach, None) => (None, Attachment::load(state_dir)),
@@ -159,7 +162,7 @@ fn cluster(policy: &Policy, state_dir: &Path) -> (Option<PathBuf>, Result<Option
 
 /// The nodes that its operator keeps a server to. Huge pages anywhere else would be remote to it
 /// after its next start, or out of its reach.
-fn own_nodes(postmaster: Pid, policy: &Policy) -> Option<NodeSet> {
+fn own_nodes(postmaster: Pid, policy: &ClusterPolicy) -> Option<NodeSet> {
     let machine = topology::read(&Root::live()).ok()?.without_our_limits();
     let (mask, layout) = (affinity::get(postmaster).ok()?, Layout::resolve(policy, &machine).ok()?);
     let is_our_limit = layout.limits_cpus && mask == layout.engine_cpus;
@@ -181,7 +184,11 @@ fn why_unused(pool: &HugePool, next: &NextStart, usual: Option<Bytes>) -> Option
 }
 
 /// By its own program where we may run that, or else from what it says, or else as it is now.
-fn of_running(server: &Postmaster, policy: &Policy, now: Option<&Segment>) -> Result<NextStart> {
+fn of_running(
+    server: &Postmaster,
+    policy: &ClusterPolicy,
+    now: Option<&Segment>,
+) -> Result<NextStart> {
     let session =
         || server.endpoint().with_role(policy.engine.sql_user.as_deref()).connect_anywhere();
     let exactly = || {
@@ -214,7 +221,7 @@ fn of_running(server: &Postmaster, policy: &Policy, now: Option<&Segment>) -> Re
 }
 
 /// From its files alone: its manager's command line is not known until it runs.
-fn of_stopped(data_dir: &Path, policy: &Policy) -> Result<NextStart> {
+fn of_stopped(data_dir: &Path, policy: &ClusterPolicy) -> Result<NextStart> {
     let data_dir = &std::path::absolute(data_dir).at(data_dir)?;
     let major = cluster_version(data_dir)?;
     let about = fs::metadata(data_dir).at(data_dir)?;
@@ -273,7 +280,7 @@ mod tests {
     #[test]
     fn the_servers_page_size_fills_in_for_the_policys() {
         let fitted = |mode, size, page_size| {
-            let mut policy = Policy::default();
+            let mut policy = ClusterPolicy::default();
             policy.engine.mode = mode;
             let pool = HugePool { size, page_size, ..HugePool::default() };
             policy.host.hugepages = Some(HugePages::Pool(pool));

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use nix::unistd::{Uid, User};
 use numasteer_linux::steering::origin;
-use numasteer_model::policy::{EngineMode, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode};
 
 use crate::discover::Postmaster;
 
@@ -20,7 +20,7 @@ pub const WHY_STRANGER: &str =
 const USUAL_FIRST_ORDINARY_UID: u32 = 1000;
 
 /// `policy` is as its files have it, with no directory filled in by a search.
-pub fn by_policy(policy: &Policy) -> bool {
+pub fn by_policy(policy: &ClusterPolicy) -> bool {
     policy.engine.data_dir.is_some() || policy.engine.mode == EngineMode::Launch
 }
 

@@ -6,7 +6,7 @@ use nix::unistd::Uid;
 use numasteer_linux::steering::load;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::sampler::{RegisterSampler, Sampler};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_postgres::discover::{Phase, Postmaster};
 use numasteer_postgres::launch::{self, Launch};
 use numasteer_postgres::prewarm;
@@ -106,7 +106,7 @@ fn settings_arrive_as_text_and_changes_to_them_wait_for_a_restart() {
     assert!(launch::is_ours(&server.postmaster) && !server.postmaster.owner.uid.is_root());
 
     let mut policy = server.policy.clone();
-    let plan = |policy: &Policy| Launch::plan(policy, server.state.path()).unwrap();
+    let plan = |policy: &ClusterPolicy| Launch::plan(policy, server.state.path()).unwrap();
     assert!(plan(&policy).pending_restart(&server.postmaster).is_empty());
     let (now, size) = (
         Segment::find(server.postmaster.pid).unwrap().size(),

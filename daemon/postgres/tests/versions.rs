@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use libtest_mimic::{Arguments, Trial};
 use numasteer_linux::steering::maps::Segment;
-use numasteer_model::policy::{EngineMode, HugePages, HugePool, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode, HugePages, HugePool};
 use numasteer_postgres::launch::{self, Launch};
 use numasteer_postgres::needs::engine_needs;
 
@@ -19,7 +19,7 @@ fn check_sizing(bin_dir: Option<PathBuf>, major: Option<u32>) {
     assert_eq!(Some(launch.installation.major), major);
     assert!(launch::is_ours(&server.postmaster));
 
-    let mut attaching = Policy::default();
+    let mut attaching = ClusterPolicy::default();
     attaching.host.hugepages = Some(HugePages::Pool(HugePool::default()));
     attaching.engine.mode = EngineMode::Attach;
     attaching.engine.data_dir = Some(launch.data_dir.clone());

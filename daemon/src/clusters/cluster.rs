@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use numasteer_linux::steering::process::Process;
 use numasteer_model::classes::{ClassStatus, WeightsStatus};
-use numasteer_model::policy::{EngineMode, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode};
 use numasteer_model::protocol::ClientStatus;
 use numasteer_model::standby::StandbyStatus;
 use numasteer_model::status::{EngineState, EngineStatus, PlacementStatus, Report};
@@ -30,7 +30,7 @@ pub struct Cluster {
     /// The name for the log and for `history`, under a policy that has `clusters`.
     pub label: Shared<Option<ClusterName>>,
     pub state_dir: PathBuf,
-    pub policy: Shared<Arc<Policy>>,
+    pub policy: Shared<Arc<ClusterPolicy>>,
     /// The cluster that `engine.standby_of` names, while there is one.
     pub primary: Shared<Weak<Cluster>>,
     pub presence: Shared<Presence>,
@@ -48,7 +48,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(name: ClusterName, state_dir: PathBuf, policy: Policy) -> Self {
+    pub fn new(name: ClusterName, state_dir: PathBuf, policy: ClusterPolicy) -> Self {
         let mut engine = EngineView::default();
         engine.status.mode = policy.engine.mode;
         if policy.engine.mode != EngineMode::None {
@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn the_first_report_has_the_policys_strategy_and_a_reason_for_each_unknown() {
-        let mut policy = Policy::default();
+        let mut policy = ClusterPolicy::default();
         (policy.engine.mode, policy.placement.strategy) = (EngineMode::Attach, Strategy::Off);
         let report = Cluster::new(ClusterName::default(), PathBuf::new(), policy).report();
         assert_eq!(report.placement.strategy, Strategy::Off);

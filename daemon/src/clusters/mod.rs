@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use numasteer_model::ClusterName;
 use numasteer_model::classes::NeighbourStatus;
-use numasteer_model::policy::Policies;
+use numasteer_model::policy::Policy;
 use numasteer_postgres::lineup::{self, Known, Member, Presence};
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +37,7 @@ pub struct Clusters {
     pub pause: Shared<Pause>,
     pub restraint: Shared<Restraint>,
     pub neighbours: Arc<Shared<Vec<NeighbourStatus>>>,
-    policies: Shared<Arc<Policies>>,
+    policies: Shared<Arc<Policy>>,
     known: Shared<Known>,
     engines: Shared<Vec<Engine>>,
     lining_up: Mutex<()>,
@@ -83,7 +83,7 @@ impl Pause {
 impl Clusters {
     pub fn start(
         state_dir: &Path,
-        policies: Policies,
+        policies: Policy,
         pause: Pause,
         restraint: Restraint,
         wake: Wake,
@@ -107,7 +107,7 @@ impl Clusters {
         clusters
     }
 
-    pub fn policies(&self) -> Arc<Policies> {
+    pub fn policies(&self) -> Arc<Policy> {
         self.policies.get()
     }
 
@@ -128,7 +128,7 @@ impl Clusters {
     }
 
     /// A `status` right after this shows the clusters, and the restarts that they need.
-    pub fn set_policies(&self, policies: Policies) {
+    pub fn set_policies(&self, policies: Policy) {
         if lineup::needs_search(&policies) {
             let (done, searched) = mpsc::channel();
             let _ = self.searches.send(done);

@@ -11,7 +11,7 @@ use numasteer_linux::steering::process::{self, Process};
 use numasteer_linux::steering::{affinity, container};
 use numasteer_model::back_off::BackOff;
 use numasteer_model::layout::Pool;
-use numasteer_model::policy::{EngineMode, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode};
 use numasteer_model::poolers::PoolerStatus;
 use numasteer_model::topology::Topology;
 use numasteer_model::{NodeId, Pid, bounds};
@@ -58,7 +58,7 @@ impl Poolers {
     /// layout that cannot be resolved just now, leaves them running.
     pub fn follow(
         &mut self,
-        policy: &Policy,
+        policy: &ClusterPolicy,
         topology: &Topology,
         server: Option<&Postmaster>,
         paused: bool,

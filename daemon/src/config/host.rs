@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use numasteer_linux::tuning::{Host, Root, latency};
 use numasteer_model::host::drift::BackOff;
 use numasteer_model::host::{ApplyReport, RollbackReport};
-use numasteer_model::policy::{Drift, EngineMode, Policies, Policy};
+use numasteer_model::policy::{ClusterPolicy, Drift, EngineMode, Policy};
 use numasteer_model::protocol::{HostState, HostStatus, Refusal, RefusalKind};
 use numasteer_postgres::needs::{self, Demand};
 
@@ -22,7 +22,7 @@ pub struct HostKeeper {
     state_dir: PathBuf,
     status: HostStatus,
     /// As last applied.
-    policy: Policy,
+    policy: ClusterPolicy,
     demand: Demand,
     applied: ApplyReport,
     latency_limit: Option<latency::Held>,
@@ -37,7 +37,7 @@ impl HostKeeper {
             host: Host::new(Root::live(), state_dir),
             state_dir: state_dir.into(),
             status: HostStatus { state, detail, ..HostStatus::default() },
-            policy: Policy::default(),
+            policy: ClusterPolicy::default(),
             demand: Demand::default(),
             applied: ApplyReport::default(),
             latency_limit: None,
@@ -55,7 +55,7 @@ impl HostKeeper {
     }
 
     /// Whether the last apply lacked something that a running engine can tell.
-    pub fn awaits_engine(&self, policies: &Policies) -> bool {
+    pub fn awaits_engine(&self, policies: &Policy) -> bool {
         let (policy, needs) = (&policies.defaults, &self.demand.needs);
         // Another manager may put settings on the command line, which only a running server shows.
         let was_sized_unseen = policy.host.huge_pool().is_some()
@@ -67,7 +67,7 @@ impl HostKeeper {
     }
 
     /// On a failure the host, and its status, are as they were.
-    pub fn apply(&mut self, policies: &Policies) -> Result<ApplyReport, Refusal> {
+    pub fn apply(&mut self, policies: &Policy) -> Result<ApplyReport, Refusal> {
         let (policy, demand) = self.ask_engines(policies)?;
         let policy = demand.fitted(&policy);
         let mut report = self.host.apply(&policy, &demand.needs).map_err(refusal)?;
@@ -163,7 +163,7 @@ impl HostKeeper {
         self.status.drift = self.host.drift(&self.applied);
     }
 
-    fn ask_engines(&self, policies: &Policies) -> Result<(Policy, Demand), Refusal> {
+    fn ask_engines(&self, policies: &Policy) -> Result<(ClusterPolicy, Demand), Refusal> {
         let (answer, answered) = mpsc::channel();
         let (policies, state_dir) = (policies.clone(), self.state_dir.clone());
         let ask = move || _ = answer.send(Demand::of_all(&policies, &state_dir));

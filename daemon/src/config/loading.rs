@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use numasteer_linux::tuning::policy_files::{Loaded, Loader, Writers};
 use numasteer_linux::tuning::{Root, TuningError, topology};
 use numasteer_model::layout::Layout;
-use numasteer_model::policy::{Policies, Policy, Rule, shipped};
+use numasteer_model::policy::{ClusterPolicy, Policy, Rule, shipped};
 use numasteer_model::protocol::{Backends, Refusal, RefusalKind};
 use numasteer_model::topology::Topology;
 use numasteer_model::trial;
@@ -19,7 +19,7 @@ pub struct CheckedPolicy {
     /// An absolute path or a shipped name.
     pub source: String,
     pub adjustments: Adjustments,
-    pub policies: Policies,
+    pub policies: Policy,
     pub sources: Sources,
     pub fingerprint: Fingerprint,
 }
@@ -46,7 +46,7 @@ pub fn load(source: &str, adjustments: Adjustments) -> Result<CheckedPolicy, Ref
 pub fn load_beside(
     source: &str,
     adjustments: &Adjustments,
-    running: &Policies,
+    running: &Policy,
 ) -> Result<CheckedPolicy, Refusal> {
     let loaded = read(source, adjustments.clone(), &mut Vec::new())?;
     let refuse =
@@ -94,17 +94,17 @@ fn with_pins(mut loaded: CheckedPolicy) -> Result<CheckedPolicy, Refusal> {
         policies.entry(name);
     }
     for (name, policy) in &mut policies.named {
-        lay_pins(policy, adjustments.pins_of(name), &topology)?;
+        merge_pins(policy, adjustments.pins_of(name), &topology)?;
     }
     policies
         .others
         .iter_mut()
-        .try_for_each(|it| lay_pins(it, adjustments.pins.iter(), &topology))?;
+        .try_for_each(|it| merge_pins(it, adjustments.pins.iter(), &topology))?;
     Ok(loaded)
 }
 
-fn lay_pins<'a>(
-    policy: &mut Policy,
+fn merge_pins<'a>(
+    policy: &mut ClusterPolicy,
     pins: impl Iterator<Item = &'a Rule>,
     topology: &Topology,
 ) -> Result<(), Refusal> {

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use numasteer_linux::tuning::{Root, rivals};
 use numasteer_model::Pid;
 use numasteer_model::host::{ApplyReport, RollbackReport};
-use numasteer_model::policy::{EngineMode, Policies, Policy, Strategy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy, Strategy};
 use numasteer_model::protocol::{Applied, HostState, Refusal, RefusalKind, Status};
 
 use self::files::{Fingerprint, Sources};
@@ -226,7 +226,8 @@ impl Config {
             (_, Tuning::Ordered) => self.tune_again(),
             (_, Tuning::IfChanged) => Vec::new(),
         };
-        let is_new = |it: &&Policy| self.policies().each().all(|old| old.engine != it.engine);
+        let is_new =
+            |it: &&ClusterPolicy| self.policies().each().all(|old| old.engine != it.engine);
         notes.extend(next.policies.each().filter(is_new).find_map(|it| it.engine.idle_keys()));
         self.install(next);
         Ok(notes)
@@ -267,9 +268,10 @@ fn host_notes(report: &ApplyReport) -> Vec<String> {
     skipped.chain(report.notes.iter().cloned()).collect()
 }
 
-fn tunes_differently(old: &Policies, new: &Policies) -> bool {
-    let needs =
-        |it: &Policy| (it.engine.clone(), it.placement.nodes.clone(), it.pools.nodes.clone());
+fn tunes_differently(old: &Policy, new: &Policy) -> bool {
+    let needs = |it: &ClusterPolicy| {
+        (it.engine.clone(), it.placement.nodes.clone(), it.pools.nodes.clone())
+    };
     let same_needs = old.each().map(needs).eq(new.each().map(needs));
     let (old, new) = (&old.defaults.host, &new.defaults.host);
     old != new || (new.depends_on_engine() && !same_needs)

@@ -2,7 +2,7 @@
 
 use std::time::{Instant, UNIX_EPOCH};
 
-use numasteer_model::policy::Policies;
+use numasteer_model::policy::Policy;
 use numasteer_model::protocol::{HostState, Refusal, RefusalKind};
 use numasteer_model::trial::{Lease, Side, TERM};
 
@@ -134,7 +134,7 @@ impl Config {
     }
 
     /// Those on trial, or else the running ones.
-    pub fn policies(&self) -> &Policies {
+    pub fn policies(&self) -> &Policy {
         &self.trial.as_ref().and_then(Trial::in_force).unwrap_or(&self.running).policies
     }
 

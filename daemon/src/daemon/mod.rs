@@ -164,7 +164,7 @@ impl Daemon {
         self.steering.clusters.restraint.with(|it| it.is_on_trial = config.is_on_trial());
         let mut status = config.status();
         let mut metrics = lock(&self.metrics);
-        metrics.listen(config.policies().defaults.metrics.listen);
+        metrics.listen(config.policies().metrics.listen);
         status.report.limitations.extend(metrics.trouble());
         self.published.set((status, config.adjustments().clone()));
     }

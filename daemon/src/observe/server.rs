@@ -10,7 +10,7 @@ use numasteer_linux::steering::sampler::Sample;
 use numasteer_model::observation::Cluster;
 use numasteer_model::past::{ClusterFigures, Mean, Reading};
 use numasteer_model::placement::{Accesses, Activity, Relation, Subject, Touch};
-use numasteer_model::policy::{Assign, Policy};
+use numasteer_model::policy::{Assign, ClusterPolicy};
 use numasteer_model::status::Pace;
 use numasteer_model::{NodeId, Pid};
 use numasteer_postgres::discover::Postmaster;
@@ -60,7 +60,7 @@ pub struct Observer {
 /// What is known before a server is looked at.
 pub struct Surroundings<'a> {
     pub machine: &'a Machine,
-    pub policy: &'a Policy,
+    pub policy: &'a ClusterPolicy,
     /// Backends that serve a pooler, by the pooler's node.
     pub pooled: &'a BTreeMap<Pid, NodeId>,
     /// The sampler's, since the last observation.
@@ -249,7 +249,7 @@ impl Observer {
         self.map = map;
     }
 
-    fn ask(&mut self, policy: &Policy, load: f64, load_has_changed: bool) {
+    fn ask(&mut self, policy: &ClusterPolicy, load: f64, load_has_changed: bool) {
         let pools = &policy.pools;
         // A session can change its application name at any time; its other names it cannot.
         let by_application = pools.assign == Assign::Application

@@ -11,7 +11,7 @@ use numasteer_model::past::{
     self, Batch, ClusterFigures, Event, EventKind, Figures, Moment, Reading, Tick, Timeline,
     Watcher,
 };
-use numasteer_model::policy::Policies;
+use numasteer_model::policy::Policy;
 use numasteer_model::protocol::Overview;
 use numasteer_model::{Bytes, ClusterName};
 
@@ -28,7 +28,7 @@ pub struct Past {
 /// The daemon at one instant.
 pub struct Present {
     pub overview: Overview,
-    pub policies: Arc<Policies>,
+    pub policies: Arc<Policy>,
     /// While steering is stuck, the overview has no figures.
     pub is_stuck: bool,
     /// Those that were taken since the last call.

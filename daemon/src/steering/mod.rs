@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use numasteer_model::policy::Policies;
+use numasteer_model::policy::Policy;
 use numasteer_model::protocol::Frames;
 use numasteer_model::status::Report;
 
@@ -53,7 +53,7 @@ enum Order {
 }
 
 impl Steering {
-    pub fn start(state_dir: &Path, policies: Policies, pause: Pause, restraint: Restraint) -> Self {
+    pub fn start(state_dir: &Path, policies: Policy, pause: Pause, restraint: Restraint) -> Self {
         let (orders, inbox) = mpsc::channel();
         let wake = orders.clone();
         let wake = Arc::new(move || drop(wake.send(Order::Look)));

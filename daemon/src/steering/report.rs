@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use numasteer_model::decide::DesiredCluster;
 use numasteer_model::observation::Cluster;
 use numasteer_model::placement::{Heat, Load, Plan, Pool, Setting, Subject, Tenant, range_of};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::{
     NodeStatus, Pace, PlacementStatus, PoolStatus, RegionStatus, RelationStatus, Report,
     SegmentStatus, TenantStatus,
@@ -32,7 +32,7 @@ pub struct Surroundings<'a> {
     pub allowance: &'a Allowance,
 }
 
-pub fn without_engine(around: &Surroundings, policy: &Policy, why: String) -> Report {
+pub fn without_engine(around: &Surroundings, policy: &ClusterPolicy, why: String) -> Report {
     let pools = bounds::resolve(policy, &around.machine.topology, None)
         .map(|(setting, _)| setting.pools)
         .unwrap_or_default();
@@ -61,7 +61,7 @@ pub fn without_engine(around: &Surroundings, policy: &Policy, why: String) -> Re
 
 pub fn with_engine(
     around: &Surroundings,
-    policy: &Policy,
+    policy: &ClusterPolicy,
     server: &Server,
     desired: &DesiredCluster,
     seen: &Cluster,

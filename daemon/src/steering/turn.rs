@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use numasteer_linux::steering::process::Process;
 use numasteer_model::decide::{Decider, Desired, SteeringPolicy};
 use numasteer_model::observation::Observation;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::recording::{Decided, Frame};
 use numasteer_model::status::{EngineState, Report};
 use numasteer_model::{Bytes, ClusterName, Rate};
@@ -49,7 +49,7 @@ pub struct Turns {
 /// What lasts from one of a cluster's servers to the next.
 struct Steered {
     cluster: Arc<Cluster>,
-    policy: Arc<Policy>,
+    policy: Arc<ClusterPolicy>,
     /// By `pause` or by `rollback`.
     is_paused: bool,
     /// The server that the host was last found to vouch for.

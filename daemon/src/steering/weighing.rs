@@ -1,6 +1,6 @@
 //! What the threads for classes and neighbours are told in each turn.
 
-use numasteer_model::policy::Policies;
+use numasteer_model::policy::Policy;
 use numasteer_model::topology::Topology;
 use numasteer_model::{ClusterName, Pid};
 use numasteer_postgres::discover::Phase;
@@ -14,7 +14,7 @@ pub fn task(
     cluster: &Cluster,
     is_stranger: bool,
     clusters: &Clusters,
-    policies: &Policies,
+    policies: &Policy,
     watchdog: &mut Watchdog,
 ) -> Task {
     let (classes, role) =
@@ -32,7 +32,7 @@ pub fn task(
 pub fn wishes(
     servers: Vec<Pid>,
     clusters: &Clusters,
-    policies: &Policies,
+    policies: &Policy,
     topology: &Topology,
     watchdog: &mut Watchdog,
 ) -> Wishes {
@@ -55,11 +55,11 @@ pub fn wishes(
 /// Why no weight may be changed now.
 fn withheld(
     clusters: &Clusters,
-    policies: &Policies,
+    policies: &Policy,
     cluster: Option<&ClusterName>,
     watchdog: &mut Watchdog,
 ) -> Option<String> {
-    if policies.withholds_weights {
+    if !policies.weights.is_on() {
         return Some("the policy has `weights: off`".into());
     }
     let suspended = clusters.why_suspended(cluster).map(String::from);

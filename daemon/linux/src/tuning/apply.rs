@@ -8,7 +8,7 @@ use numasteer_model::host::hugepages::{self, Resize, total};
 use numasteer_model::host::journal::{Entry, Journal, PageCounts, PoolEntry, State};
 use numasteer_model::host::knob::Knob;
 use numasteer_model::host::report::{ApplyReport, Effect, Row};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::EngineNeeds;
 
 use super::journal::{Locked, STALE};
@@ -21,7 +21,7 @@ const PASSES: usize = 3;
 
 pub(super) struct Apply<'a> {
     root: &'a Root,
-    policy: &'a Policy,
+    policy: &'a ClusterPolicy,
     needs: &'a EngineNeeds,
     /// The keys to touch, if not all.
     only: Option<&'a [String]>,
@@ -39,7 +39,7 @@ enum Undo {
 impl<'a> Apply<'a> {
     pub fn new(
         root: &'a Root,
-        policy: &'a Policy,
+        policy: &'a ClusterPolicy,
         needs: &'a EngineNeeds,
         only: Option<&'a [String]>,
         locked: Locked<'a>,

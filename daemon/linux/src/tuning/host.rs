@@ -6,7 +6,7 @@ use numasteer_model::host::hugepages::{self, total};
 use numasteer_model::host::knob::{Knob, ONE_WAY};
 use numasteer_model::host::report::{Effect, Row, Verdict, Watch};
 use numasteer_model::host::{ApplyReport, Plan, RollbackReport, Verification};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::protocol::Drift;
 use numasteer_model::status::EngineNeeds;
 
@@ -30,7 +30,7 @@ impl Host {
     }
 
     /// Changes nothing, and needs no root. Fails on a policy that this host can never satisfy.
-    pub fn plan(&self, policy: &Policy, needs: &EngineNeeds) -> Result<Plan, TuningError> {
+    pub fn plan(&self, policy: &ClusterPolicy, needs: &EngineNeeds) -> Result<Plan, TuningError> {
         let survey = Survey::take(&self.root, policy, needs, &self.store.peek())?;
         let settings = survey.knobs.iter().map(Knob::row);
         let rows = survey.dropped_rows().into_iter().chain(settings).chain(survey.pool_rows());
@@ -52,7 +52,11 @@ impl Host {
     /// Brings the host to the policy, or on a failure leaves it as it was. What an earlier
     /// policy set and this one does not mention goes back to its original. It waits for any
     /// other apply or rollback, and growing a large pool can take minutes.
-    pub fn apply(&self, policy: &Policy, needs: &EngineNeeds) -> Result<ApplyReport, TuningError> {
+    pub fn apply(
+        &self,
+        policy: &ClusterPolicy,
+        needs: &EngineNeeds,
+    ) -> Result<ApplyReport, TuningError> {
         if !self.store.exists().unwrap_or(false) {
             // With nothing to write or to undo there is no need of a state directory.
             let survey = Survey::take(&self.root, policy, needs, &Default::default())?;
@@ -68,7 +72,7 @@ impl Host {
     /// One row for each key. Changes nothing.
     pub fn verify(
         &self,
-        policy: &Policy,
+        policy: &ClusterPolicy,
         needs: &EngineNeeds,
     ) -> Result<Verification, TuningError> {
         let journal = self.store.peek();
@@ -136,7 +140,7 @@ impl Host {
     /// `numasteer_model::host::drift::BackOff` lets them through.
     pub fn correct(
         &self,
-        policy: &Policy,
+        policy: &ClusterPolicy,
         needs: &EngineNeeds,
         keys: &[String],
     ) -> Result<ApplyReport, TuningError> {

@@ -8,7 +8,7 @@ use std::io::Write;
 
 use numasteer_model::host::catalog::CPU_LATENCY;
 use numasteer_model::host::{Target, Wanted};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 
 use super::Root;
 use crate::{Context, Result};
@@ -22,7 +22,7 @@ pub struct Held {
 }
 
 /// `None` if the policy sets no limit. Call it after each apply, and drop it at a rollback.
-pub fn hold(root: &Root, policy: &Policy) -> Result<Option<Held>> {
+pub fn hold(root: &Root, policy: &ClusterPolicy) -> Result<Option<Held>> {
     let limit: i32 = match policy.host.settings.get(&Target::Sysfs(CPU_LATENCY.into())) {
         Some(Wanted::Exactly(limit)) if root.is_live() && limit != "0" => {
             limit.parse().unwrap_or(0)

@@ -3,14 +3,14 @@
 use std::io::ErrorKind;
 
 use numasteer_model::host::{Target, sysctls};
-use numasteer_model::policy::{Policy, PolicyError, nearest};
+use numasteer_model::policy::{ClusterPolicy, PolicyError, nearest};
 
 use super::Root;
 
 /// Enough for a file in each idle state of each of 2,048 CPUs.
 const MOST_PATHS: usize = 100_000;
 
-pub(super) fn check(policy: &Policy, root: &Root) -> Result<(), PolicyError> {
+pub(super) fn check(policy: &ClusterPolicy, root: &Root) -> Result<(), PolicyError> {
     for target in policy.host.settings.keys().filter(|target| !target.is_known()) {
         let fault = match target {
             Target::Sysctl(path) => sysctl_fault(root, target, path),

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use numasteer_model::policy::{
-    Document, Draft, Facts, LARGEST_FILE, Location, Policies, PolicyError, nearest, shipped,
+    Document, Draft, Facts, LARGEST_FILE, Location, Policy, PolicyError, nearest, shipped,
 };
 
 use super::{Root, TuningError, facts, names};
@@ -16,7 +16,7 @@ const LONGEST_CHAIN: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Loaded {
-    pub policies: Policies,
+    pub policies: Policy,
     /// The files read, by absolute path, in the order in which they count. Shipped policies
     /// are not among them.
     pub files: Vec<PathBuf>,
@@ -64,13 +64,13 @@ impl Loader {
             sought: &mut self.sought,
             files: Vec::new(),
             chain: Vec::new(),
-            laid: 0,
+            merged: 0,
         };
-        reader.lay(source, Path::new(""), None)?;
+        reader.merge(source, Path::new(""), None)?;
         let drop_in_dir =
             shipped::text(source).is_none().then(|| absolute(source).with_extension("d"));
         if let Some(dir) = &drop_in_dir {
-            reader.lay_drop_ins(dir)?;
+            reader.merge_drop_ins(dir)?;
         }
         let Reader { mut draft, files, .. } = reader;
         self.overrides.iter().try_for_each(|(key, value)| draft.set(key, value))?;
@@ -85,14 +85,19 @@ struct Reader<'a> {
     files: Vec<PathBuf>,
     /// The files that are being extended, outermost first, with links resolved.
     chain: Vec<PathBuf>,
-    laid: usize,
+    merged: usize,
 }
 
 impl Reader<'_> {
-    fn lay(&mut self, source: &str, dir: &Path, at: Option<&Location>) -> Result<(), PolicyError> {
+    fn merge(
+        &mut self,
+        source: &str,
+        dir: &Path,
+        at: Option<&Location>,
+    ) -> Result<(), PolicyError> {
         let fail = |message| PolicyError { message, at: at.cloned() };
         if let Some(text) = shipped::text(source) {
-            return self.lay_document(&Document::parse(source, text)?, dir);
+            return self.merge_document(&Document::parse(source, text)?, dir);
         }
         let path = dir.join(source);
         self.sought.push(absolute(&path));
@@ -106,10 +111,10 @@ impl Reader<'_> {
                 path.display()
             )));
         }
-        self.lay_file(&path, at, false)
+        self.merge_file(&path, at, false)
     }
 
-    fn lay_drop_ins(&mut self, dir: &Path) -> Result<(), PolicyError> {
+    fn merge_drop_ins(&mut self, dir: &Path) -> Result<(), PolicyError> {
         let fail = |error: io::Error| PolicyError::new(format!("{}: {error}", dir.display()));
         if !dir.is_dir() {
             return Ok(());
@@ -126,10 +131,10 @@ impl Reader<'_> {
             !hidden && path.extension().is_some_and(|end| end == "yaml" || end == "yml")
         });
         paths.sort();
-        paths.iter().try_for_each(|path| self.lay_file(path, None, true))
+        paths.iter().try_for_each(|path| self.merge_file(path, None, true))
     }
 
-    fn lay_file(
+    fn merge_file(
         &mut self,
         path: &Path,
         at: Option<&Location>,
@@ -148,8 +153,8 @@ impl Reader<'_> {
                 cycle.collect::<Vec<_>>().join(" -> ")
             )));
         }
-        self.laid += 1;
-        if self.laid > MOST_FILES || self.chain.len() > LONGEST_CHAIN {
+        self.merged += 1;
+        if self.merged > MOST_FILES || self.chain.len() > LONGEST_CHAIN {
             return Err(fail(&"the policy is made of too many files"));
         }
         let text = self.read(path).map_err(|error| fail(&error))?;
@@ -159,17 +164,17 @@ impl Reader<'_> {
             return Err(fail(&"the file is empty; a policy that sets nothing says `version: 1`"));
         }
         self.chain.push(real);
-        self.lay_document(&document, path.parent().unwrap_or(Path::new("")))?;
+        self.merge_document(&document, path.parent().unwrap_or(Path::new("")))?;
         self.chain.pop();
         self.files.push(absolute(path));
         Ok(())
     }
 
-    fn lay_document(&mut self, document: &Document, dir: &Path) -> Result<(), PolicyError> {
+    fn merge_document(&mut self, document: &Document, dir: &Path) -> Result<(), PolicyError> {
         for (parent, at) in document.extends()? {
-            self.lay(&parent, dir, Some(&at))?;
+            self.merge(&parent, dir, Some(&at))?;
         }
-        self.draft.lay(document)
+        self.draft.merge(document)
     }
 
     fn read(&self, path: &Path) -> io::Result<String> {

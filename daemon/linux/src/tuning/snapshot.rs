@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use numasteer_model::host::catalog::SETTINGS;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 
 use super::rivals::{self, ENABLED_UNITS, PROGRAMS, SYSCTL_DIRS};
 use super::{Root, facts, files, hugetlb_limit, tuned};
@@ -42,7 +42,7 @@ pub enum Item {
 
 /// By path from the root, parents first. `policy` adds the files that its `sysfs` map names.
 /// A sysctl that only root can read, such as a key, is saved empty.
-pub fn capture(root: &Root, policy: Option<&Policy>) -> Result<BTreeMap<PathBuf, Item>> {
+pub fn capture(root: &Root, policy: Option<&ClusterPolicy>) -> Result<BTreeMap<PathBuf, Item>> {
     let mut capture = Capture { root, items: BTreeMap::new() };
     let facts = facts::read(root)?;
     let named = SETTINGS.iter().map(|setting| setting.target());

@@ -7,7 +7,7 @@ use numasteer_model::host::memory::CommitRule;
 use numasteer_model::host::report::{ApplyReport, Effect, Row, Watch};
 use numasteer_model::host::{Target, Wanted};
 use numasteer_model::layout::Layout;
-use numasteer_model::policy::{Policy, PolicyError};
+use numasteer_model::policy::{ClusterPolicy, PolicyError};
 use numasteer_model::status::EngineNeeds;
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, CpuSet};
@@ -29,7 +29,7 @@ pub(super) struct Survey {
 impl Survey {
     pub fn take(
         root: &Root,
-        policy: &Policy,
+        policy: &ClusterPolicy,
         needs: &EngineNeeds,
         journal: &Journal,
     ) -> Result<Self, TuningError> {
@@ -178,12 +178,17 @@ pub(super) fn shown(entry: &Entry, state: &State) -> String {
 
 /// Whether the policy still has a say in what `entry` records. A disk or a CPU that is out of
 /// sight for now is not dropped.
-pub(super) fn is_kept(entry: &Entry, policy: &Policy, knobs: &[Knob]) -> bool {
+pub(super) fn is_kept(entry: &Entry, policy: &ClusterPolicy, knobs: &[Knob]) -> bool {
     policy.host.settings.keys().any(|target| target.to_string() == entry.target)
         || knobs.iter().any(|knob| entry.covers(&knob.path))
 }
 
-fn dropped(root: &Root, policy: &Policy, knobs: &[Knob], journal: &Journal) -> Vec<(Entry, State)> {
+fn dropped(
+    root: &Root,
+    policy: &ClusterPolicy,
+    knobs: &[Knob],
+    journal: &Journal,
+) -> Vec<(Entry, State)> {
     let entries = journal.settings.iter().rev().filter(|entry| !is_kept(entry, policy, knobs));
     let still_ours = |entry: &Entry| {
         let found = files::state(root, &entry.written.path).ok()?;
@@ -206,7 +211,11 @@ pub(super) fn whole_pool_row(resize: &Resize) -> Row {
     Row { current: Some(total(&resize.current).to_string()), ..row }
 }
 
-fn check_values(policy: &Policy, topology: &Topology, knobs: &[Knob]) -> Result<(), PolicyError> {
+fn check_values(
+    policy: &ClusterPolicy,
+    topology: &Topology,
+    knobs: &[Knob],
+) -> Result<(), PolicyError> {
     let bad = |target: &Target, why| Err(policy.origins.error(&target.to_string(), why));
     if let Some((knob, meant)) = knobs.iter().find_map(|k| Some((k, k.misspelt_choice()?))) {
         return bad(

@@ -2,11 +2,11 @@
 
 use numasteer_linux::tuning::policy_files::{Loader, Writers};
 use numasteer_model::ClusterName;
-use numasteer_model::policy::{EngineMode, Policies, PoolsBy, Strategy};
+use numasteer_model::policy::{EngineMode, Policy, PoolsBy, Strategy};
 
 use crate::fake::{Fake, assert_says};
 
-fn load(fake: &Fake, yaml: &str, overrides: &[(&str, &str)]) -> Policies {
+fn load(fake: &Fake, yaml: &str, overrides: &[(&str, &str)]) -> Policy {
     fake.put("policy.yaml", yaml);
     let overrides: Vec<_> =
         overrides.iter().map(|&(key, value)| (key.into(), value.into())).collect();

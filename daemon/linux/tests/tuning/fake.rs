@@ -11,7 +11,7 @@ use numasteer_model::host::report::Row;
 use numasteer_model::host::value::normalise;
 use numasteer_model::host::{ApplyReport, Plan};
 use numasteer_model::layout::Layout;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::EngineNeeds;
 use numasteer_model::topology::Topology;
 use tempfile::TempDir;
@@ -155,19 +155,19 @@ impl Fake {
         topology::read(&self.root()).unwrap()
     }
 
-    pub fn load_file(&self, file: &str) -> Result<Policy, TuningError> {
+    pub fn load_file(&self, file: &str) -> Result<ClusterPolicy, TuningError> {
         Ok(policy_files::Loader::default()
             .load(self.path(file).to_str().unwrap(), &self.root())?
             .policies
             .defaults)
     }
 
-    pub fn load(&self, yaml: impl AsRef<[u8]>) -> Result<Policy, TuningError> {
+    pub fn load(&self, yaml: impl AsRef<[u8]>) -> Result<ClusterPolicy, TuningError> {
         fs::write(self.path("policy.yaml"), yaml).unwrap();
         self.load_file("policy.yaml")
     }
 
-    pub fn policy(&self, yaml: &str) -> Policy {
+    pub fn policy(&self, yaml: &str) -> ClusterPolicy {
         self.load(yaml).unwrap_or_else(|error| panic!("{error}"))
     }
 

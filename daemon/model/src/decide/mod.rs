@@ -21,7 +21,7 @@ use crate::observation::{Cluster, Host, Observation};
 use crate::placement::{
     Allotment, PagePlan, Plan, Planner, SamplingPace, Setting, Situation, default_budget,
 };
-use crate::policy::{Policy, PolicyError, PoolsBy, Selection, Strategy};
+use crate::policy::{ClusterPolicy, PolicyError, PoolsBy, Selection, Strategy};
 use crate::topology::{Cache, Topology};
 use crate::tunables::TUNABLES;
 use crate::{ClusterName, NodeSet, PoolId, PoolSet, Rate};
@@ -234,7 +234,7 @@ impl Resolved {
 
     fn from(Inputs { policy, topology, caches, bounds }: &Inputs) -> Result<Self, PolicyError> {
         let ClusterSteering { pools, placement, standby_of } = policy.clone();
-        let mut policy = Policy { pools, placement, ..Policy::default() };
+        let mut policy = ClusterPolicy { pools, placement, ..ClusterPolicy::default() };
         let (mut setting, mut compromise) = bounds::resolve(&policy, topology, Some(bounds))?;
         // A copy is worth having only if its memory is beside its CPUs.
         if standby_of.is_some() && policy.placement.nodes == Selection::All {

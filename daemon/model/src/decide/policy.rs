@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{PlacementPolicy, Policy, PoolsBy, PoolsPolicy, Selection, Strategy};
+use crate::policy::{ClusterPolicy, PlacementPolicy, PoolsBy, PoolsPolicy, Selection, Strategy};
 use crate::{ClusterName, Rate};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -57,10 +57,10 @@ impl From<ClusterSteering> for Recorded {
 
 impl SteeringPolicy {
     pub fn new<'a>(
-        defaults: &Policy,
-        clusters: impl IntoIterator<Item = (&'a ClusterName, &'a Policy)>,
+        defaults: &ClusterPolicy,
+        clusters: impl IntoIterator<Item = (&'a ClusterName, &'a ClusterPolicy)>,
     ) -> Self {
-        let part = |(name, policy): (&ClusterName, &Policy)| {
+        let part = |(name, policy): (&ClusterName, &ClusterPolicy)| {
             let steering = ClusterSteering {
                 pools: policy.pools.clone(),
                 placement: policy.placement.clone(),

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use self::play::{Play, Remedy};
 use self::seen::Seen;
-use crate::policy::Policies;
+use crate::policy::Policy;
 use crate::recording::{Frame, Surveys};
 use crate::tunables::{TUNABLES, seconds};
 use crate::{Bytes, ClusterName};
@@ -46,7 +46,7 @@ pub enum Verdict {
 
 /// Takes frames in order, and keeps no more than the first minute of them.
 pub struct Forecaster {
-    given: Option<Policies>,
+    given: Option<Policy>,
     /// Played over before any is scored, since a new daemon takes a while to decide.
     opening: Option<Vec<Frame>>,
     /// What that has added to the clock.
@@ -57,7 +57,7 @@ pub struct Forecaster {
 
 impl Forecaster {
     /// Without a policy it looks for the one that gains most.
-    pub fn new(given: Option<Policies>) -> Self {
+    pub fn new(given: Option<Policy>) -> Self {
         let (rehearsed, plays, seen) = Default::default();
         Self { given, opening: Some(Vec::new()), rehearsed, plays, seen }
     }

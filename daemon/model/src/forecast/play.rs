@@ -7,7 +7,7 @@ use super::seen::{Seen, on_buffers};
 use crate::decide::{Decider, Desired, DesiredCluster, Limitation, SteeringPolicy};
 use crate::observation::{Cluster, Observation};
 use crate::placement::{Touch, default_budget};
-use crate::policy::{Policies, PoolsBy, Selection, Strategy};
+use crate::policy::{Policy, PoolsBy, Selection, Strategy};
 use crate::recording::{Frame, policy_for};
 use crate::status::Shape;
 use crate::{Bytes, ClusterName, CpuSet, NodeId, NodeSet, Rate};
@@ -16,7 +16,7 @@ use crate::{Bytes, ClusterName, CpuSet, NodeId, NodeSet, Rate};
 const AT_ONCE: Rate = Rate(Bytes(u64::MAX));
 
 pub(super) enum Remedy {
-    Given(Box<Policies>),
+    Given(Box<Policy>),
     /// What is in force, with the adaptive strategy.
     Nodes,
     /// The same, with pools by cache.

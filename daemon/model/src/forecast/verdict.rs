@@ -114,7 +114,7 @@ impl Forecast {
         let found = format!("long queries want {:.1} CPUs", crowded.long_queries);
         let (is_relieved, keys) = match (remedy, crowded.suggestion()) {
             (Remedy::Given(it), _) => (
-                !it.withholds_weights
+                it.weights.is_on()
                     && crowded.is_relieved_by(&it.of(name).unwrap_or(&it.defaults).classes),
                 None,
             ),

@@ -9,7 +9,7 @@ use super::journal::{PageCounts, PoolEntry};
 use super::report::{Effect, Row};
 pub use super::resize::Resize;
 use crate::layout::{Layout, check_memory_nodes};
-use crate::policy::{EngineMode, HugePool, Policy, PolicyError, Selection};
+use crate::policy::{ClusterPolicy, EngineMode, HugePool, PolicyError, Selection};
 use crate::status::EngineNeeds;
 use crate::topology::Topology;
 use crate::{Bytes, NodeId, NodeSet};
@@ -43,7 +43,7 @@ pub enum Sizing {
 }
 
 pub struct Situation<'a> {
-    pub policy: &'a Policy,
+    pub policy: &'a ClusterPolicy,
     pub topology: &'a Topology,
     pub layout: &'a Layout,
     pub pools: &'a Pools,

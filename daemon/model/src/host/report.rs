@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Wanted;
 use crate::layout::Layout;
-use crate::policy::{Assign, Policy, Strategy};
+use crate::policy::{Assign, ClusterPolicy, Strategy};
 use crate::{Bytes, CpuSet, NodeId, NodeSet};
 
 /// One key.
@@ -188,7 +188,7 @@ impl Row {
 }
 
 impl Plan {
-    pub fn new(policy: &Policy, layout: &Layout, rows: Vec<Row>) -> Self {
+    pub fn new(policy: &ClusterPolicy, layout: &Layout, rows: Vec<Row>) -> Self {
         let (unchanged, rest): (Vec<_>, _) =
             rows.into_iter().partition(|row| row.effect == Effect::Unchanged);
         let (unsupported, changes) =

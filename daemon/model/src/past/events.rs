@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::status::{WITHHELD, without_excerpt};
 use crate::ClusterName;
-use crate::policy::{Policies, may_hold_a_secret};
+use crate::policy::{Policy, may_hold_a_secret};
 use crate::protocol::{Backends, ClusterStatus, HostState, JudgedDecision, Overview, Status};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ type Facts = BTreeMap<(EventKind, Option<ClusterName>, String), Option<String>>;
 pub struct Watcher {
     facts: Facts,
     corrections: u64,
-    policies: Option<Arc<Policies>>,
+    policies: Option<Arc<Policy>>,
 }
 
 impl Event {
@@ -62,7 +62,7 @@ impl Event {
 
 impl Watcher {
     /// The first call gives all that holds.
-    pub fn news(&mut self, overview: &Overview, policies: &Arc<Policies>, now: u64) -> Vec<Event> {
+    pub fn news(&mut self, overview: &Overview, policies: &Arc<Policy>, now: u64) -> Vec<Event> {
         let mut facts = of_host(&overview.status);
         facts.extend(overview.clusters.iter().flat_map(of_cluster));
         let earlier = std::mem::replace(&mut self.facts, facts);
@@ -81,7 +81,8 @@ impl Watcher {
             news.push((EventKind::Host, None, "drifted host settings were corrected".into()));
         }
         let old = self.policies.replace(policies.clone()).filter(|old| !Arc::ptr_eq(old, policies));
-        let sections = old.map(|old| changed_sections(&old, policies)).unwrap_or_default();
+        // Values are left out: those who read the history may have no right to the files.
+        let sections = old.map(|old| policies.changed_sections(&old)).unwrap_or_default();
         if !sections.is_empty() {
             let text = format!("the running policy changed in {}", sections.join(", "));
             news.push((EventKind::Policy, None, text));
@@ -140,36 +141,16 @@ fn of_cluster(cluster: &ClusterStatus) -> Facts {
     facts.into_iter().map(fact).collect()
 }
 
-/// Values are left out, since those who read the past may have no right to the files.
-fn changed_sections(old: &Policies, new: &Policies) -> Vec<&'static str> {
-    let both = new.named.iter().filter_map(|(name, new)| Some((old.of(name)?, new)));
-    let both: Vec<_> = both.chain([(&old.defaults, &new.defaults)]).collect();
-    let names = |it: &Policies| Vec::from_iter(it.named.iter().map(|(name, _)| name.clone()));
-    let sections = [
-        ("host", old.defaults.host != new.defaults.host),
-        ("clusters", names(old) != names(new) || old.others.is_some() != new.others.is_some()),
-        ("engine", both.iter().any(|(old, new)| old.engine != new.engine)),
-        ("pools", both.iter().any(|(old, new)| old.pools != new.pools)),
-        ("placement", both.iter().any(|(old, new)| old.placement != new.placement)),
-        ("classes", both.iter().any(|(old, new)| old.classes != new.classes)),
-        ("neighbours", old.neighbours != new.neighbours),
-        ("weights", old.withholds_weights != new.withholds_weights),
-        ("metrics", old.defaults.metrics != new.defaults.metrics),
-        ("history", old.history != new.history),
-    ];
-    sections.into_iter().filter(|(_, has_changed)| *has_changed).map(|(name, _)| name).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::{Policy, Strategy};
+    use crate::policy::{ClusterPolicy, Strategy};
     use crate::protocol::Drift;
 
     #[test]
     fn each_change_is_told_once_and_without_a_password() {
-        let (mut watcher, mut policy) = (Watcher::default(), Policy::default());
-        let mut news = |overview: &Overview, policy: &Policy| -> Vec<String> {
+        let (mut watcher, mut policy) = (Watcher::default(), ClusterPolicy::default());
+        let mut news = |overview: &Overview, policy: &ClusterPolicy| -> Vec<String> {
             let events = watcher.news(overview, &Arc::new(policy.clone().into()), 7);
             events.into_iter().map(|event| event.text).collect()
         };

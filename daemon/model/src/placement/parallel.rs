@@ -43,14 +43,14 @@ pub fn workers(
 mod tests {
     use super::*;
     use crate::placement::{Identity, Load};
-    use crate::policy::Policy;
+    use crate::policy::ClusterPolicy;
     use crate::topology::Topology;
     use crate::{Bytes, bounds};
 
     /// How many of a leader's workers join it in a pool of 4 CPUs, beside one other backend.
     fn joining(team: u32, other_load: f64) -> usize {
         let machine = Topology::uniform(2, 4, Bytes::gib(4));
-        let (setting, _) = bounds::resolve(&Policy::default(), &machine, None).unwrap();
+        let (setting, _) = bounds::resolve(&ClusterPolicy::default(), &machine, None).unwrap();
         let backend = |pid, leader, running| Backend {
             pid: Pid(pid),
             identity: Identity::default(),

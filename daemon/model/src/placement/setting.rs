@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::layout::{self, Layout};
-use crate::policy::{Assign, PlacementPolicy, Policy, PoolsPolicy};
+use crate::policy::{Assign, ClusterPolicy, PlacementPolicy, PoolsPolicy};
 use crate::topology::{Cache, Topology};
 use crate::{Bytes, CpuId, CpuSet, NodeId, NodeSet, PoolId, PoolSet};
 
@@ -31,7 +31,7 @@ pub struct Pool {
 }
 
 impl Setting {
-    pub fn new(policy: &Policy, layout: Layout, topology: Topology) -> Self {
+    pub fn new(policy: &ClusterPolicy, layout: Layout, topology: Topology) -> Self {
         let pool = |&layout::Pool { node, ref cpus, memory_node }| Pool {
             id: PoolId::Node(node),
             node,
@@ -143,7 +143,7 @@ mod tests {
     use super::*;
 
     fn divided(caches: &[&str]) -> Setting {
-        let (policy, machine) = (Policy::default(), Topology::uniform(2, 4, Bytes::gib(4)));
+        let (policy, machine) = (ClusterPolicy::default(), Topology::uniform(2, 4, Bytes::gib(4)));
         let mut setting =
             Setting::new(&policy, Layout::resolve(&policy, &machine).unwrap(), machine);
         let cache = |cpus: &&str| Cache { cpus: cpus.parse().unwrap(), size_bytes: None };

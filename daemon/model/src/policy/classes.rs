@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde::de::{Error, MapAccess};
 
 use super::error::{Location, hint};
-use super::key::{Key, Section, Spelling};
-use super::spelling::{Said, number};
+use super::key::{Key, Layer, PolicySection, Section, Spelling};
+use super::spelling::{Parsed, number};
 use super::yaml::Node;
-use super::{Policies, Result};
+use super::{Policy, Result};
 use crate::ClusterName;
 use crate::classes::{BackendKind, Class, NO_CLASS, Weight};
 
@@ -36,7 +36,7 @@ struct ClassKeys {
 }
 
 /// `set classes.NAME.weight`, which leaves the rest of the list to the files.
-pub(super) struct Reweighing {
+pub(crate) struct WeightOverride {
     cluster: Option<ClusterName>,
     class: String,
     weight: Weight,
@@ -44,7 +44,7 @@ pub(super) struct Reweighing {
 }
 
 impl Spelling for Weight {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         number(text, Self::LEAST.0.into(), Self::MOST.0.into()).map(Self)
     }
 }
@@ -74,8 +74,17 @@ impl Spelling for Class {
     }
 }
 
+impl PolicySection for Vec<Class> {
+    type Keys = Self;
+
+    fn merge(&mut self, key: Key<Self>, layer: Layer) -> Result<()> {
+        key.merge(self);
+        check(self, layer.node)
+    }
+}
+
 /// `node` is where the `classes` were written.
-pub(super) fn check(classes: &[Class], node: &Node) -> Result<()> {
+fn check(classes: &[Class], node: &Node) -> Result<()> {
     for (at, (class, item)) in classes.iter().zip(node.items()).enumerate() {
         let (name, earlier) = (&class.name, &classes[..at]);
         let why = match never_matches(class, earlier) {
@@ -114,7 +123,7 @@ fn never_matches(class: &Class, earlier: &[Class]) -> Option<String> {
     })
 }
 
-impl Reweighing {
+impl WeightOverride {
     /// `None` if the dotted `key` is any other.
     pub fn of(key: &str, value: &Node) -> Result<Option<Self>> {
         let (cluster, key) = match ClusterName::split_key(key) {
@@ -132,7 +141,7 @@ impl Reweighing {
     }
 
     /// Without a cluster, it holds for each that has such a class.
-    pub fn lay(self, policies: &mut Policies) -> Result<()> {
+    pub fn merge(self, policies: &mut Policy) -> Result<()> {
         let (mut names, mut is_known) = (Vec::new(), false);
         for class in
             policies.each_mut(self.cluster.as_ref()).into_iter().flat_map(|it| &mut it.classes)

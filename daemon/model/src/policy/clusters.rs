@@ -2,83 +2,53 @@
 
 use std::collections::BTreeMap;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::Deserialize;
+use schemars::{Schema, SchemaGenerator, json_schema};
 use serde::de::{Error, MapAccess, SeqAccess};
 
-use super::engine::EngineKeys;
 use super::error::Location;
 use super::key::{Key, Section, Spelling};
-use super::spelling::{Said, is_word};
-use super::steering::{PlacementKeys, PoolsKeys};
+use super::sections::ClusterKeys;
+use super::spelling::{Parsed, is_word};
 use super::yaml::Node;
 use super::{
-    EngineMode, Facts, HistoryPolicy, MOVE_BUDGET, Policy, Result, classes, server_settings,
-    standbys,
+    ClusterPolicy, EngineMode, Facts, PlacementPolicy, Policy, Result, huge_pages, standbys,
 };
 use crate::ClusterName;
-use crate::classes::{Class, Neighbour};
 
+const MOVE_BUDGET: &str = "placement.move_budget";
 pub const MOST_CLUSTERS: usize = 256;
 const FORMS: &str = "`clusters` is `all`, or has a `NAME:` entry for each cluster";
 
-/// A whole policy, with what it says of each cluster.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Policies {
-    /// The top level: the host, the metrics, and each cluster's defaults.
-    pub defaults: Policy,
-    /// In the order written. Without `clusters` it holds the top level, as `default`.
-    pub named: Vec<(ClusterName, Policy)>,
-    /// Under `clusters: all`, for each cluster that has no entry.
-    pub others: Option<Policy>,
-    pub has_clusters: bool,
-    pub neighbours: Vec<Neighbour>,
-    /// `weights: off`: classes are only counted, and neighbours left alone.
-    pub withholds_weights: bool,
-    pub history: HistoryPolicy,
-}
-
-/// The sections that one cluster can have of its own.
-#[derive(Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct ClusterKeys {
-    /// Which PostgreSQL, and who runs it.
-    pub engine: Key<Section<EngineKeys>>,
-    /// Where backends run: one pool of CPUs for each node.
-    pub pools: Key<Section<PoolsKeys>>,
-    /// Where the shared segment lives.
-    pub placement: Key<Section<PlacementKeys>>,
-    /// CPU weights for kinds of backend. The first match wins.
-    pub classes: Key<Vec<Class>>,
-}
-
-pub(super) enum ClustersKey {
+pub(crate) enum ClustersKey {
     All,
     Named(Vec<(String, Key<Section<ClusterKeys>>)>),
 }
 
-/// What the files have said so far. It is laid last, since later files may change the defaults.
+/// What the files have said so far. It is merged last, since later files may change the defaults.
 #[derive(Default)]
-pub(super) struct ClusterLayers {
+pub(crate) struct ClusterLayers {
     all: Option<Location>,
     named: Vec<(ClusterName, Vec<(ClusterKeys, Node)>)>,
 }
 
-impl From<Policy> for Policies {
-    fn from(policy: Policy) -> Self {
+impl From<ClusterPolicy> for Policy {
+    fn from(policy: ClusterPolicy) -> Self {
         let named = vec![(ClusterName::default(), policy.clone())];
         Self { defaults: policy, named, ..Self::default() }
     }
 }
 
-impl Policies {
-    pub fn of(&self, cluster: &ClusterName) -> Option<&Policy> {
-        let named = self.named.iter().find(|(name, _)| name == cluster);
-        named.map(|(_, policy)| policy).or(self.others.as_ref())
+impl ClusterPolicy {
+    /// A budget that nobody has stated grows with the segment.
+    pub fn states_move_budget(&self) -> bool {
+        self.origins.has(MOVE_BUDGET)
+            || self.placement.move_budget != PlacementPolicy::default().move_budget
     }
+}
 
+impl Policy {
     /// One cluster's policy, or without a name the top level's and every cluster's.
-    pub(super) fn each_mut(&mut self, only: Option<&ClusterName>) -> Vec<&mut Policy> {
+    pub(crate) fn each_mut(&mut self, only: Option<&ClusterName>) -> Vec<&mut ClusterPolicy> {
         let Some(only) = only else {
             let named = self.named.iter_mut().map(|(_, policy)| policy);
             return named.chain(&mut self.others).chain([&mut self.defaults]).collect();
@@ -87,7 +57,7 @@ impl Policies {
     }
 
     /// A cluster's own policy. One that `clusters: all` covers is given an entry first.
-    pub fn entry(&mut self, cluster: &ClusterName) -> Option<&mut Policy> {
+    pub fn entry(&mut self, cluster: &ClusterName) -> Option<&mut ClusterPolicy> {
         if self.named.iter().all(|(name, _)| name != cluster) {
             self.named.push((cluster.clone(), self.others.clone()?));
         }
@@ -95,32 +65,16 @@ impl Policies {
     }
 
     /// Each that some cluster may run under.
-    pub fn each(&self) -> impl Iterator<Item = &Policy> {
+    pub fn each(&self) -> impl Iterator<Item = &ClusterPolicy> {
         self.named.iter().map(|(_, policy)| policy).chain(&self.others)
     }
 
     /// The clusters that have their own value for the dotted `key`, so that the default is lost on them.
     pub fn overruling<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a ClusterName> {
-        let place = move |policy: &Policy| policy.origins.error(key, "").at;
+        let place = move |policy: &ClusterPolicy| policy.origins.error(key, "").at;
         let own =
             self.named.iter().filter(move |(_, policy)| place(policy) != place(&self.defaults));
         own.map(|(name, _)| name)
-    }
-}
-
-impl ClusterKeys {
-    /// `node` is where they were written.
-    pub fn lay(self, policy: &mut Policy, node: &Node, facts: &Facts) -> Result<()> {
-        for section in ["engine", "pools", "placement", "classes"] {
-            node.get(section).inspect(|node| policy.origins.note_all(section, node));
-        }
-        self.engine.keys().unwrap_or_default().lay(&mut policy.engine);
-        self.pools.keys().unwrap_or_default().lay(&mut policy.pools);
-        self.placement.keys().unwrap_or_default().lay(&mut policy.placement);
-        self.classes.lay(&mut policy.classes);
-        node.get("classes").map_or(Ok(()), |node| classes::check(&policy.classes, node))?;
-        let settings = node.get("engine").and_then(|engine| engine.get("settings"));
-        settings.map_or(Ok(()), |settings| server_settings::lay(policy, settings, facts))
     }
 }
 
@@ -146,8 +100,8 @@ impl ClusterLayers {
             }
             let keys = keys.keys().unwrap_or_default();
             // Its mistakes show now, in a section for other hosts too.
-            let mut alone = Policy::default();
-            keys.clone().lay(&mut alone, &entry.node, facts)?;
+            let mut alone = ClusterPolicy::default();
+            keys.clone().merge(&mut alone, &entry.node, facts)?;
             if alone.origins.has(MOVE_BUDGET) {
                 let why = "one move budget serves all clusters; give it at the top level";
                 return Err(alone.origins.error(MOVE_BUDGET, why));
@@ -164,36 +118,38 @@ impl ClusterLayers {
         Ok(())
     }
 
-    /// `top` is the top level as written, and `defaults` the same once it has been checked.
-    pub fn finish(self, top: &Policy, defaults: Policy, facts: &Facts) -> Result<Policies> {
-        standbys::check_top_level(top)?;
+    /// Gives `policy`, which has only its top level so far, its clusters.
+    pub fn finish(self, policy: Policy, facts: &Facts) -> Result<Policy> {
+        let (top, mut defaults) = (policy.defaults.clone(), policy.defaults.clone());
+        huge_pages::agree_with_settings(&mut defaults)?;
+        standbys::check_top_level(&top)?;
         if self.all.is_none() && self.named.is_empty() {
-            return Ok(defaults.into());
+            let named = vec![(ClusterName::default(), defaults.clone())];
+            return Ok(Policy { defaults, named, ..policy });
         }
         let others = self.all.map(|at| for_any_cluster(&defaults, &at)).transpose()?;
         let mut named = Vec::new();
         for (name, layers) in self.named {
             let mut policy = top.clone();
             for (keys, node) in layers {
-                keys.lay(&mut policy, &node, facts)?;
+                keys.merge(&mut policy, &node, facts)?;
             }
             if !policy.origins.has("engine.mode") {
                 let is_standby = policy.engine.standby_of.is_some();
                 policy.engine.mode =
                     if is_standby { EngineMode::Launch } else { EngineMode::Attach };
             }
-            server_settings::agree_on_huge_pages(&mut policy)?;
+            huge_pages::agree_with_settings(&mut policy)?;
             named.push((name, policy));
         }
         check_apart(&named, facts)?;
-        let policies =
-            Policies { defaults, named, others, has_clusters: true, ..Policies::default() };
+        let policies = Policy { defaults, named, others, has_clusters: true, ..policy };
         standbys::check(&policies).map(|()| policies)
     }
 }
 
-fn for_any_cluster(defaults: &Policy, all: &Location) -> Result<Policy> {
-    let Policy { engine, pools, origins, .. } = defaults;
+fn for_any_cluster(defaults: &ClusterPolicy, all: &Location) -> Result<ClusterPolicy> {
+    let ClusterPolicy { engine, pools, origins, .. } = defaults;
     let of_one_cluster = [
         ("engine.mode", origins.has("engine.mode") && engine.mode != EngineMode::Attach),
         ("engine.data_dir", engine.data_dir.is_some()),
@@ -212,7 +168,7 @@ fn for_any_cluster(defaults: &Policy, all: &Location) -> Result<Policy> {
 }
 
 /// No two may have one data directory, or poolers on the same ports.
-fn check_apart(named: &[(ClusterName, Policy)], facts: &Facts) -> Result<()> {
+fn check_apart(named: &[(ClusterName, ClusterPolicy)], facts: &Facts) -> Result<()> {
     let (mut dirs, mut ports) = (BTreeMap::new(), BTreeMap::new());
     for (name, policy) in named.iter().filter(|(_, it)| it.engine.mode != EngineMode::None) {
         if let Some(other) = policy.engine.data_dir.as_ref().and_then(|dir| dirs.insert(dir, name))
@@ -235,7 +191,7 @@ fn check_apart(named: &[(ClusterName, Policy)], facts: &Facts) -> Result<()> {
 }
 
 impl Spelling for ClustersKey {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         if is_word(text, "all") { Ok(Self::All) } else { Err(format!("{FORMS}, not `{text}`")) }
     }
 
@@ -248,7 +204,7 @@ impl Spelling for ClustersKey {
         entries.collect::<std::result::Result<_, _>>().map(Self::Named)
     }
 
-    fn blank() -> Said<Key<Self>> {
+    fn blank() -> Parsed<Key<Self>> {
         Ok(Key::Absent)
     }
 

@@ -6,7 +6,7 @@ use serde::de::MapAccess;
 
 use super::Facts;
 use super::key::{Key, Section, Spelling, or_scalar};
-use super::spelling::{Count, MISSING, Said, Size, choice};
+use super::spelling::{Count, MISSING, Parsed, Size, choice};
 
 const ARCHITECTURES: &[&str] = &[
     "x86_64",
@@ -26,7 +26,7 @@ const ARCHITECTURES: &[&str] = &[
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Condition {
+pub(crate) struct Condition {
     /// The number of nodes that have CPUs: a number, or `at_least` and `at_most`.
     nodes: Key<Nodes>,
     /// The host's memory (MemTotal): `at_least` and `at_most`, as sizes.
@@ -52,7 +52,7 @@ struct Memory(Range<Size>);
 struct Architecture(&'static str);
 
 impl Condition {
-    pub fn holds(self, facts: &Facts) -> Said<bool> {
+    pub fn holds(self, facts: &Facts) -> Parsed<bool> {
         let nodes = test(self.nodes, |Nodes(range)| {
             range.contains(facts.nodes as u64, |count| Ok(u32::from(count).into()))
         });
@@ -68,7 +68,7 @@ impl Condition {
 }
 
 /// There is nothing earlier that `null` could take back.
-fn test<T>(key: Key<T>, holds: impl FnOnce(T) -> Said<bool>) -> Said<bool> {
+fn test<T>(key: Key<T>, holds: impl FnOnce(T) -> Parsed<bool>) -> Parsed<bool> {
     match key {
         Key::Absent => Ok(true),
         Key::Null => Err(MISSING.into()),
@@ -77,14 +77,14 @@ fn test<T>(key: Key<T>, holds: impl FnOnce(T) -> Said<bool>) -> Said<bool> {
 }
 
 impl<T> Range<T> {
-    fn contains(self, actual: u64, number: impl Fn(T) -> Said<u64>) -> Said<bool> {
+    fn contains(self, actual: u64, number: impl Fn(T) -> Parsed<u64>) -> Parsed<bool> {
         Ok(test(self.at_least, |least| Ok(actual >= number(least)?))?
             & test(self.at_most, |most| Ok(actual <= number(most)?))?)
     }
 }
 
 impl Spelling for Nodes {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let count = Key::Given(Count::scalar(text)?);
         Ok(Self(Range { at_least: count.clone(), at_most: count }))
     }
@@ -99,7 +99,7 @@ impl Spelling for Nodes {
 }
 
 impl Spelling for Memory {
-    fn scalar(_: &str) -> Said<Self> {
+    fn scalar(_: &str) -> Parsed<Self> {
         Err("memory is never exact: give `at_least` or `at_most`".into())
     }
 
@@ -113,7 +113,7 @@ impl Spelling for Memory {
 }
 
 impl Spelling for Architecture {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         Ok(Self(match choice(text, ARCHITECTURES)? {
             "amd64" => "x86_64",
             "arm64" => "aarch64",

@@ -2,66 +2,32 @@
 
 use std::rc::Rc;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
-use super::classes::Reweighing;
-use super::clusters::{ClusterKeys, ClusterLayers, ClustersKey};
+use super::classes::WeightOverride;
+use super::clusters::{ClusterLayers, ClustersKey};
 use super::conditions::Condition;
-use super::engine::EngineKeys;
 use super::error::Location;
-use super::history::{History, HistoryPolicy};
-use super::host::HostKeys;
-use super::key::{self, Key, Section, Spelling};
-use super::metrics::MetricsKeys;
+use super::key::{self, Key, Spelling};
+use super::sections::TopKeys;
 use super::spelling::{MISSING, number};
-use super::steering::{PlacementKeys, PoolsKeys};
 use super::yaml::{self, Entry, Node, Value};
-use super::{Facts, Policies, Policy, Result, kernel_settings, neighbours, server_settings};
+use super::{Facts, Policy, Result};
 use crate::ClusterName;
-use crate::classes::{Class, Neighbour};
 
 const MOST_CONDITIONS: usize = 64;
 /// Sections whose own keys may hold dots.
 const OPEN_MAPS: [&str; 3] = ["host.sysctl.", "host.sysfs.", "engine.settings."];
 
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct Sections {
-    /// Kernel settings. A key that is left out is a setting left alone.
-    host: Key<Section<HostKeys>>,
-    /// Which PostgreSQL, and who runs it.
-    engine: Key<Section<EngineKeys>>,
-    /// Where backends run: one pool of CPUs for each node.
-    pools: Key<Section<PoolsKeys>>,
-    /// Where the shared segment lives.
-    placement: Key<Section<PlacementKeys>>,
-    /// CPU weights for kinds of backend. The first match wins.
-    classes: Key<Vec<Class>>,
-    /// CPU weights and nodes for other systemd units.
-    neighbours: Key<Vec<Neighbour>>,
-    /// `off` only counts the classes' backends, and leaves the neighbours alone.
-    weights: Key<bool>,
-    /// `all` to attach to every cluster that runs, or each cluster's own sections by its name.
-    clusters: Key<ClustersKey>,
-    /// Prometheus metrics.
-    metrics: Key<Section<MetricsKeys>>,
-    /// The past that `status --at` and `report` read; `off` stores nothing.
-    history: Key<History>,
-}
+pub(crate) type Sections = TopKeys<Key<ClustersKey>>;
 
 /// One policy file, parsed.
 pub struct Document(Node);
 
-/// A policy in the making: each thing laid on it wins over what came before.
+/// A policy in the making: each thing merged on it wins over what came before.
 pub struct Draft<'a> {
     facts: &'a Facts,
     policy: Policy,
     clusters: ClusterLayers,
-    neighbours: Vec<Neighbour>,
-    weighs: bool,
-    reweighings: Vec<Reweighing>,
-    history: HistoryPolicy,
+    weight_overrides: Vec<WeightOverride>,
 }
 
 impl Document {
@@ -98,16 +64,13 @@ impl<'a> Draft<'a> {
             facts,
             policy: Policy::default(),
             clusters: ClusterLayers::default(),
-            neighbours: Vec::new(),
-            weighs: true,
-            reweighings: Vec::new(),
-            history: HistoryPolicy::default(),
+            weight_overrides: Vec::new(),
         }
     }
 
-    /// Lays a file's own sections, then those of its `when` that hold. What it `extends` is
-    /// the caller's to lay first.
-    pub fn lay(&mut self, document: &Document) -> Result<()> {
+    /// Merges a file's own sections, then those of its `when` that hold. What it `extends` is
+    /// the caller's to merge first.
+    pub fn merge(&mut self, document: &Document) -> Result<()> {
         self.sections(&document.0, "", &["version", "extends", "when"])?;
         let Some(when) = document.0.get("when") else { return Ok(()) };
         if when.items().len() > MOST_CONDITIONS {
@@ -116,14 +79,14 @@ impl<'a> Draft<'a> {
         when.items().iter().try_for_each(|section| self.conditional(section))
     }
 
-    /// Lays one override: a dotted key and a YAML value.
+    /// Merges one override: a dotted key and a YAML value.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let mut node = yaml::parse(&format!("override {key}"), value, false)?;
         if matches!(node.value, Value::Empty) {
             return Err(node.at.error(MISSING));
         }
-        if let Some(reweighing) = Reweighing::of(key, &node)? {
-            self.reweighings.push(reweighing);
+        if let Some(weight_override) = WeightOverride::of(key, &node)? {
+            self.weight_overrides.push(weight_override);
             return Ok(());
         }
         for key in parts_of(key).into_iter().rev() {
@@ -135,49 +98,21 @@ impl<'a> Draft<'a> {
     }
 
     /// Checks what no single key can show.
-    pub fn finish(self) -> Result<Policies> {
-        let mut checked = self.policy.clone();
-        server_settings::agree_on_huge_pages(&mut checked)?;
-        for (target, wanted) in &checked.host.settings {
+    pub fn finish(self) -> Result<Policy> {
+        let top = &self.policy.defaults;
+        for (target, wanted) in &top.host.settings {
             if let Some(why) = target.objection(wanted) {
-                return Err(checked.origins.error(&target.to_string(), why));
+                return Err(top.origins.error(&target.to_string(), why));
             }
         }
-        let mut policies = self.clusters.finish(&self.policy, checked, self.facts)?;
-        (policies.neighbours, policies.withholds_weights) = (self.neighbours, !self.weighs);
-        self.reweighings.into_iter().try_for_each(|it| it.lay(&mut policies))?;
-        policies.history = self.history;
-        Ok(policies)
+        let mut policy = self.clusters.finish(self.policy, self.facts)?;
+        self.weight_overrides.into_iter().try_for_each(|it| it.merge(&mut policy))?;
+        Ok(policy)
     }
 
     fn sections(&mut self, node: &Node, name: &str, other_keys: &[&str]) -> Result<()> {
-        let Sections {
-            host,
-            engine,
-            pools,
-            placement,
-            classes,
-            neighbours,
-            weights,
-            clusters,
-            metrics,
-            history,
-        } = key::read(node, name, other_keys)?;
-        let Self { facts, policy, .. } = self;
-        if let Some((keys, node)) = host.keys().zip(node.get("host")) {
-            policy.origins.note_all("host", node);
-            let laid = keys.lay(&mut policy.host, facts);
-            laid.map_err(|why| policy.origins.error("host.hugepages", why))?;
-            kernel_settings::lay(policy, node, facts)?;
-        }
-        ClusterKeys { engine, pools, placement, classes }.lay(policy, node, facts)?;
-        neighbours.lay(&mut self.neighbours);
-        if let Some(node) = node.get("neighbours") {
-            neighbours::check(&self.neighbours, node, &mut policy.origins)?;
-        }
-        weights.lay_or(&mut self.weighs, true);
-        metrics.keys().unwrap_or_default().lay(&mut policy.metrics);
-        history.lay_on(&mut self.history);
+        let sections: Sections = key::read(node, name, other_keys)?;
+        let clusters = sections.merge(&mut self.policy, node, self.facts)?;
         node.get("clusters").map_or(Ok(()), |node| self.clusters.add(clusters, node, self.facts))
     }
 

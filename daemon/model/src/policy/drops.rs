@@ -1,8 +1,8 @@
 //! What stops when one policy takes the place of another.
 
-use super::{EngineMode, Policies, Policy};
+use super::{ClusterPolicy, EngineMode, Policy};
 
-impl Policy {
+impl ClusterPolicy {
     /// What `running` provides and this policy does not, each to follow the policy's name.
     /// Host settings are left to the plan, which has a row for each.
     pub fn drops_from(&self, running: &Self) -> Vec<String> {
@@ -30,42 +30,39 @@ impl Policy {
                 old.rules.iter().any(|rule| !new.rules.contains(rule)),
                 "drops rules that hold backends on a node (`pools.rules`)",
             ),
-            (
-                running.metrics.listen.is_some() && self.metrics.listen.is_none(),
-                "drops the metrics endpoint (`metrics.listen`)",
-            ),
         ];
         let others = others.into_iter().filter_map(|(is_dropped, what)| is_dropped.then_some(what));
         engine.into_iter().chain(others).map(String::from).collect()
     }
 }
 
-impl Policies {
-    /// As [`Policy::drops_from`], for every cluster.
+impl Policy {
+    /// As [`ClusterPolicy::drops_from`], for every cluster.
     pub fn drops_from(&self, running: &Self) -> Vec<String> {
         let has_classes =
-            |it: &Self| !it.withholds_weights && it.each().any(|policy| !policy.classes.is_empty());
-        let has_neighbours = |it: &Self| !it.withholds_weights && !it.neighbours.is_empty();
-        let weights = [
+            |it: &Self| it.weights.is_on() && it.each().any(|policy| !policy.classes.is_empty());
+        let has_neighbours = |it: &Self| it.weights.is_on() && !it.neighbours.is_empty();
+        let others = [
             (has_classes(running) && !has_classes(self), "drops the backends' weights (`classes`)"),
             (
                 has_neighbours(running) && !has_neighbours(self),
                 "drops the limits on other units (`neighbours`)",
             ),
+            (
+                running.metrics.listen.is_some() && self.metrics.listen.is_none(),
+                "drops the metrics endpoint (`metrics.listen`)",
+            ),
         ];
-        let weights = weights.into_iter().filter(|(is_dropped, _)| *is_dropped);
-        self.engine_drops_from(running)
-            .into_iter()
-            .chain(weights.map(|(_, it)| it.into()))
-            .collect()
+        let others = others.into_iter().filter(|(is_dropped, _)| *is_dropped);
+        self.engine_drops_from(running).into_iter().chain(others.map(|(_, it)| it.into())).collect()
     }
 
     fn engine_drops_from(&self, running: &Self) -> Vec<String> {
         if !self.has_clusters && !running.has_clusters {
             return self.defaults.drops_from(&running.defaults);
         }
-        let dropped = Policy { metrics: self.defaults.metrics.clone(), ..Policy::default() };
-        let of_cluster = |(name, old): &(_, Policy)| {
+        let dropped = ClusterPolicy::default();
+        let of_cluster = |(name, old): &(_, ClusterPolicy)| {
             let losses = self.of(name).unwrap_or(&dropped).drops_from(old);
             losses
                 .into_iter()
@@ -80,7 +77,7 @@ impl Policies {
                 .is_none_or(|new| new.engine.standby_of.is_none())
                 .then(|| format!("stops {name}, the standby of {primary}, and its readers with it"))
         });
-        let is_plain = |(_, old): &&(_, Policy)| old.engine.standby_of.is_none();
+        let is_plain = |(_, old): &&(_, ClusterPolicy)| old.engine.standby_of.is_none();
         let plain = running.named.iter().filter(is_plain).flat_map(of_cluster);
         plain.chain(standbys).chain(others).collect()
     }
@@ -94,8 +91,8 @@ mod tests {
     fn policy(yaml: &str) -> Policy {
         let facts = Facts::default();
         let mut draft = Draft::new(&facts);
-        draft.lay(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
-        draft.finish().unwrap().defaults
+        draft.merge(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
+        draft.finish().unwrap()
     }
 
     #[test]

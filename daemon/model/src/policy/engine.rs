@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::key::{AnyKeys, Key, Section, Spelling};
-use super::spelling::Said;
+use super::key::{AnyKeys, Key, Layer, PolicySection, Section, Spelling};
+use super::server_settings;
+use super::spelling::Parsed;
 use crate::ClusterName;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -55,7 +56,7 @@ pub enum EngineMode {
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct EngineKeys {
+pub(crate) struct EngineKeys {
     /// Launch PostgreSQL, attach to one that another manager runs, or neither.
     mode: Key<EngineMode>,
     /// The cluster. Launching without one creates a private cluster in the state directory.
@@ -79,22 +80,26 @@ pub(super) struct EngineKeys {
     standby_of: Key<ClusterName>,
 }
 
-impl EngineKeys {
-    pub fn lay(self, engine: &mut EnginePolicy) {
-        self.standby_of.lay(&mut engine.standby_of);
-        self.mode.lay(&mut engine.mode);
-        self.data_dir.lay(&mut engine.data_dir);
-        self.bin_dir.lay(&mut engine.bin_dir);
-        self.user.lay(&mut engine.user);
-        self.sql_user.lay(&mut engine.sql_user);
-        self.port.lay(&mut engine.port);
-        self.socket_dir.lay(&mut engine.socket_dir);
-        self.prewarm.lay(&mut engine.prewarm);
+impl PolicySection for EnginePolicy {
+    type Keys = Section<EngineKeys>;
+
+    fn merge(&mut self, keys: Key<Self::Keys>, layer: Layer) -> super::Result<()> {
+        let keys = keys.keys().unwrap_or_default();
+        keys.standby_of.merge(&mut self.standby_of);
+        keys.mode.merge(&mut self.mode);
+        keys.data_dir.merge(&mut self.data_dir);
+        keys.bin_dir.merge(&mut self.bin_dir);
+        keys.user.merge(&mut self.user);
+        keys.sql_user.merge(&mut self.sql_user);
+        keys.port.merge(&mut self.port);
+        keys.socket_dir.merge(&mut self.socket_dir);
+        keys.prewarm.merge(&mut self.prewarm);
+        server_settings::merge(&mut self.settings, layer)
     }
 }
 
 impl Spelling for ClusterName {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         text.parse()
     }
 }

@@ -16,7 +16,7 @@ pub struct PolicyError {
     pub at: Option<Location>,
 }
 
-pub(super) struct Source {
+pub(crate) struct Source {
     pub name: String,
     pub text: String,
     /// An override is one value, so line numbers would say nothing.
@@ -26,17 +26,19 @@ pub(super) struct Source {
 /// A place in a policy file, or an override.
 #[derive(Clone)]
 pub struct Location {
-    pub(super) source: Arc<Source>,
+    pub(crate) source: Arc<Source>,
     /// From 1.
-    pub(super) line: usize,
+    pub(crate) line: usize,
     /// In characters, from 0.
-    pub(super) column: usize,
-    pub(super) width: usize,
+    pub(crate) column: usize,
+    pub(crate) width: usize,
 }
 
 /// Where each key was last set. Policies that differ only in this are equal.
 #[derive(Clone, Default)]
 pub struct Origins(BTreeMap<String, Location>);
+
+pub(crate) type Result<T> = std::result::Result<T, PolicyError>;
 
 impl PolicyError {
     pub fn new(message: impl Into<String>) -> Self {
@@ -78,12 +80,12 @@ impl Location {
 }
 
 impl Origins {
-    pub(super) fn note(&mut self, key: impl Into<String>, at: &Location) {
+    pub(crate) fn note(&mut self, key: impl Into<String>, at: &Location) {
         self.0.insert(key.into(), at.clone());
     }
 
     /// Notes every key at and under `node`, whose own is `key`.
-    pub(super) fn note_all(&mut self, key: &str, node: &Node) {
+    pub(crate) fn note_all(&mut self, key: &str, node: &Node) {
         match &node.value {
             Value::Null => return self.forget(key),
             Value::Map(_) if key.ends_with(".rules") => self.note_all(&format!("{key}.0"), node),
@@ -97,7 +99,7 @@ impl Origins {
         self.note(key, &node.at);
     }
 
-    pub(super) fn has(&self, key: &str) -> bool {
+    pub(crate) fn has(&self, key: &str) -> bool {
         self.0.contains_key(key)
     }
 
@@ -129,7 +131,7 @@ pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = 
 }
 
 /// The tail of a message about a word that is not among `choices`.
-pub(super) fn hint(typed: &str, choices: &[&str]) -> String {
+pub(crate) fn hint(typed: &str, choices: &[&str]) -> String {
     match nearest(typed, choices) {
         Some(choice) => format!("did you mean `{choice}`?"),
         None => format!("the choices are {}", choices.join(", ")),

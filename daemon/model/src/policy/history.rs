@@ -7,8 +7,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::MapAccess;
 use serde::{Deserialize, Serialize};
 
-use super::key::{Key, Section, Spelling, or_scalar};
-use super::spelling::{Said, whole};
+use super::key::{Key, Layer, PolicySection, Section, Spelling, or_scalar};
+use super::spelling::{Parsed, whole};
 use crate::Bytes;
 
 const DAY: u64 = 86_400;
@@ -39,28 +39,31 @@ struct HistoryKeys {
 }
 
 /// A switch, or keys, which turn it on.
-pub(super) struct History(Option<HistoryKeys>);
+pub(crate) struct History(Option<HistoryKeys>);
 struct Keep(Duration);
 struct Room(Bytes);
 
-impl Key<History> {
-    pub fn lay_on(self, history: &mut HistoryPolicy) {
-        let default = HistoryPolicy::default();
-        match self {
-            Self::Absent => {}
-            Self::Null => *history = default,
-            Self::Given(History(keys)) => {
-                history.is_on = keys.is_some();
+impl PolicySection for HistoryPolicy {
+    type Keys = History;
+
+    fn merge(&mut self, key: Key<History>, _: Layer) -> super::Result<()> {
+        let default = Self::default();
+        match key {
+            Key::Absent => {}
+            Key::Null => *self = default,
+            Key::Given(History(keys)) => {
+                self.is_on = keys.is_some();
                 let HistoryKeys { keep, size } = keys.unwrap_or_default();
-                keep.lay_or(&mut history.keep, default.keep);
-                size.lay_or(&mut history.size, default.size);
+                keep.merge_or(&mut self.keep, default.keep);
+                size.merge_or(&mut self.size, default.size);
             }
         }
+        Ok(())
     }
 }
 
 impl Spelling for History {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let is_on = bool::scalar(text).map_err(|why| format!("{why}; or give `keep` or `size`"))?;
         Ok(Self(is_on.then(HistoryKeys::default)))
     }
@@ -69,7 +72,7 @@ impl Spelling for History {
         Section::map(entries).map(|Section(keys)| Self(Some(keys)))
     }
 
-    fn blank() -> Said<Key<Self>> {
+    fn blank() -> Parsed<Key<Self>> {
         Ok(Key::Absent)
     }
 
@@ -79,7 +82,7 @@ impl Spelling for History {
 }
 
 impl Spelling for Keep {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let keep = crate::past::duration(text).filter(|keep| KEEPS.contains(&keep.as_secs()));
         keep.map(Self)
             .ok_or_else(|| format!("`{text}` is not a time from a minute to 10 years, such as 14d"))
@@ -87,7 +90,7 @@ impl Spelling for Keep {
 }
 
 impl Spelling for Room {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let size = whole(text).map(Bytes).or_else(|| text.parse().ok());
         (size.filter(|size| SIZES.contains(size)).map(Self))
             .ok_or_else(|| format!("`{text}` is not a size from 1MB to 1TB, such as 256MB"))
@@ -111,12 +114,12 @@ mod tests {
     use super::*;
     use crate::policy::{Document, Draft, Facts};
 
-    fn laid(layers: &[&str]) -> Result<(bool, u64, Bytes), String> {
+    fn merged(layers: &[&str]) -> Result<(bool, u64, Bytes), String> {
         let facts = Facts::default();
         let mut draft = Draft::new(&facts);
         for layer in layers {
             let document = Document::parse("p.yaml", &format!("history: {layer}")).unwrap();
-            draft.lay(&document).map_err(|error| error.message)?;
+            draft.merge(&document).map_err(|error| error.message)?;
         }
         let HistoryPolicy { is_on, keep, size } = draft.finish().unwrap().history;
         Ok((is_on, keep.as_secs() / 3600, size))
@@ -124,10 +127,10 @@ mod tests {
 
     #[test]
     fn layers_merge_and_keys_turn_it_on() {
-        assert_eq!(laid(&[]), Ok((true, 14 * 24, Bytes::mib(256))));
-        assert_eq!(laid(&["{keep: 2 Days}", "Off"]), Ok((false, 48, Bytes::mib(256))));
-        assert_eq!(laid(&["{keep: 36h}", "no", "{size: 1g}"]), Ok((true, 36, Bytes::gib(1))));
-        assert_eq!(laid(&["{keep: 1w}", "{keep: null}"]), laid(&["off", "null"]));
+        assert_eq!(merged(&[]), Ok((true, 14 * 24, Bytes::mib(256))));
+        assert_eq!(merged(&["{keep: 2 Days}", "Off"]), Ok((false, 48, Bytes::mib(256))));
+        assert_eq!(merged(&["{keep: 36h}", "no", "{size: 1g}"]), Ok((true, 36, Bytes::gib(1))));
+        assert_eq!(merged(&["{keep: 1w}", "{keep: null}"]), merged(&["off", "null"]));
     }
 
     #[test]
@@ -140,7 +143,7 @@ mod tests {
             ("{kepe: 1d}", "did you mean `keep`"),
             ("14d", "give `keep`"),
         ] {
-            let why = laid(&[text]).unwrap_err();
+            let why = merged(&[text]).unwrap_err();
             assert!(why.contains(words), "{text}: {why}");
         }
     }

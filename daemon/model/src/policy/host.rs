@@ -6,8 +6,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{MapAccess, SeqAccess};
 use serde::{Deserialize, Serialize};
 
-use super::key::{AnyKeys, Key, Section, Spelling, or_scalar};
-use super::spelling::{Said, Size, is_word, switch};
+use super::key::{AnyKeys, Key, Layer, PolicySection, Section, Spelling, or_scalar};
+use super::spelling::{Parsed, Size, is_word, switch};
 use super::{Facts, Selection, kernel_settings};
 use crate::host::{Target, Wanted};
 use crate::{Bytes, NodeSet};
@@ -68,7 +68,7 @@ impl HostPolicy {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 #[schemars(transform = kernel_settings::add_to_schema)]
-pub(super) struct HostKeys {
+pub(crate) struct HostKeys {
     /// The huge page pool: `auto` (what the engine needs), `off`, or a size.
     hugepages: Key<HugePagesKey>,
     /// Any sysctl, named as for sysctl(8).
@@ -103,10 +103,21 @@ struct HugePoolKeys {
 /// `None` is `auto`.
 struct PoolSize(Option<Size>);
 
+impl PolicySection for HostPolicy {
+    type Keys = Section<HostKeys>;
+
+    fn merge(&mut self, keys: Key<Self::Keys>, layer: Layer) -> super::Result<()> {
+        let Some(keys) = keys.keys() else { return Ok(()) };
+        keys.merge(self, layer.facts).map_err(|why| layer.origins.error("host.hugepages", why))?;
+        let schema = HostKeys::json_schema(&mut SchemaGenerator::default());
+        kernel_settings::merge(&mut self.settings, layer, &schema)
+    }
+}
+
 impl HostKeys {
-    pub fn lay(self, host: &mut HostPolicy, facts: &Facts) -> Said<()> {
-        self.disks.lay(&mut host.disks);
-        self.drift.lay(&mut host.drift);
+    fn merge(self, host: &mut HostPolicy, facts: &Facts) -> Parsed<()> {
+        self.disks.merge(&mut host.disks);
+        self.drift.merge(&mut host.drift);
         let bytes = |size: Option<Size>| size.map(|size| size.on(facts)).transpose();
         let mut pool = host.huge_pool().cloned().unwrap_or_default();
         host.hugepages = match self.hugepages {
@@ -117,9 +128,9 @@ impl HostKeys {
                 Some(HugePages::Pool(HugePool { size: bytes(size.0)?, ..HugePool::default() }))
             }
             Key::Given(HugePagesKey::Keys(keys)) => {
-                keys.size.try_map(|size| bytes(size.0))?.lay(&mut pool.size);
-                keys.page_size.try_map(|size| size.on(facts))?.lay(&mut pool.page_size);
-                keys.nodes.lay(&mut pool.nodes);
+                keys.size.try_map(|size| bytes(size.0))?.merge(&mut pool.size);
+                keys.page_size.try_map(|size| size.on(facts))?.merge(&mut pool.page_size);
+                keys.nodes.merge(&mut pool.nodes);
                 Some(HugePages::Pool(pool))
             }
         };
@@ -128,7 +139,7 @@ impl HostKeys {
 }
 
 impl Spelling for HugePagesKey {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         if switch(text) == Some(false) {
             Ok(Self::Off)
         } else {
@@ -146,7 +157,7 @@ impl Spelling for HugePagesKey {
 }
 
 impl Spelling for PoolSize {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         match Size::scalar(text) {
             _ if is_word(text, "auto") || switch(text) == Some(true) => Ok(Self(None)),
             Ok(Size::Exactly(size)) if size < Bytes::mib(1) => Err(format!(
@@ -162,7 +173,7 @@ impl Spelling for PoolSize {
 struct Disk(String);
 
 impl Spelling for Disk {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let name = String::scalar(text)?.trim_start_matches("/dev/").to_owned();
         match name.contains('/') || name.starts_with('.') {
             true => Err(format!("`{name}` is not a name in /sys/block")),
@@ -173,7 +184,7 @@ impl Spelling for Disk {
 
 /// `disks`, where `None` is `data`.
 impl Spelling for Option<Selection<Vec<String>>> {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         Ok(match text {
             _ if is_word(text, "data") => None,
             _ if is_word(text, "all") => Some(Selection::All),
@@ -185,7 +196,7 @@ impl Spelling for Option<Selection<Vec<String>>> {
         Ok(Some(Selection::Only(Vec::list(items)?.into_iter().map(|Disk(name)| name).collect())))
     }
 
-    fn blank() -> Said<Key<Self>> {
+    fn blank() -> Parsed<Key<Self>> {
         Ok(Key::Null)
     }
 

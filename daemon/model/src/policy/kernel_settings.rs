@@ -2,28 +2,32 @@
 
 use std::collections::BTreeMap;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::{Schema, SchemaGenerator, json_schema};
 
-use super::host::HostKeys;
-use super::key::{SCALAR, Spelling, or_scalar, unknown_key};
-use super::spelling::{MISSING, Said, Size, choice, ids, is_word, number, switch_word, whole};
+use super::key::{Layer, SCALAR, Spelling, or_scalar, unknown_key};
+use super::spelling::{MISSING, Parsed, Size, choice, ids, is_word, number, switch_word, whole};
 use super::yaml::{Entry, Node, Value};
-use super::{Facts, Policy, Result};
+use super::{Facts, Origins, Result};
 use crate::CpuId;
 use crate::host::catalog::{self, Kind};
 use crate::host::{Target, Wanted};
 
 /// The `host` section of one file.
-struct Layer<'a> {
-    policy: &'a mut Policy,
+struct Merger<'a> {
+    settings: &'a mut BTreeMap<Target, Wanted>,
+    origins: &'a mut Origins,
     facts: &'a Facts,
     /// What this file has set so far, and on which line.
     set_here: BTreeMap<Target, (Option<Wanted>, usize)>,
 }
 
-pub(super) fn lay(policy: &mut Policy, host: &Node, facts: &Facts) -> Result<()> {
-    let mut layer = Layer { policy, facts, set_here: BTreeMap::new() };
-    let schema = HostKeys::json_schema(&mut SchemaGenerator::default());
+/// `schema` is the section's, and names its keys.
+pub(crate) fn merge(
+    settings: &mut BTreeMap<Target, Wanted>,
+    Layer { node: host, facts, origins }: Layer,
+    schema: &Schema,
+) -> Result<()> {
+    let mut layer = Merger { settings, origins, facts, set_here: BTreeMap::new() };
     let keys = schema.get("properties").and_then(|keys| keys.as_object());
     let known = || keys.into_iter().flatten().map(|(key, _)| key.as_str());
     for entry in host.entries()? {
@@ -38,7 +42,7 @@ pub(super) fn lay(policy: &mut Policy, host: &Node, facts: &Facts) -> Result<()>
     Ok(())
 }
 
-pub(super) fn add_to_schema(host: &mut Schema) {
+pub(crate) fn add_to_schema(host: &mut Schema) {
     host.insert("additionalProperties".into(), false.into());
     let Some(keys) = host.get_mut("properties").and_then(|keys| keys.as_object_mut()) else {
         return;
@@ -57,8 +61,8 @@ pub(super) fn add_to_schema(host: &mut Schema) {
     }
 }
 
-impl Layer<'_> {
-    fn set_all(&mut self, node: &Node, target: fn(&str) -> Said<Target>) -> Result<()> {
+impl Merger<'_> {
+    fn set_all(&mut self, node: &Node, target: fn(&str) -> Parsed<Target>) -> Result<()> {
         node.entries()?.iter().try_for_each(|entry| {
             self.set(target(&entry.key).map_err(|why| entry.key_at.error(why))?, entry)
         })
@@ -75,9 +79,9 @@ impl Layer<'_> {
             let why = format!("duplicate key: line {line} gives {target} another value");
             return Err(entry.key_at.error(why));
         }
-        self.policy.origins.note(target.to_string(), &entry.key_at);
+        self.origins.note(target.to_string(), &entry.key_at);
         let Some(wanted) = wanted else {
-            self.policy.host.settings.remove(&target);
+            self.settings.remove(&target);
             return Ok(());
         };
         // Of a pair such as dirty_bytes and dirty_ratio the kernel keeps one, and zeroes the other.
@@ -89,10 +93,10 @@ impl Layer<'_> {
                     let why = format!("{target} and {twin} cancel each other; keep one");
                     return Err(entry.key_at.error(why));
                 }
-                _ => self.policy.host.settings.remove(&twin),
+                _ => self.settings.remove(&twin),
             };
         }
-        self.policy.host.settings.insert(target, wanted);
+        self.settings.insert(target, wanted);
         Ok(())
     }
 }

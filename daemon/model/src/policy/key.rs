@@ -12,17 +12,17 @@ use serde_path_to_error::Segment;
 use serde_yaml::Value as Yaml;
 
 use super::error::hint;
-use super::spelling::{self, MISSING, NOT_A_LIST, NOT_A_MAP, NOT_A_VALUE, Said};
+use super::spelling::{self, MISSING, NOT_A_LIST, NOT_A_MAP, NOT_A_VALUE, Parsed};
 use super::yaml::{Entry, Node, Value};
-use super::{PolicyError, Result};
+use super::{Facts, Origins, PolicyError, Result};
 
-pub(super) const SCALAR: [&str; 4] = ["string", "number", "boolean", "null"];
+pub(crate) const SCALAR: [&str; 4] = ["string", "number", "boolean", "null"];
 /// Every scalar goes to serde as its text, which leaves this free for a key with nothing after it.
 const BLANK: Yaml = Yaml::Bool(false);
 
 /// What one file says of one key.
 #[derive(Clone, Default)]
-pub(super) enum Key<T> {
+pub(crate) enum Key<T> {
     #[default]
     Absent,
     /// It takes back what an earlier file set.
@@ -31,8 +31,8 @@ pub(super) enum Key<T> {
 }
 
 /// The ways in which a type may be written. Each is refused unless the type provides it.
-pub(super) trait Spelling: Sized {
-    fn scalar(_: &str) -> Said<Self> {
+pub(crate) trait Spelling: Sized {
+    fn scalar(_: &str) -> Parsed<Self> {
         Err(NOT_A_VALUE.into())
     }
 
@@ -45,7 +45,7 @@ pub(super) trait Spelling: Sized {
     }
 
     /// Nothing follows the key.
-    fn blank() -> Said<Key<Self>> {
+    fn blank() -> Parsed<Key<Self>> {
         Err(MISSING.into())
     }
 
@@ -54,14 +54,30 @@ pub(super) trait Spelling: Sized {
     }
 }
 
+/// A field of the policy.
+pub(crate) trait PolicySection {
+    /// What one file says of it.
+    type Keys: Spelling;
+
+    /// Puts that over what the earlier files said.
+    fn merge(&mut self, keys: Key<Self::Keys>, layer: Layer) -> Result<()>;
+}
+
+/// One file's part of a section.
+pub(crate) struct Layer<'a> {
+    pub node: &'a Node,
+    pub facts: &'a Facts,
+    pub origins: &'a mut Origins,
+}
+
 /// A struct of keys.
 #[derive(Clone)]
-pub(super) struct Section<T>(pub T);
+pub(crate) struct Section<T>(pub T);
 
 /// Keys of the user's choosing. What their values mean depends on the key and on the host, so they
-/// are read from the tree as they are laid.
+/// are read from the tree as they are merged.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
-pub(super) struct AnyKeys {
+pub(crate) struct AnyKeys {
     #[serde(flatten)]
     #[schemars(skip)]
     _entries: std::collections::BTreeMap<String, IgnoredAny>,
@@ -72,7 +88,15 @@ impl<T> Key<T> {
         if let Self::Given(value) = self { Some(value) } else { None }
     }
 
-    pub fn try_map<U>(self, convert: impl FnOnce(T) -> Said<U>) -> Said<Key<U>> {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Key<U> {
+        match self {
+            Self::Absent => Key::Absent,
+            Self::Null => Key::Null,
+            Self::Given(value) => Key::Given(convert(value)),
+        }
+    }
+
+    pub fn try_map<U>(self, convert: impl FnOnce(T) -> Parsed<U>) -> Parsed<Key<U>> {
         Ok(match self {
             Self::Absent => Key::Absent,
             Self::Null => Key::Null,
@@ -80,11 +104,11 @@ impl<T> Key<T> {
         })
     }
 
-    pub fn lay<U: Default + From<T>>(self, target: &mut U) {
-        self.lay_or(target, U::default());
+    pub fn merge<U: Default + From<T>>(self, target: &mut U) {
+        self.merge_or(target, U::default());
     }
 
-    pub fn lay_or<U: From<T>>(self, target: &mut U, default: U) {
+    pub fn merge_or<U: From<T>>(self, target: &mut U, default: U) {
         match self {
             Self::Absent => {}
             Self::Null => *target = default,
@@ -101,7 +125,7 @@ impl<T> Key<Section<T>> {
 }
 
 /// Reads the map `node`, which messages call `name`, but for the keys that the caller reads `itself`.
-pub(super) fn read<T: DeserializeOwned>(node: &Node, name: &str, itself: &[&str]) -> Result<T> {
+pub(crate) fn read<T: DeserializeOwned>(node: &Node, name: &str, itself: &[&str]) -> Result<T> {
     let is_anchor = |key: &str| name.is_empty() && key.starts_with("x-");
     let ours =
         node.entries()?.iter().filter(|it| !itself.contains(&&*it.key) && !is_anchor(&it.key));
@@ -131,7 +155,7 @@ pub(super) fn read<T: DeserializeOwned>(node: &Node, name: &str, itself: &[&str]
     })
 }
 
-pub(super) fn unknown_key<'a>(
+pub(crate) fn unknown_key<'a>(
     section: &str,
     entry: &Entry,
     known: impl Iterator<Item = &'a str>,
@@ -166,7 +190,7 @@ impl<T: DeserializeOwned + JsonSchema> Spelling for Section<T> {
         T::deserialize(MapAccessDeserializer::new(entries)).map(Self)
     }
 
-    fn blank() -> Said<Key<Self>> {
+    fn blank() -> Parsed<Key<Self>> {
         Ok(Key::Absent)
     }
 
@@ -179,7 +203,7 @@ impl<T: DeserializeOwned + JsonSchema> Spelling for Section<T> {
 
 /// A lone value is a list of one.
 impl<T: Spelling> Spelling for Vec<T> {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         Ok(vec![T::scalar(text)?])
     }
 
@@ -195,7 +219,7 @@ impl<T: Spelling> Spelling for Vec<T> {
         Ok(vec![T::map(entries)?])
     }
 
-    fn blank() -> Said<Key<Self>> {
+    fn blank() -> Parsed<Key<Self>> {
         Ok(Key::Given(Vec::new()))
     }
 
@@ -204,7 +228,7 @@ impl<T: Spelling> Spelling for Vec<T> {
     }
 }
 
-pub(super) fn or_scalar(mut schema: Schema) -> Schema {
+pub(crate) fn or_scalar(mut schema: Schema) -> Schema {
     let first = schema.get("type").and_then(|types| types.get(0)).cloned();
     schema.insert("type".into(), first.into_iter().chain(SCALAR.map(Into::into)).collect());
     schema

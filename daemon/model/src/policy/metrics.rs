@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::key::{Key, Spelling};
-use super::spelling::{Said, switch, whole};
+use super::key::{Key, Layer, PolicySection, Section, Spelling};
+use super::spelling::{Parsed, switch, whole};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MetricsPolicy {
@@ -16,19 +16,23 @@ pub struct MetricsPolicy {
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct MetricsKeys {
+pub(crate) struct MetricsKeys {
     /// The address that serves /metrics, such as 127.0.0.1:9477. A bare port is on loopback.
     listen: Key<Option<SocketAddr>>,
 }
 
-impl MetricsKeys {
-    pub fn lay(self, metrics: &mut MetricsPolicy) {
-        self.listen.lay(&mut metrics.listen);
+impl PolicySection for MetricsPolicy {
+    type Keys = Section<MetricsKeys>;
+
+    fn merge(&mut self, keys: Key<Self::Keys>, _: Layer) -> super::Result<()> {
+        let keys = keys.keys().unwrap_or_default();
+        keys.listen.merge(&mut self.listen);
+        Ok(())
     }
 }
 
 impl Spelling for Option<SocketAddr> {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let text = text.trim();
         if switch(text) == Some(false) {
             return Ok(None);

@@ -4,10 +4,10 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 use serde::de::{Error, MapAccess};
 
-use super::key::{Key, Section, Spelling};
-use super::spelling::Said;
+use super::key::{Key, Layer, PolicySection, Section, Spelling};
+use super::spelling::Parsed;
 use super::yaml::Node;
-use super::{Origins, Policies, Result, Selection};
+use super::{Origins, Policy, Result, Selection};
 use crate::classes::{Neighbour, Weight};
 use crate::topology::Topology;
 use crate::{CpuSet, NodeSet};
@@ -33,7 +33,7 @@ struct NeighbourKeys {
 struct UnitName(String);
 
 impl Spelling for UnitName {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || ":-_.\\@".contains(c);
         match text.rsplit_once('.') {
             _ if !text.chars().all(is_allowed)
@@ -72,8 +72,17 @@ impl Spelling for Neighbour {
     }
 }
 
+impl PolicySection for Vec<Neighbour> {
+    type Keys = Self;
+
+    fn merge(&mut self, key: Key<Self>, layer: Layer) -> Result<()> {
+        key.merge(self);
+        check(self, layer.node, layer.origins)
+    }
+}
+
 /// `node` is where the `neighbours` were written.
-pub(super) fn check(neighbours: &[Neighbour], node: &Node, origins: &mut Origins) -> Result<()> {
+fn check(neighbours: &[Neighbour], node: &Node, origins: &mut Origins) -> Result<()> {
     for (at, (Neighbour { unit, .. }, item)) in neighbours.iter().zip(node.items()).enumerate() {
         if at == MOST_NEIGHBOURS {
             return Err(item.at.error(format!("at most {MOST_NEIGHBOURS} neighbours")));
@@ -85,7 +94,7 @@ pub(super) fn check(neighbours: &[Neighbour], node: &Node, origins: &mut Origins
     Ok(())
 }
 
-impl Policies {
+impl Policy {
     /// Each neighbour, with the CPUs of its `nodes`.
     pub fn neighbours_on(&self, topology: &Topology) -> Result<Vec<(Neighbour, Option<CpuSet>)>> {
         let resolve = |(at, neighbour): (usize, &Neighbour)| {

@@ -1,12 +1,11 @@
 //! `engine.settings`: PostgreSQL's own settings, put as it spells them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::key::Spelling;
-use super::spelling::{Size, switch, switch_word, whole};
+use super::key::{Layer, Spelling};
+use super::spelling::{Size, switch_word, whole};
 use super::yaml::{Node, Value};
-use super::{Facts, HugePages, Policy, PolicyError, Result};
-use crate::Bytes;
+use super::{Facts, Result};
 
 /// Server settings that are amounts of memory, where our wider choice of units is translated.
 const MEMORY_SETTINGS: &[&str] = &[
@@ -28,7 +27,11 @@ const MEMORY_SETTINGS: &[&str] = &[
     "work_mem",
 ];
 
-pub(super) fn lay(policy: &mut Policy, node: &Node, facts: &Facts) -> Result<()> {
+pub(crate) fn merge(
+    settings: &mut BTreeMap<String, String>,
+    Layer { node, facts, origins }: Layer,
+) -> Result<()> {
+    let Some(node) = node.get("settings") else { return Ok(()) };
     let mut seen = BTreeSet::new();
     for entry in node.entries()? {
         let name = entry.key.to_ascii_lowercase();
@@ -39,8 +42,7 @@ pub(super) fn lay(policy: &mut Policy, node: &Node, facts: &Facts) -> Result<()>
         if !seen.insert(name.clone()) {
             return Err(entry.key_at.error(format!("duplicate key `{name}`, in another case")));
         }
-        policy.origins.note(format!("engine.settings.{name}"), &entry.node.at);
-        let settings = &mut policy.engine.settings;
+        origins.note(format!("engine.settings.{name}"), &entry.node.at);
         match entry.node.value {
             Value::Null => settings.remove(&name),
             _ => settings.insert(name.clone(), setting_value(&name, &entry.node, facts)?),
@@ -71,31 +73,6 @@ fn setting_value(name: &str, node: &Node, facts: &Facts) -> Result<String> {
         (_, Some(number)) if text.contains("e+") => number.to_string(),
         _ => text,
     })
-}
-
-/// `host.hugepages` sets two of them too.
-pub(super) fn agree_on_huge_pages(policy: &mut Policy) -> Result<()> {
-    let Policy { host, engine, origins, .. } = policy;
-    let Some(hugepages) = &mut host.hugepages else { return Ok(()) };
-    let contradiction = |name: &str, value: &str| -> PolicyError {
-        let why = format!("`{name}: {value}` contradicts `host.hugepages`, which sets it");
-        origins.error(&format!("engine.settings.{name}"), why)
-    };
-    let wanted = *hugepages != HugePages::Off;
-    if let Some(value) = engine.settings.get("huge_pages").filter(|v| switch(v) != Some(wanted)) {
-        return Err(contradiction("huge_pages", value));
-    }
-    if let (HugePages::Pool(pool), Some(value)) = (hugepages, engine.settings.get("huge_page_size"))
-    {
-        // PostgreSQL reads a bare number as kilobytes, and 0 as the default size.
-        let size = value.parse::<u32>().map(|kb| Bytes::kib(kb.into())).or(value.parse()).ok();
-        let size = size.filter(|size| *size != Bytes::ZERO);
-        if pool.page_size.is_some() && pool.page_size != size {
-            return Err(contradiction("huge_page_size", value));
-        }
-        pool.page_size = size;
-    }
-    Ok(())
 }
 
 /// In the names of the server's settings that can hold a password, or a command with one. The dot

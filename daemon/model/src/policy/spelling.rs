@@ -13,12 +13,12 @@ use crate::idset::{IdSet, Numbered};
 use crate::{Bytes, NodeId};
 
 /// A value, or what is wrong with it.
-pub(super) type Said<T> = Result<T, String>;
+pub(crate) type Parsed<T> = Result<T, String>;
 
-pub(super) const MISSING: &str = "a value is missing";
-pub(super) const NOT_A_LIST: &str = "expected one value here, not a list";
-pub(super) const NOT_A_MAP: &str = "expected one value here, not `key: value` entries";
-pub(super) const NOT_A_VALUE: &str = "expected `key: value` entries here";
+pub(crate) const MISSING: &str = "a value is missing";
+pub(crate) const NOT_A_LIST: &str = "expected one value here, not a list";
+pub(crate) const NOT_A_MAP: &str = "expected one value here, not `key: value` entries";
+pub(crate) const NOT_A_VALUE: &str = "expected `key: value` entries here";
 const LONGEST_VALUE: usize = 4095;
 
 /// `on`, `true` and `yes`, and their opposites, in any letter case.
@@ -30,12 +30,12 @@ pub(crate) fn switch_word(text: &str) -> Option<bool> {
     }
 }
 
-pub(super) fn switch(text: &str) -> Option<bool> {
+pub(crate) fn switch(text: &str) -> Option<bool> {
     switch_word(text).or(whole(text).filter(|number| *number <= 1).map(|number| number == 1))
 }
 
 /// Also `6.7108864e+07`, `3.0` and `1_000`, which templates make of whole numbers.
-pub(super) fn whole(text: &str) -> Option<u64> {
+pub(crate) fn whole(text: &str) -> Option<u64> {
     const LARGEST_EXACT_FLOAT: f64 = (1u64 << 53) as f64;
     let text = text.trim();
     if !text.starts_with(|c: char| c.is_ascii_digit() || c == '+') {
@@ -48,7 +48,7 @@ pub(super) fn whole(text: &str) -> Option<u64> {
     })
 }
 
-pub(super) fn one_line(text: &str) -> Said<&str> {
+pub(crate) fn one_line(text: &str) -> Parsed<&str> {
     match text {
         _ if text.contains(['\0', '\n', '\r']) => {
             Err("a value cannot hold a line break or a NUL".into())
@@ -58,11 +58,11 @@ pub(super) fn one_line(text: &str) -> Said<&str> {
     }
 }
 
-pub(super) fn is_word(text: &str, word: &str) -> bool {
+pub(crate) fn is_word(text: &str, word: &str) -> bool {
     text.trim().eq_ignore_ascii_case(word)
 }
 
-pub(super) fn number<T: TryFrom<u64>>(text: &str, least: u64, most: u64) -> Said<T> {
+pub(crate) fn number<T: TryFrom<u64>>(text: &str, least: u64, most: u64) -> Parsed<T> {
     let number = whole(text).filter(|number| (least..=most).contains(number));
     (number.and_then(|number| number.try_into().ok()))
         .ok_or_else(|| format!("`{text}` is not a whole number from {least} to {most}"))
@@ -70,7 +70,7 @@ pub(super) fn number<T: TryFrom<u64>>(text: &str, least: u64, most: u64) -> Said
 
 /// One of `choices`. Any spelling of off stands for `off`, `never` or `none`, and any spelling of
 /// on for `on` or `always`.
-pub(super) fn choice<'a>(text: &str, choices: &[&'a str]) -> Said<&'a str> {
+pub(crate) fn choice<'a>(text: &str, choices: &[&'a str]) -> Parsed<&'a str> {
     let text = text.trim();
     let meant: &[&str] = match switch(text) {
         Some(false) => &["off", "never", "none"],
@@ -81,7 +81,7 @@ pub(super) fn choice<'a>(text: &str, choices: &[&'a str]) -> Said<&'a str> {
     found.copied().ok_or_else(|| format!("`{text}` is not a choice here; {}", hint(text, choices)))
 }
 
-pub(super) fn ids<T: Numbered>(text: &str) -> Said<IdSet<T>> {
+pub(crate) fn ids<T: Numbered>(text: &str) -> Parsed<IdSet<T>> {
     match text.parse::<IdSet<T>>() {
         Ok(ids) if ids.is_empty() => Err("this list cannot be empty".into()),
         parsed => parsed.map_err(|error| error.to_string()),
@@ -89,7 +89,7 @@ pub(super) fn ids<T: Numbered>(text: &str) -> Said<IdSet<T>> {
 }
 
 /// The names that serde lists when it meets an unknown field or variant.
-pub(super) fn expected(message: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn expected(message: &str) -> impl Iterator<Item = &str> {
     let names = message.rsplit_once(", expected ").map_or("", |(_, names)| names);
     names.split('`').skip(1).step_by(2)
 }
@@ -102,7 +102,7 @@ fn variants<T: DeserializeOwned>() -> Vec<String> {
 macro_rules! keywords {
     ($($type:ty),*) => {$(
         impl Spelling for $type {
-            fn scalar(text: &str) -> Said<Self> {
+            fn scalar(text: &str) -> Parsed<Self> {
                 let names = variants::<Self>();
                 let chosen = choice(text, &Vec::from_iter(names.iter().map(String::as_str)))?;
                 serde_yaml::from_value(chosen.into()).map_err(|error| error.to_string())
@@ -118,20 +118,20 @@ macro_rules! keywords {
 keywords!(Assign, BackendKind, Drift, EngineMode, PoolsBy, Strategy);
 
 impl Spelling for bool {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         switch(text).ok_or_else(|| format!("`{text}` is neither on nor off"))
     }
 }
 
 /// A name.
 impl Spelling for String {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         if text.is_empty() { Err("a name cannot be empty".into()) } else { Ok(text.into()) }
     }
 }
 
 impl Spelling for PathBuf {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let path = Self::from(text);
         if path.is_absolute() { Ok(path) } else { Err(format!("{path:?} is not an absolute path")) }
     }
@@ -139,22 +139,22 @@ impl Spelling for PathBuf {
 
 /// A port.
 impl Spelling for u16 {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         number(text, 1, Self::MAX.into())
     }
 }
 
 impl Spelling for NodeId {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         number(text, 0, 65_535).map(Self)
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Count<const LEAST: u64, const MOST: u64>(u32);
+pub(crate) struct Count<const LEAST: u64, const MOST: u64>(u32);
 
 impl<const LEAST: u64, const MOST: u64> Spelling for Count<LEAST, MOST> {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         number(text, LEAST, MOST).map(Self)
     }
 }
@@ -172,7 +172,7 @@ impl<const LEAST: u64, const MOST: u64> From<Count<LEAST, MOST>> for Option<u32>
 }
 
 impl<T: Numbered> Spelling for Selection<IdSet<T>> {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         if is_word(text, "all") { Ok(Self::All) } else { ids(text).map(Self::Only) }
     }
 
@@ -186,7 +186,7 @@ impl<T: Numbered> Spelling for Selection<IdSet<T>> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Size {
+pub(crate) enum Size {
     Exactly(Bytes),
     /// Of the host's memory.
     Percent(f64),
@@ -194,7 +194,7 @@ pub(super) enum Size {
 
 impl Size {
     /// A share is rounded down to whole megabytes.
-    pub fn on(self, facts: &Facts) -> Said<Bytes> {
+    pub fn on(self, facts: &Facts) -> Parsed<Bytes> {
         match self {
             Self::Exactly(size) => Ok(size),
             Self::Percent(_) if facts.memory == Bytes::ZERO => {
@@ -209,7 +209,7 @@ impl Size {
 }
 
 impl Spelling for Size {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         let text = text.trim();
         let Some(percent) = text.strip_suffix('%') else {
             let size = whole(text).map_or_else(|| text.parse(), |bytes| Ok(Bytes(bytes)));

@@ -1,18 +1,18 @@
 //! What a policy must hold to for `engine.standby_of`.
 
 use super::error::hint;
-use super::{EngineMode, Policies, Policy, Result};
+use super::{ClusterPolicy, EngineMode, Policy, Result};
 use crate::ClusterName;
 
 const KEY: &str = "engine.standby_of";
 
 /// Nothing becomes a standby by inheriting a default.
-pub(super) fn check_top_level(top: &Policy) -> Result<()> {
+pub(crate) fn check_top_level(top: &ClusterPolicy) -> Result<()> {
     let why = "a standby is a cluster of its own; give `standby_of` under its name in `clusters`";
     top.engine.standby_of.as_ref().map_or(Ok(()), |_| Err(top.origins.error(KEY, why)))
 }
 
-pub(super) fn check(policies: &Policies) -> Result<()> {
+pub(crate) fn check(policies: &Policy) -> Result<()> {
     for (name, policy) in &policies.named {
         let Some(primary) = &policy.engine.standby_of else { continue };
         if let Some(why) = objection(policies, name, policy, primary) {
@@ -23,9 +23,9 @@ pub(super) fn check(policies: &Policies) -> Result<()> {
 }
 
 fn objection(
-    policies: &Policies,
+    policies: &Policy,
     name: &ClusterName,
-    Policy { engine, .. }: &Policy,
+    ClusterPolicy { engine, .. }: &ClusterPolicy,
     primary: &ClusterName,
 ) -> Option<String> {
     let Some(theirs) = policies.of(primary).map(|policy| &policy.engine) else {

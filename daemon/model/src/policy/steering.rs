@@ -4,8 +4,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{Error, MapAccess, SeqAccess};
 use serde::{Deserialize, Serialize};
 
-use super::key::{Key, Section, Spelling, or_scalar};
-use super::spelling::{Count, Said};
+use super::key::{Key, Layer, PolicySection, Section, Spelling, or_scalar};
+use super::spelling::{Count, Parsed};
 use crate::{Bytes, CpuSet, NodeId, NodeSet, Rate};
 
 const PGBOUNCER_PORT: u16 = 6432;
@@ -116,7 +116,7 @@ pub enum Strategy {
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct PoolsKeys {
+pub(crate) struct PoolsKeys {
     /// One pool for each node, or for each last-level cache.
     by: Key<PoolsBy>,
     /// The nodes that get a pool; `all` is every usable node that has CPUs.
@@ -137,7 +137,7 @@ pub(super) struct PoolsKeys {
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct PlacementKeys {
+pub(crate) struct PlacementKeys {
     /// How the shared segment is placed; `off` only observes.
     strategy: Key<Strategy>,
     /// The nodes that may hold the segment; `all` leaves out GPU and CXL memory.
@@ -172,39 +172,47 @@ struct PoolerKeys {
     keep_session_state: Key<bool>,
 }
 
-impl PoolsKeys {
-    pub fn lay(self, pools: &mut PoolsPolicy) {
-        self.by.lay(&mut pools.by);
-        self.clients.lay(&mut pools.clients);
-        self.nodes.lay(&mut pools.nodes);
-        self.cpus.lay(&mut pools.cpus);
-        self.reserve.lay(&mut pools.reserve);
-        self.assign.lay(&mut pools.assign);
-        self.rules.lay(&mut pools.rules);
-        match self.pooler {
+impl PolicySection for PoolsPolicy {
+    type Keys = Section<PoolsKeys>;
+
+    fn merge(&mut self, keys: Key<Self::Keys>, _: Layer) -> super::Result<()> {
+        let keys = keys.keys().unwrap_or_default();
+        keys.by.merge(&mut self.by);
+        keys.clients.merge(&mut self.clients);
+        keys.nodes.merge(&mut self.nodes);
+        keys.cpus.merge(&mut self.cpus);
+        keys.reserve.merge(&mut self.reserve);
+        keys.assign.merge(&mut self.assign);
+        keys.rules.merge(&mut self.rules);
+        match keys.pooler {
             Key::Absent => {}
-            Key::Null | Key::Given(Pooler(None)) => pools.pooler = None,
-            Key::Given(Pooler(Some(keys))) => {
-                let pooler = pools.pooler.get_or_insert_default();
-                keys.port.lay_or(&mut pooler.port, PGBOUNCER_PORT);
-                keys.pool_size.lay(&mut pooler.pool_size);
-                keys.max_clients.lay(&mut pooler.max_clients);
-                keys.keep_session_state.lay(&mut pooler.keep_session_state);
+            Key::Null | Key::Given(Pooler(None)) => self.pooler = None,
+            Key::Given(Pooler(Some(given))) => {
+                let pooler = self.pooler.get_or_insert_default();
+                given.port.merge_or(&mut pooler.port, PGBOUNCER_PORT);
+                given.pool_size.merge(&mut pooler.pool_size);
+                given.max_clients.merge(&mut pooler.max_clients);
+                given.keep_session_state.merge(&mut pooler.keep_session_state);
             }
         }
+        Ok(())
     }
 }
 
-impl PlacementKeys {
-    pub fn lay(self, placement: &mut PlacementPolicy) {
-        self.strategy.lay(&mut placement.strategy);
-        self.nodes.lay(&mut placement.nodes);
-        self.move_budget.lay_or(&mut placement.move_budget, PlacementPolicy::default().move_budget);
+impl PolicySection for PlacementPolicy {
+    type Keys = Section<PlacementKeys>;
+
+    fn merge(&mut self, keys: Key<Self::Keys>, _: Layer) -> super::Result<()> {
+        let keys = keys.keys().unwrap_or_default();
+        keys.strategy.merge(&mut self.strategy);
+        keys.nodes.merge(&mut self.nodes);
+        keys.move_budget.merge_or(&mut self.move_budget, PlacementPolicy::default().move_budget);
+        Ok(())
     }
 }
 
 impl Spelling for Rate {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         match text.parse::<Self>() {
             Ok(rate) if rate.0 >= Bytes::kib(4) => Ok(rate),
             Ok(_) => Err(format!(
@@ -251,7 +259,7 @@ impl Spelling for Rules {
         Vec::map(entries).map(Self)
     }
 
-    fn blank() -> Said<Key<Self>> {
+    fn blank() -> Parsed<Key<Self>> {
         Ok(Key::Absent)
     }
 
@@ -265,7 +273,7 @@ impl Spelling for Rules {
 struct Pooler(Option<PoolerKeys>);
 
 impl Spelling for Pooler {
-    fn scalar(text: &str) -> Said<Self> {
+    fn scalar(text: &str) -> Parsed<Self> {
         Ok(Self(bool::scalar(text)?.then(PoolerKeys::default)))
     }
 
@@ -273,7 +281,7 @@ impl Spelling for Pooler {
         Section::map(entries).map(|Section(keys)| Self(Some(keys)))
     }
 
-    fn blank() -> Said<Key<Self>> {
+    fn blank() -> Parsed<Key<Self>> {
         Ok(Key::Absent)
     }
 

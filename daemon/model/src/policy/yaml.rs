@@ -12,7 +12,7 @@ use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, Span, StrInpu
 
 use super::Result;
 use super::error::{Location, PolicyError, Source};
-use super::spelling::{self, MISSING, NOT_A_LIST, NOT_A_MAP, NOT_A_VALUE, Said};
+use super::spelling::{self, MISSING, NOT_A_LIST, NOT_A_MAP, NOT_A_VALUE, Parsed};
 
 /// The largest policy file, in bytes.
 pub const LARGEST_FILE: usize = 1 << 20;
@@ -22,13 +22,13 @@ const HEAVIEST: usize = 2 * LARGEST_FILE;
 const NODE_WEIGHT: usize = 64;
 
 #[derive(Clone)]
-pub(super) struct Node {
+pub(crate) struct Node {
     pub value: Value,
     pub at: Location,
 }
 
 #[derive(Clone)]
-pub(super) enum Value {
+pub(crate) enum Value {
     /// Nothing follows the key.
     Empty,
     /// `null` or `~`.
@@ -42,7 +42,7 @@ pub(super) enum Value {
 }
 
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub key: Rc<str>,
     pub key_at: Location,
     pub node: Node,
@@ -79,7 +79,7 @@ impl Node {
     }
 
     /// Its one value, as `read` takes it.
-    pub fn value<T>(&self, read: impl FnOnce(&str) -> Said<T>) -> Result<T> {
+    pub fn value<T>(&self, read: impl FnOnce(&str) -> Parsed<T>) -> Result<T> {
         let said = match &self.value {
             Value::Scalar { text, .. } => spelling::one_line(text).and_then(read),
             Value::Empty | Value::Null => Err(MISSING.into()),
@@ -116,7 +116,7 @@ struct Builder<'a> {
     deepest: usize,
 }
 
-pub(super) fn parse(name: &str, text: &str, is_file: bool) -> Result<Node> {
+pub(crate) fn parse(name: &str, text: &str, is_file: bool) -> Result<Node> {
     if text.len() > LARGEST_FILE {
         return Err(PolicyError::new(format!("{name}: a policy may be at most 1 MiB long")));
     }

@@ -16,7 +16,7 @@ pub use self::survey::{Apart, Crowded, Holding, Page, Survey, Topic};
 use crate::ClusterName;
 use crate::decide::{Desired, SteeringPolicy};
 use crate::observation::Observation;
-use crate::policy::{Facts, Policies};
+use crate::policy::{Facts, Policy};
 
 pub const VERSION: u32 = 1;
 const FORMAT: &str = "numasteer recording";
@@ -119,7 +119,7 @@ impl Frame {
 }
 
 /// A policy without `clusters` is for each of them. Whatever its `engine` says, they were running.
-pub fn policy_for(policies: &Policies, observation: &Observation) -> SteeringPolicy {
+pub fn policy_for(policies: &Policy, observation: &Observation) -> SteeringPolicy {
     let of = |name| {
         Some((name, if policies.has_clusters { policies.of(name)? } else { &policies.defaults }))
     };

@@ -7,7 +7,7 @@ use numasteer_model::bounds::Bounds;
 use numasteer_model::decide::{Decider, DesiredCluster, SteeringPolicy};
 use numasteer_model::observation::{Cluster, Host, Observation};
 use numasteer_model::placement::{Backend, Load};
-use numasteer_model::policy::{Policy, PoolsBy, Strategy};
+use numasteer_model::policy::{ClusterPolicy, PoolsBy, Strategy};
 use numasteer_model::topology::{Cache, Topology};
 use numasteer_model::{Bytes, ClusterName, CpuSet, NodeId, NodeSet, Pid};
 
@@ -18,7 +18,7 @@ const CPUS_A_NODE: u32 = 4;
 const NODE_MEMORY: Bytes = Bytes::gib(16);
 
 struct Server {
-    policy: Policy,
+    policy: ClusterPolicy,
     demand: f64,
     seen: Cluster,
     desired: Option<DesiredCluster>,
@@ -45,7 +45,7 @@ impl Simulation {
             let bounds = Bounds { cpus: topology.online_cpus(), memory: None };
             let mut seen = Cluster { bounds, can_move_pages: true, ..Cluster::default() };
             spread(&mut seen, Bytes::gib(1), &(0..nodes).map(NodeId).collect());
-            (name(at), Server { policy: Policy::default(), demand, seen, desired: None })
+            (name(at), Server { policy: ClusterPolicy::default(), demand, seen, desired: None })
         };
         let servers = demands.iter().enumerate().map(server).collect();
         let (decider, second, changes, wasted, wake_up_delay) = Default::default();
@@ -78,7 +78,7 @@ impl Simulation {
             self.second += 1;
             let observation = self.observe();
             let policies = self.servers.iter().map(|(name, server)| (name, &server.policy));
-            let policy = SteeringPolicy::new(&Policy::default(), policies);
+            let policy = SteeringPolicy::new(&ClusterPolicy::default(), policies);
             for (name, desired) in self.decider.decide(&policy, &observation).clusters {
                 let (server, desired) = (self.servers.get_mut(&name).unwrap(), desired.unwrap());
                 self.changes += desired.changes.len();

@@ -148,7 +148,7 @@ impl Scene {
         let policies = self.policy.map(|yaml| {
             let facts = Facts { nodes: self.nodes as usize, ..Facts::default() };
             let mut draft = Draft::new(&facts);
-            draft.lay(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
+            draft.merge(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
             draft.finish().unwrap()
         });
         let (mut forecaster, mut dice) = (Forecaster::new(policies), Dice(1));

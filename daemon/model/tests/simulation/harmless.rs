@@ -1,6 +1,6 @@
 //! Nothing moves without an expected gain, and what the operator has pinned is planned around.
 
-use numasteer_model::policy::{Policy, Selection, Strategy};
+use numasteer_model::policy::{ClusterPolicy, Selection, Strategy};
 use numasteer_model::status::Shape;
 use numasteer_model::{Bytes, NodeId, NodeSet};
 
@@ -43,7 +43,7 @@ fn one_that_lies_on_a_single_node_is_spread_and_still_not_pinned() {
 #[test]
 fn a_restart_over_a_good_partition_moves_nothing_not_even_an_idle_tenant() {
     for (count, seed) in [(2, 1), (4, 2), (16, 3)] {
-        let mut host = saturated(count, &Policy::default(), seed, |tenant| 10 + tenant);
+        let mut host = saturated(count, &ClusterPolicy::default(), seed, |tenant| 10 + tenant);
         host.add_tenant(99, 2, 0.5, TENANT);
         host.run(200);
         host.tenants.last_mut().unwrap().demand = 0.0;
@@ -70,7 +70,7 @@ fn a_restart_over_a_confined_server_moves_nothing() {
 
 #[test]
 fn pages_leave_the_nodes_that_the_policy_does_not_name() {
-    let mut policy = Policy::default();
+    let mut policy = ClusterPolicy::default();
     policy.placement.nodes = Selection::Only(nodes("1"));
     let mut host = Host::new(machine(2), &policy, 2);
     host.add_tenant(10, 16, 12.0, TENANT);
@@ -88,7 +88,7 @@ fn pin_by_hand(host: &mut Host, tenant: usize, backends: usize, node: &NodeSet) 
 #[test]
 fn a_tenant_that_is_pinned_by_hand_draws_its_data_after_it() {
     for node in ["0", "1"].map(nodes) {
-        let mut host = saturated(2, &Policy::default(), 3, |tenant| 10 + tenant);
+        let mut host = saturated(2, &ClusterPolicy::default(), 3, |tenant| 10 + tenant);
         pin_by_hand(&mut host, 0, 6, &node);
         host.run(60);
         assert!(host.tenants[0].pids[..6].iter().all(|pid| !host.plan.pools.contains_key(pid)));
@@ -110,7 +110,7 @@ fn a_light_load_that_is_pinned_by_hand_is_not_confined_away_from() {
 
 #[test]
 fn observing_gives_the_floor_that_steering_would() {
-    let mut policy = Policy::default();
+    let mut policy = ClusterPolicy::default();
     policy.placement.strategy = Strategy::Off;
     let mut host = Host::new(machine(4), &policy, 5);
     host.add_tenant(10, 32, 24.0, TENANT);

@@ -13,7 +13,7 @@ use numasteer_model::observation::{self, Cluster, Observation};
 use numasteer_model::placement::{
     Backend, Change, Identity, Load, Pacing, Plan, Relation, Subject, Target, Touch,
 };
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::Pace;
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, ClusterName, CpuSet, NodeId, NodeSet, Pid, PoolId, Rate};
@@ -47,7 +47,7 @@ pub struct Tenant {
 }
 
 pub struct Host {
-    pub policy: Policy,
+    pub policy: ClusterPolicy,
     pub topology: Arc<Topology>,
     layout: Layout,
     /// The backends whose CPUs the operator has set.
@@ -88,7 +88,7 @@ fn node_of(pool: PoolId) -> NodeId {
 }
 
 impl Host {
-    pub fn new(topology: Topology, policy: &Policy, seed: u64) -> Self {
+    pub fn new(topology: Topology, policy: &ClusterPolicy, seed: u64) -> Self {
         let layout = Layout::resolve(policy, &topology).unwrap();
         let lumps = BTreeMap::from([(subject(1, 1), layout.memory_nodes.iter().collect())]);
         Self {

@@ -8,7 +8,7 @@ mod live;
 
 use host::{Dice, Host};
 use numasteer_model::placement::{Action, ChangeKind};
-use numasteer_model::policy::{Assign, Policy, Rule, Strategy};
+use numasteer_model::policy::{Assign, ClusterPolicy, Rule, Strategy};
 use numasteer_model::status::{Pace, Shape};
 use numasteer_model::topology::Topology;
 use numasteer_model::{Bytes, NodeId, NodeSet};
@@ -21,11 +21,11 @@ fn machine(nodes: u32) -> Topology {
 }
 
 fn host(nodes: u32, seed: u64) -> Host {
-    Host::new(machine(nodes), &Policy::default(), seed)
+    Host::new(machine(nodes), &ClusterPolicy::default(), seed)
 }
 
 /// One tenant for each node, each wanting more than its node has.
-fn saturated(nodes: u32, policy: &Policy, seed: u64, database: impl Fn(u32) -> u32) -> Host {
+fn saturated(nodes: u32, policy: &ClusterPolicy, seed: u64, database: impl Fn(u32) -> u32) -> Host {
     let mut host = Host::new(machine(nodes), policy, seed);
     (0..nodes).for_each(|tenant| host.add_tenant(database(tenant), 8, 6.0, TENANT));
     host
@@ -51,7 +51,7 @@ fn nodes(list: &str) -> NodeSet {
 #[test]
 fn tenants_separate_within_the_budget_and_then_nothing_moves() {
     for (count, seed) in [(2, 1), (4, 2), (16, 3), (64, 4)] {
-        let mut host = saturated(count, &Policy::default(), seed, |tenant| 10 + tenant);
+        let mut host = saturated(count, &ClusterPolicy::default(), seed, |tenant| 10 + tenant);
         let budget = host.policy.placement.move_budget.0;
         for _ in 0..30 + host.size().0 / budget.0 {
             host.run(1);
@@ -67,7 +67,7 @@ fn tenants_separate_within_the_budget_and_then_nothing_moves() {
 #[test]
 fn tenants_that_share_a_database_a_role_and_a_table_separate_too() {
     for seed in 0..6 {
-        let mut host = saturated(4, &Policy::default(), seed, |_| 1);
+        let mut host = saturated(4, &ClusterPolicy::default(), seed, |_| 1);
         host.common_share = 0.2;
         host.run(60);
         let (floor, why) = host.plan.reach.as_ref().unwrap().floor(&Default::default());
@@ -79,7 +79,8 @@ fn tenants_that_share_a_database_a_role_and_a_table_separate_too() {
 
 #[test]
 fn thousands_of_backends_with_few_samples_each_separate() {
-    let mut host = Host::new(Topology::uniform(4, 32, Bytes::gib(16)), &Policy::default(), 5);
+    let mut host =
+        Host::new(Topology::uniform(4, 32, Bytes::gib(16)), &ClusterPolicy::default(), 5);
     (0..4).for_each(|_| host.add_tenant(1, 400, 40.0, TENANT));
     host.run(90);
     assert!(host.remote <= 0.05, "{:.2} remote", host.remote);
@@ -88,7 +89,7 @@ fn thousands_of_backends_with_few_samples_each_separate() {
 #[test]
 fn a_tenant_that_reconnects_lands_at_its_home() {
     for database in [|tenant| 10 + tenant, |_| 1] {
-        let mut host = saturated(4, &Policy::default(), 6, database);
+        let mut host = saturated(4, &ClusterPolicy::default(), 6, database);
         host.run(60);
         let (home, moved) = (host.pools_of(2), host.moved);
         host.reconnect(2);
@@ -118,7 +119,7 @@ fn one_saturated_database_is_neither_moved_nor_pinned() {
 #[test]
 fn tenants_that_part_ways_while_sampling_rests_are_still_separated() {
     for seed in 0..4 {
-        let mut host = saturated(2, &Policy::default(), seed, |tenant| 10 + tenant);
+        let mut host = saturated(2, &ClusterPolicy::default(), seed, |tenant| 10 + tenant);
         host.common_share = 1.0;
         for _ in 0..300 {
             host.run(1);
@@ -160,7 +161,7 @@ fn a_segment_too_large_for_one_node_is_confined_to_the_nearest_two() {
     for node in &mut topology.nodes {
         node.distances.insert(NodeId(node.id.0 ^ 2), 12);
     }
-    let mut policy = Policy::default();
+    let mut policy = ClusterPolicy::default();
     policy.placement.strategy = Strategy::Confine;
     let mut host = Host::new(topology, &policy, 10);
     host.add_tenant(10, 8, 1.0, Bytes::gib(20));
@@ -226,7 +227,7 @@ fn shifting_loads_are_followed_and_each_shift_comes_to_rest() {
 
 #[test]
 fn a_change_that_hurts_is_undone_and_tried_ever_more_seldom() {
-    let mut host = saturated(2, &Policy::default(), 18, |tenant| 10 + tenant);
+    let mut host = saturated(2, &ClusterPolicy::default(), 18, |tenant| 10 + tenant);
     host.speed = |plan| if plan.shape == Shape::Partitioned { 0.4 } else { 1.0 };
     host.run(900);
     let undone: Vec<u64> = host
@@ -245,7 +246,7 @@ fn a_change_that_hurts_is_undone_and_tried_ever_more_seldom() {
 
 #[test]
 fn a_rule_takes_a_tenant_and_its_data_along() {
-    let mut host = saturated(2, &Policy::default(), 19, |tenant| 10 + tenant);
+    let mut host = saturated(2, &ClusterPolicy::default(), 19, |tenant| 10 + tenant);
     host.run(30);
     let elsewhere = host.pools_of(1);
     let node = elsewhere.first().unwrap();
@@ -260,7 +261,7 @@ fn a_rule_takes_a_tenant_and_its_data_along() {
 #[test]
 fn the_policy_can_say_how_backends_are_grouped() {
     let pools_under = |assign, strategy| {
-        let mut policy = Policy::default();
+        let mut policy = ClusterPolicy::default();
         (policy.pools.assign, policy.placement.strategy) = (assign, strategy);
         let mut host = saturated(2, &policy, 20, |tenant| 10 + tenant);
         host.run(30);
@@ -278,7 +279,7 @@ fn the_policy_can_say_how_backends_are_grouped() {
 fn a_tenant_goes_where_it_fits() {
     let mut topology = machine(2);
     topology.nodes[0].memory_bytes = Bytes::gib(3);
-    let mut host = Host::new(topology, &Policy::default(), 21);
+    let mut host = Host::new(topology, &ClusterPolicy::default(), 21);
     host.add_tenant(10, 8, 6.5, Bytes::gib(4));
     host.add_tenant(11, 8, 5.5, TENANT);
     host.run(40);

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use numasteer_linux::steering::container::is_same_file;
 use numasteer_linux::steering::{origin, process};
 use numasteer_model::ClusterName;
-use numasteer_model::policy::{EngineMode, Policies, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy};
 
 pub use self::known::{Known, Sighting};
 use crate::discover::{self, Phase, Postmaster};
@@ -17,7 +17,7 @@ use crate::{launch, vouch};
 pub struct Member {
     pub name: ClusterName,
     /// With `engine.data_dir` filled in where the cluster was found by its name or port.
-    pub policy: Policy,
+    pub policy: ClusterPolicy,
     pub state_dir: PathBuf,
     pub presence: Presence,
     /// Whether its directory was found by a search, and root has not vouched for its server.
@@ -49,11 +49,11 @@ pub fn state_dirs(state_dir: &Path) -> Vec<PathBuf> {
 }
 
 /// Whether the lineup depends on which servers run.
-pub fn needs_search(policies: &Policies) -> bool {
+pub fn needs_search(policies: &Policy) -> bool {
     policies.has_clusters && policies.each().any(is_found_by_name)
 }
 
-fn is_found_by_name(policy: &Policy) -> bool {
+fn is_found_by_name(policy: &ClusterPolicy) -> bool {
     policy.engine.mode == EngineMode::Attach && policy.engine.data_dir.is_none()
 }
 
@@ -94,8 +94,8 @@ impl Known {
 }
 
 /// In the policy's order, or under `clusters: all` by name.
-pub fn members(policies: &Policies, known: &Known, state_dir: &Path) -> Vec<Member> {
-    let member = |name: &ClusterName, policy: &Policy| Member {
+pub fn members(policies: &Policy, known: &Known, state_dir: &Path) -> Vec<Member> {
+    let member = |name: &ClusterName, policy: &ClusterPolicy| Member {
         name: name.clone(),
         policy: policy.clone(),
         state_dir: state_dir_of(name, state_dir),
@@ -191,7 +191,7 @@ mod tests {
     fn lineup(policy: &str) -> String {
         let facts = Facts::default();
         let mut draft = Draft::new(&facts);
-        draft.lay(&Document::parse("policy", policy).unwrap()).unwrap();
+        draft.merge(&Document::parse("policy", policy).unwrap()).unwrap();
         let mut known = Known::default();
         known.note(vec![sighting(Some("shop"), "/v", 5432), sighting(None, "/srv/main", 5433)]);
         let show = |Member { name, policy, presence, .. }: Member| match presence {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::tuning::{PoolUser, Root, hugetlb_limit};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 
 use super::last_run::LastRun;
 use super::{of_running, of_stopped};
@@ -25,7 +25,7 @@ fn running_user(mut server: Postmaster) -> Option<PoolUser> {
     if !vouch::by_host(&server) {
         server.bin_dir = PathBuf::new();
     }
-    let next = of_running(&server, &Policy::default(), None).ok();
+    let next = of_running(&server, &ClusterPolicy::default(), None).ok();
     next.as_ref().is_none_or(insists).then(|| PoolUser {
         data_dir: server.data_dir,
         page_size: segment.page_size,
@@ -40,7 +40,7 @@ fn stopped_user(LastRun { data_dir, next: last }: LastRun) -> Option<PoolUser> {
         return None;
     }
     let page_size = last.page_size.or_else(|| hugetlb_limit::default_page_size(&Root::live()))?;
-    let next = of_stopped(&data_dir, &Policy::default()).ok();
+    let next = of_stopped(&data_dir, &ClusterPolicy::default()).ok();
     let user = PoolUser { data_dir, page_size, is_certain: next.is_some() };
     next.as_ref().is_none_or(insists).then_some(user)
 }

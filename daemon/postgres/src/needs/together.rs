@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use numasteer_linux::tuning::{Root, disks, hugetlb_limit};
-use numasteer_model::policy::{EngineMode, Policies, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy};
 use numasteer_model::status::{EngineNeeds, SegmentStatus};
 use numasteer_model::{Bytes, ClusterName};
 
@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 impl Demand {
     /// As [`of`](Self::of), for the policy that is returned: the top level, as tuned for.
-    pub fn of_all(policies: &Policies, state_dir: &Path) -> Result<(Policy, Self)> {
+    pub fn of_all(policies: &Policy, state_dir: &Path) -> Result<(ClusterPolicy, Self)> {
         let mut policy = policies.defaults.clone();
         if !policy.host.depends_on_engine() {
             return Ok((policy, Self::default()));

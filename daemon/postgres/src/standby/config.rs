@@ -7,7 +7,7 @@ use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use numasteer_linux::{Context, durable};
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 
 use super::{Primary, guard, quoted, shell_word};
 use crate::settings::Settings;
@@ -104,7 +104,7 @@ impl Config {
     }
 
     /// Whether a reader's transactions would be serializable, which a standby refuses.
-    pub fn is_serializable(&self, policy: &Policy) -> bool {
+    pub fn is_serializable(&self, policy: &ClusterPolicy) -> bool {
         const NAME: &str = "default_transaction_isolation";
         let level = policy.engine.settings.get(NAME).or(self.settings.get(NAME));
         level.is_some_and(|level| level.eq_ignore_ascii_case("serializable"))
@@ -129,7 +129,7 @@ impl Config {
     }
 
     /// `policy` as the launch of an ordinary cluster.
-    pub fn launch(policy: &Policy, state_dir: &Path, primary: &Primary) -> Policy {
+    pub fn launch(policy: &ClusterPolicy, state_dir: &Path, primary: &Primary) -> ClusterPolicy {
         let (mut launch, server) = (policy.clone(), &primary.server);
         let engine = &mut launch.engine;
         engine.data_dir = Some(launch::data_dir(policy, state_dir));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use numasteer_linux::Context;
 use numasteer_linux::steering::process;
 use numasteer_model::Bytes;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::standby::lineage::Position;
 use numasteer_model::standby::room::{self, Memory, Places};
 use numasteer_model::standby::{Lsn, files};
@@ -92,7 +92,7 @@ impl Primary {
     }
 
     /// Why the host cannot afford to start a standby under `policy` now.
-    pub fn memory_shortage(&self, policy: &Policy) -> Result<Option<String>> {
+    pub fn memory_shortage(&self, policy: &ClusterPolicy) -> Result<Option<String>> {
         const BLOCK: u64 = 8192;
         let meminfo = std::fs::read_to_string("/proc/meminfo").at("/proc/meminfo")?;
         let field = |name: &str| {

@@ -11,7 +11,7 @@ use numasteer_linux::steering::process;
 use numasteer_model::Pid;
 use numasteer_model::ids::Oid;
 use numasteer_model::placement::Relation;
-use numasteer_model::policy::{EngineMode, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode};
 use numasteer_postgres::buffers::BufferMap;
 use numasteer_postgres::catalog;
 use numasteer_postgres::discover::{Phase, Postmaster};
@@ -22,7 +22,7 @@ use tempfile::TempDir;
 
 pub struct Server {
     pub postmaster: Postmaster,
-    pub policy: Policy,
+    pub policy: ClusterPolicy,
     pub state: TempDir,
 }
 
@@ -41,7 +41,7 @@ impl Server {
     pub fn launch(bin_dir: Option<PathBuf>, settings: &[(&str, &str)]) -> Self {
         let state = tempfile::Builder::new().prefix("a \"b\", $c").tempdir().unwrap();
         std::fs::set_permissions(state.path(), std::fs::Permissions::from_mode(0o755)).unwrap();
-        let mut policy = Policy::default();
+        let mut policy = ClusterPolicy::default();
         (policy.engine.mode, policy.engine.bin_dir) = (EngineMode::Launch, bin_dir);
         let settings = [("shared_buffers", "32MB"), ("autovacuum", "off"), ("fsync", "off")]
             .iter()

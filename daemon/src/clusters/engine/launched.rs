@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use numasteer_linux::durable;
 use numasteer_linux::steering::process::Process;
 use numasteer_model::back_off::BackOff;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::EngineState;
 use numasteer_postgres::discover::{Phase, Postmaster};
 use numasteer_postgres::launch::{self, Launch};
@@ -54,7 +54,7 @@ struct Up {
     running: bool,
     limitations: Vec<String>,
     /// For the policy that it was worked out under.
-    pending_restart: Option<(Arc<Policy>, Vec<String>)>,
+    pending_restart: Option<(Arc<ClusterPolicy>, Vec<String>)>,
 }
 
 pub struct Launched {
@@ -106,7 +106,7 @@ impl Launched {
         self.record.signature
     }
 
-    pub fn look(&mut self, policy: &Arc<Policy>) -> Sighting {
+    pub fn look(&mut self, policy: &Arc<ClusterPolicy>) -> Sighting {
         self.life = match std::mem::replace(&mut self.life, Life::Due) {
             Life::Down { .. } if self.wanted && self.back_off.allows(self.created.elapsed()) => {
                 Life::Due
@@ -131,7 +131,7 @@ impl Launched {
         Sighting { restarts: self.restarts, ..sighting }
     }
 
-    fn adopt_or_launch(&mut self, policy: &Policy) -> Result<Life, String> {
+    fn adopt_or_launch(&mut self, policy: &ClusterPolicy) -> Result<Life, String> {
         let data_dir = launch::data_dir(policy, &self.cluster.state_dir);
         let recorded =
             self.record.data_dir.as_deref().and_then(|dir| Postmaster::of(dir).ok().flatten());
@@ -187,7 +187,7 @@ impl Launched {
         }
     }
 
-    fn tend(&mut self, mut up: Box<Up>, policy: &Arc<Policy>) -> Life {
+    fn tend(&mut self, mut up: Box<Up>, policy: &Arc<ClusterPolicy>) -> Life {
         let Some(server) = refreshed(up.server.clone()) else { return self.ended(&up) };
         up.server = server;
         if !self.wanted {
@@ -217,7 +217,7 @@ impl Launched {
         Life::Up(up)
     }
 
-    fn prewarm(&mut self, up: &mut Up, policy: &Policy) {
+    fn prewarm(&mut self, up: &mut Up, policy: &ClusterPolicy) {
         let process = up.server.process;
         match up.prewarming.take() {
             None if policy.engine.prewarm.is_empty() || self.record.prewarmed == Some(process) => {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use numasteer_model::policy::{EngineMode, Policy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode};
 use numasteer_model::status::{EngineState, EngineStatus};
 use numasteer_postgres::discover::{self, Phase, Postmaster};
 use numasteer_postgres::launch;
@@ -211,7 +211,7 @@ impl Supervisor {
     }
 
     /// A copy has its primary's own configuration file, with its port and its archive.
-    fn refusal_of_copy(&mut self, policy: &Policy) -> Option<Sighting> {
+    fn refusal_of_copy(&mut self, policy: &ClusterPolicy) -> Option<Sighting> {
         let copy = Copy::last(&self.cluster.state_dir).ok()??;
         let is_meant = copy.data_dir == launch::data_dir(policy, &self.cluster.state_dir);
         (is_meant && matches!(copy.state(), State::Copied | State::Whole)).then(|| {

@@ -1,22 +1,22 @@
 //! When a key that `set` accepts does nothing, and what would make it act.
 
 use numasteer_model::ClusterName;
-use numasteer_model::policy::{EngineMode, Policies, Policy, Strategy};
+use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy, Strategy};
 
 use crate::clusters::Restraint;
 
 /// Words to follow "this has no effect".
-pub fn why_no_effect(key: &str, policies: &Policies, restraint: Restraint) -> Option<&'static str> {
-    let (clusters, key): (Vec<&Policy>, _) = match ClusterName::split_key(key) {
+pub fn why_no_effect(key: &str, policies: &Policy, restraint: Restraint) -> Option<&'static str> {
+    let (clusters, key): (Vec<&ClusterPolicy>, _) = match ClusterName::split_key(key) {
         Some((name, key)) => (vec![policies.of(&name.parse().ok()?)?], key?),
         None => (policies.each().collect(), key),
     };
-    let all = |holds: fn(&Policy) -> bool| {
+    let all = |holds: fn(&ClusterPolicy) -> bool| {
         !clusters.is_empty() && clusters.iter().all(|policy| holds(policy))
     };
     let section = key.split('.').next().unwrap_or(key);
     Some(match section {
-        "classes" | "neighbours" if policies.withholds_weights => {
+        "classes" | "neighbours" if !policies.weights.is_on() => {
             "while the policy has `weights: off`; run `numasteerctl set weights on`"
         }
         "classes" | "neighbours" | "weights" if restraint.is_rolled_back => {

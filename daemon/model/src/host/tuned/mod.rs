@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_yaml::{Mapping, Value};
 
 use super::Target;
-use crate::policy::{Document, Draft, Facts, Policy, PolicyError};
+use crate::policy::{ClusterPolicy, Document, Draft, Facts, PolicyError};
 use crate::text::printable;
 
 /// Options that steer a section rather than set something.
@@ -46,7 +46,7 @@ struct Settings {
 
 struct Importer<'a> {
     profile: &'a Profile,
-    check: &'a dyn Fn(&Policy) -> Result<(), PolicyError>,
+    check: &'a dyn Fn(&ClusterPolicy) -> Result<(), PolicyError>,
     /// `None` is for every host.
     by_arch: BTreeMap<Option<&'static str>, Settings>,
     import: Import,
@@ -56,7 +56,7 @@ struct Importer<'a> {
 pub fn import(
     name: &str,
     profile: &Profile,
-    check: &dyn Fn(&Policy) -> Result<(), PolicyError>,
+    check: &dyn Fn(&ClusterPolicy) -> Result<(), PolicyError>,
 ) -> Import {
     let import = Import { policy: String::new(), left_out: Vec::new(), settings: BTreeMap::new() };
     let mut importer = Importer { profile, check, by_arch: BTreeMap::new(), import };
@@ -200,10 +200,10 @@ fn comment(text: &str) -> String {
     format!("# {}\n", printable(text).replace(['\u{feff}', '\u{fffe}', '\u{ffff}'], "?"))
 }
 
-fn parse(text: &str) -> Result<Policy, PolicyError> {
+fn parse(text: &str) -> Result<ClusterPolicy, PolicyError> {
     let facts = Facts::default();
     let mut draft = Draft::new(&facts);
-    draft.lay(&Document::parse("import", text)?)?;
+    draft.merge(&Document::parse("import", text)?)?;
     draft.finish().map(|policies| policies.defaults)
 }
 

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use numasteer_linux::steering::process::Process;
 use numasteer_model::Bytes;
 use numasteer_model::back_off::BackOff;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::EngineState;
 use numasteer_postgres::launch;
 use numasteer_postgres::standby::{self, Config, Copy, Disks, Primary, State};
@@ -31,7 +31,7 @@ const RECHECK: Duration = Duration::from_secs(30);
 const SETTLING: Duration = Duration::from_secs(10);
 
 pub struct Situation<'a> {
-    pub policy: &'a Arc<Policy>,
+    pub policy: &'a Arc<ClusterPolicy>,
     pub primary: Result<&'a Primary, &'a String>,
     pub is_new_survey: bool,
     pub surveyed_at: Option<Instant>,
@@ -58,7 +58,7 @@ pub struct Life {
     /// The settings last written, and the launch that uses them with the policy that it came from.
     config: Option<Config>,
     is_config_stale: bool,
-    launch: Option<(Arc<Policy>, Arc<Policy>)>,
+    launch: Option<(Arc<ClusterPolicy>, Arc<ClusterPolicy>)>,
     /// What the server is being stopped for.
     remedy: Option<Remedy>,
 }
@@ -96,7 +96,7 @@ impl Life {
     }
 
     /// Why a standby that streams and has caught up may take no readers.
-    pub fn unfit(&self, policy: &Policy) -> Option<String> {
+    pub fn unfit(&self, policy: &ClusterPolicy) -> Option<String> {
         match self.guard.report().and_then(|report| report.primary) {
             None => Some("it has no guard yet".into()),
             Some(primary) if !primary.is_alive() => Some(fitness::NOT_STREAMING.into()),
@@ -272,7 +272,7 @@ impl Life {
         &mut self,
         copy: &Copy,
         primary: &Primary,
-        policy: &Arc<Policy>,
+        policy: &Arc<ClusterPolicy>,
         launched: &mut Launched,
     ) -> Result<Sighting> {
         if self.guard.is_absent() {
@@ -294,7 +294,7 @@ impl Life {
         &mut self,
         copy: &Copy,
         why: &str,
-        policy: &Arc<Policy>,
+        policy: &Arc<ClusterPolicy>,
         launched: &mut Launched,
     ) -> Sighting {
         let is_guarded = match self.guard.duty {
@@ -333,7 +333,7 @@ impl Life {
     }
 
     /// Stops the server and its guard. Returns `None` once both are gone.
-    fn stop(&mut self, policy: &Arc<Policy>, launched: &mut Launched) -> Option<Sighting> {
+    fn stop(&mut self, policy: &Arc<ClusterPolicy>, launched: &mut Launched) -> Option<Sighting> {
         self.guard.dismiss();
         launched.hold_back(true);
         let sighting = launched.look(self.launch.as_ref().map_or(policy, |(_, launch)| launch));
@@ -349,7 +349,12 @@ impl Life {
         }
     }
 
-    fn configure(&mut self, copy: &Copy, policy: &Arc<Policy>, primary: &Primary) -> Result<()> {
+    fn configure(
+        &mut self,
+        copy: &Copy,
+        policy: &Arc<ClusterPolicy>,
+        primary: &Primary,
+    ) -> Result<()> {
         let state_dir = &self.cluster.state_dir;
         let config = Config::new(primary, &copy.limits(primary), state_dir);
         if self.config.as_ref() != Some(&config) {

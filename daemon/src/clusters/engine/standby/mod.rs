@@ -10,7 +10,7 @@ mod watch;
 use std::sync::Arc;
 
 use numasteer_model::ClusterName;
-use numasteer_model::policy::Policy;
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::standby::StandbyStatus;
 use numasteer_model::status::EngineState;
 use numasteer_postgres::discover::Phase;
@@ -52,7 +52,7 @@ impl Standby {
     pub fn look(
         &mut self,
         of: ClusterName,
-        policy: &Arc<Policy>,
+        policy: &Arc<ClusterPolicy>,
         launched: &mut Launched,
     ) -> Sighting {
         self.life.guard.ask();
