@@ -104,6 +104,11 @@ fn pass_on(mut from: impl Read, mut to: impl Write, heard: impl Fn(Lsn)) -> io::
 }
 
 fn without_slot(query: &[u8]) -> Option<Vec<u8>> {
+    if query.starts_with(b"CREATE_REPLICATION_SLOT ") {
+        // Without the RESERVE_WAL that follows, it holds nothing.
+        let kind = query.windows(9).position(|it| it == b" PHYSICAL")?;
+        return Some([&query[..kind], b" PHYSICAL\0"].concat());
+    }
     let rest = query.strip_prefix(b"START_REPLICATION SLOT ")?;
     Some([b"START_REPLICATION", &rest[rest.iter().position(|&byte| byte == b' ')?..]].concat())
 }

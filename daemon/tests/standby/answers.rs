@@ -23,8 +23,7 @@ fn start_on_tcp(pair: &mut Pair) -> u16 {
     port
 }
 
-#[test]
-fn the_settings_of_a_launched_primary_reach_the_standby() {
+pub fn the_settings_of_a_launched_primary_reach_the_standby() {
     let mut pair = Pair::prepare(None, "");
     pair.primary.stop();
     let settings = json!({"search_path": "shop, public", "datestyle": "SQL, DMY", "work_mem": "7MB",
@@ -42,16 +41,14 @@ fn the_settings_of_a_launched_primary_reach_the_standby() {
     assert_eq!(shown, settings);
 }
 
-#[test]
-fn keepalives_are_the_primarys() {
+pub fn keepalives_are_the_primarys() {
     let mut pair = Pair::prepare(None, "tcp_keepalives_idle = 300");
     pair.shell("echo 'host all all 127.0.0.1/32 trust' | cat - data/pg_hba.conf >hba; mv hba data/pg_hba.conf");
     let tcp = format!("host=127.0.0.1 port={}", start_on_tcp(&mut pair));
     assert_eq!(pair.read_through(&tcp, "SHOW tcp_keepalives_idle").unwrap(), "300");
 }
 
-#[test]
-fn serializable_readers_go_to_the_primary() {
+pub fn serializable_readers_go_to_the_primary() {
     let mut pair = Pair::new();
     let scopes = ["SYSTEM", "DATABASE postgres"];
     for scope in scopes {
@@ -68,8 +65,7 @@ fn serializable_readers_go_to_the_primary() {
     pair.serving();
 }
 
-#[test]
-fn status_names_the_unlogged_tables() {
+pub fn status_names_the_unlogged_tables() {
     let pair = Pair::prepare(None, "");
     pair.primary.sql("CREATE UNLOGGED TABLE \"My cache\" (id int PRIMARY KEY)");
     let pair = pair.start();
@@ -110,8 +106,7 @@ fn gets_in(pair: &Pair, client: &str, server: &str) -> bool {
     pair.read_through(&format!("{client} host={server}"), "SELECT 1").is_some()
 }
 
-#[test]
-fn a_revoked_certificate_is_refused() {
+pub fn a_revoked_certificate_is_refused() {
     let (pair, client) = with_certificates("cp");
     pair.shell(
         "ca='openssl ca -config ca.cnf -cert data/root.crt -keyfile ca.key'
@@ -122,16 +117,14 @@ fn a_revoked_certificate_is_refused() {
     assert_eq!(pair.read("SELECT pg_is_in_recovery()").unwrap(), "t");
 }
 
-#[test]
-fn a_certificate_that_is_a_link_is_served_and_renewed() {
+pub fn a_certificate_that_is_a_link_is_served_and_renewed() {
     let (pair, client) = with_certificates("ln -s");
     pair.shell("ln -sf $PWD/second.crt data/server.crt; cp second.key data/server.key");
     pair.primary.sql("SELECT pg_reload_conf()");
     wait_until("the new certificate is served", || gets_in(&pair, &client, "second"));
 }
 
-#[test]
-fn a_standby_that_may_not_stream_stops_rather_than_keep_old_passwords() {
+pub fn a_standby_that_may_not_stream_stops_rather_than_keep_old_passwords() {
     let mut pair = Pair::new();
     pair.serving();
     pair.shell("sed -i /replication/d data/pg_hba.conf");
@@ -141,8 +134,7 @@ fn a_standby_that_may_not_stream_stops_rather_than_keep_old_passwords() {
     assert_eq!(pair.standby(), None);
 }
 
-#[test]
-fn a_name_that_makes_the_socket_too_long_is_refused_with_the_cause() {
+pub fn a_name_that_makes_the_socket_too_long_is_refused_with_the_cause() {
     let mut pair = Pair::prepare(None, "");
     let name = "a".repeat(54);
     let clusters = json!({&name: {"engine": {"data_dir": pair.primary.data_dir}},

@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 use numasteer_testkit::{Site, wait_until};
 
-use crate::pair::Pair;
+use crate::pair::{Pair, pid_of};
 
 fn promoted_with_a_write() -> Pair {
     let mut pair = Pair::new();
@@ -16,8 +16,7 @@ fn promoted_with_a_write() -> Pair {
     pair
 }
 
-#[test]
-fn a_backup_of_a_promoted_standby_that_is_restored_in_place_stays() {
+pub fn a_backup_of_a_promoted_standby_that_is_restored_in_place_stays() {
     let mut pair = promoted_with_a_write();
     pair.shell("$BIN/pg_basebackup -h $PWD -p 5433 -Ft -Xfetch -c fast -D tar");
     pair.stop_standby();
@@ -28,8 +27,7 @@ fn a_backup_of_a_promoted_standby_that_is_restored_in_place_stays() {
     pair.expect_kept(&pair.copy.join("recovery.signal"), "left alone");
 }
 
-#[test]
-fn the_old_directory_of_pg_upgrade_stays() {
+pub fn the_old_directory_of_pg_upgrade_stays() {
     let mut pair = promoted_with_a_write();
     pair.stop_standby();
     pair.site.stop(Signal::SIGTERM);
@@ -41,8 +39,7 @@ fn the_old_directory_of_pg_upgrade_stays() {
     pair.expect_kept(&pair.copy.join("global/pg_control.old"), "left alone");
 }
 
-#[test]
-fn a_dump_in_a_former_standbys_directory_stays() {
+pub fn a_dump_in_a_former_standbys_directory_stays() {
     let mut pair = Pair::new();
     pair.serving();
     pair.set_standby(false);
@@ -52,8 +49,7 @@ fn a_dump_in_a_former_standbys_directory_stays() {
     pair.expect_kept(&pair.copy.join("dump.sql"), "left alone");
 }
 
-#[test]
-fn a_dump_among_the_standbys_own_files_keeps_the_copy() {
+pub fn a_dump_among_the_standbys_own_files_keeps_the_copy() {
     let mut pair = Pair::new();
     pair.serving();
     pair.site.ctl(&["engine", "stop", "--cluster", "reads"]);
@@ -63,8 +59,7 @@ fn a_dump_among_the_standbys_own_files_keeps_the_copy() {
     pair.expect_kept(&pair.copy.join("base/dump.sql"), "did not make base/dump.sql");
 }
 
-#[test]
-fn the_copy_of_another_cluster_stays_when_it_is_moved_aside() {
+pub fn the_copy_of_another_cluster_stays_when_it_is_moved_aside() {
     let mut pair = Pair::new();
     pair.serving();
     pair.primary.stop();
@@ -79,8 +74,7 @@ fn the_copy_of_another_cluster_stays_when_it_is_moved_aside() {
     pair.expect_kept(&pair.copy.join("old/global/pg_control"), "left alone");
 }
 
-#[test]
-fn a_standby_of_a_restored_primary_is_stopped_and_kept() {
+pub fn a_standby_of_a_restored_primary_is_stopped_and_kept() {
     let mut pair = Pair::new();
     pair.serving();
     pair.back_up_primary();
@@ -91,7 +85,6 @@ fn a_standby_of_a_restored_primary_is_stopped_and_kept() {
         pair.expect_kept(&control, words);
         assert_eq!(pair.read_through(&pair.direct(), "SELECT 1"), None);
         assert_eq!(pair.read("SELECT to_regclass('later') IS NULL").unwrap(), "t");
-        pair.site.try_ctl(&["engine", "start", "--cluster", "reads"]);
     };
     let look_again = |pair: &Pair| pair.site.try_ctl(&["engine", "start", "--cluster", "reads"]);
 
@@ -109,8 +102,7 @@ fn a_standby_of_a_restored_primary_is_stopped_and_kept() {
     pair.serving();
 }
 
-#[test]
-fn the_only_copy_of_later_commits_outlasts_the_primarys_wal() {
+pub fn the_only_copy_of_later_commits_outlasts_the_primarys_wal() {
     let mut pair = Pair::new();
     pair.serving();
     pair.back_up_primary();
@@ -122,8 +114,33 @@ fn the_only_copy_of_later_commits_outlasts_the_primarys_wal() {
     pair.expect_kept(&pair.copy.join("global/pg_control"), "may have commits");
 }
 
-#[test]
-fn a_directory_beside_the_private_cluster_stays() {
+pub fn a_standby_with_a_record_of_format_1_is_adopted_and_never_deleted() {
+    let mut pair = Pair::new();
+    let first = pid_of(&pair.serving());
+    pair.site.stop(Signal::SIGTERM);
+    let id = pair.primary.sql("SELECT system_identifier FROM pg_control_system()");
+    let record = include_str!("../../postgres/tests/fixtures/standby-v1.json")
+        .replace("/srv/pg/reads", pair.copy.to_str().unwrap())
+        .replace("7589921480316104733", &id);
+    pair.site.write("state/clusters/reads/standby.json", &record);
+    pair.site.start();
+    assert_eq!(pid_of(&pair.serving()), first);
+
+    // Such a standby makes a slot of its own, which would never move.
+    pair.read_through(&pair.direct(), "ALTER SYSTEM SET wal_receiver_create_temp_slot = on")
+        .unwrap();
+    pair.read_through(&pair.direct(), "SELECT pg_reload_conf()").unwrap();
+    wait_until("it has a slot", || pair.slots() == "2");
+    pair.serving();
+    assert_eq!(pair.primary.sql("SELECT count(restart_lsn) FROM pg_replication_slots"), "1");
+
+    pair.site.ctl(&["engine", "stop", "--cluster", "reads"]);
+    pair.recycle_wal();
+    pair.site.try_ctl(&["engine", "start", "--cluster", "reads"]);
+    pair.expect_kept(&pair.copy.join("global/pg_control"), "an earlier release");
+}
+
+pub fn a_directory_beside_the_private_cluster_stays() {
     let mut site = Site::new("{version: 1, engine: {mode: launch}}");
     fs::create_dir_all(site.path("state/cluster.new")).unwrap();
     site.write("state/cluster.new/PG_VERSION", "theirs");

@@ -6,8 +6,7 @@ use serde_json::json;
 
 use crate::pair::{PORT, Pair, pid_of, signal_family};
 
-#[test]
-fn no_kill_or_restart_loses_a_commit_and_removal_leaves_no_slot() {
+pub fn no_kill_or_restart_loses_a_commit_and_removal_leaves_no_slot() {
     let mut pair = Pair::new();
     let first = pair.serving();
     let reads = first["standby"]["reads"].as_str().unwrap();
@@ -50,8 +49,7 @@ fn no_kill_or_restart_loses_a_commit_and_removal_leaves_no_slot() {
     assert_eq!(pair.read_through(reads, "SELECT pg_is_in_recovery()").unwrap(), "f");
 }
 
-#[test]
-fn one_that_lags_or_hangs_takes_no_readers_and_one_left_behind_is_copied_again() {
+pub fn one_that_lags_or_hangs_takes_no_readers_and_one_left_behind_is_copied_again() {
     let mut pair = Pair::new();
     pair.serving();
     run(pair.on_port("psql", PORT).args(["-Xc", "SELECT pg_wal_replay_pause()"]));
@@ -81,8 +79,7 @@ fn one_that_lags_or_hangs_takes_no_readers_and_one_left_behind_is_copied_again()
     pair.wait_for_reason("after a pause");
 }
 
-#[test]
-fn it_gives_way_where_it_could_harm_the_primary() {
+pub fn it_gives_way_where_it_could_harm_the_primary() {
     let mut pair = Pair::new();
     pair.serving();
     pair.primary.alter(&[("synchronous_standby_names", "*")]);
@@ -101,8 +98,7 @@ fn it_gives_way_where_it_could_harm_the_primary() {
     pair.serving();
 }
 
-#[test]
-fn a_directory_that_is_not_its_own_is_left_alone() {
+pub fn a_directory_that_is_not_its_own_is_left_alone() {
     let mut pair = Pair::new();
     pair.serving();
     run(pair.on_port("psql", PORT).args(["-Xc", "SELECT pg_promote()"]));

@@ -12,8 +12,7 @@ fn without_daemon() -> Pair {
     pair
 }
 
-#[test]
-fn a_new_reject_line_holds_and_then_the_standby_stops() {
+pub fn a_new_reject_line_holds_and_then_the_standby_stops() {
     let pair = without_daemon();
     let gets_in = |database| {
         pair.read_through(&format!("{} dbname={database}", pair.direct()), "SELECT 1").is_some()
@@ -27,8 +26,7 @@ fn a_new_reject_line_holds_and_then_the_standby_stops() {
     wait_until("the standby has ended", || pair.standby().is_none() && pair.slots() == "0");
 }
 
-#[test]
-fn a_primary_that_restarts_with_higher_limits_has_no_standby_to_hoard_wal() {
+pub fn a_primary_that_restarts_with_higher_limits_has_no_standby_to_hoard_wal() {
     let mut pair = without_daemon();
     pair.primary.sql("ALTER SYSTEM SET max_connections = 150");
     // A smart shutdown waits for every session, so the guard must end its own.
@@ -43,8 +41,7 @@ fn a_primary_that_restarts_with_higher_limits_has_no_standby_to_hoard_wal() {
     pair.serving();
 }
 
-#[test]
-fn the_standby_does_not_outlive_its_guard() {
+pub fn the_standby_does_not_outlive_its_guard() {
     let mut pair = without_daemon();
     pair.guard().expect("a guard").signal(Signal::SIGKILL).unwrap();
     wait_until("the standby has ended", || pair.standby().is_none() && pair.slots() == "0");

@@ -191,8 +191,7 @@ fn born(path: &Path) -> Option<SystemTime> {
     fs::metadata(path).and_then(|about| about.created()).ok()
 }
 
-#[test]
-fn nothing_is_lost_and_no_reader_is_misled() {
+pub fn nothing_is_lost_and_no_reader_is_misled() {
     let number = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
     let (seed, length): (u64, u64) =
         (number("NUMASTEER_TEST_SEED", 1), number("NUMASTEER_TEST_STEPS", 8));

@@ -8,8 +8,7 @@ use numasteer_testkit::{wait_for, wait_until};
 use crate::pair::Pair;
 use crate::small_disk::{fill, free_megabytes};
 
-#[test]
-fn a_load_that_fits_with_no_standby_fits_with_one() {
+pub fn a_load_that_fits_with_no_standby_fits_with_one() {
     let mut pair = Pair::prepare(Some(400), "max_wal_size = 48MB").start();
     pair.serving();
     pair.primary.sql("CREATE TABLE load (pad text); ALTER TABLE load ALTER pad SET STORAGE plain");
@@ -21,8 +20,7 @@ fn a_load_that_fits_with_no_standby_fits_with_one() {
     assert_eq!(fs::read_dir(&pair.copy).unwrap().count(), 0);
 }
 
-#[test]
-fn room_stays_on_the_state_directorys_disk() {
+pub fn room_stays_on_the_state_directorys_disk() {
     let mut pair = Pair::prepare(None, "");
     let state = pair.site.path("state");
     fs::create_dir(&state).unwrap();
@@ -34,8 +32,7 @@ fn room_stays_on_the_state_directorys_disk() {
     wait_until("the copy has given way", || free_megabytes(&state) >= 64);
 }
 
-#[test]
-fn the_primarys_logs_count_towards_a_copy() {
+pub fn the_primarys_logs_count_towards_a_copy() {
     let pair = Pair::prepare(Some(400), "");
     pair.shell("mkdir data/log; truncate --size=330M data/log/old.log");
     let pair = pair.start();
@@ -43,8 +40,7 @@ fn the_primarys_logs_count_towards_a_copy() {
     assert!(!pair.copy.exists());
 }
 
-#[test]
-fn unlogged_tables_do_not_count_towards_a_copy() {
+pub fn unlogged_tables_do_not_count_towards_a_copy() {
     let pair = Pair::prepare(Some(400), "");
     pair.primary.sql("CREATE UNLOGGED TABLE cache (pad text)");
     pair.primary.sql("INSERT INTO cache SELECT repeat('x', 1000) FROM generate_series(1, 130000)");
@@ -52,8 +48,7 @@ fn unlogged_tables_do_not_count_towards_a_copy() {
 }
 
 /// The standby cannot start for a while, since its port is taken.
-#[test]
-fn wal_is_held_between_the_copy_and_the_first_stream() {
+pub fn wal_is_held_between_the_copy_and_the_first_stream() {
     let pair = Pair::prepare(None, "max_wal_size = 1GB");
     let lock = pair.home().join(".s.PGSQL.5433.lock");
     pair.shell(&format!("echo {} >{}", pair.primary.pid(), lock.display()));
@@ -68,8 +63,7 @@ fn wal_is_held_between_the_copy_and_the_first_stream() {
     assert_eq!(made(), first, "it was copied again");
 }
 
-#[test]
-fn it_acknowledges_no_commit_with_a_daemon_that_is_frozen_or_stopped() {
+pub fn it_acknowledges_no_commit_with_a_daemon_that_is_frozen_or_stopped() {
     let mut pair = Pair::new();
     pair.serving();
     pair.site.signal(Signal::SIGSTOP);
@@ -95,8 +89,7 @@ fn it_acknowledges_no_commit_with_a_daemon_that_is_frozen_or_stopped() {
     assert!(commit.wait().unwrap().success());
 }
 
-#[test]
-fn the_last_slot_or_sender_is_left() {
+pub fn the_last_slot_or_sender_is_left() {
     let pair = Pair::prepare(None, "max_replication_slots = 2\nmax_wal_senders = 2");
     pair.primary.sql("SELECT pg_create_physical_replication_slot('theirs')");
     let pair = pair.start();
@@ -106,8 +99,7 @@ fn the_last_slot_or_sender_is_left() {
     assert!(!pair.copy.exists());
 }
 
-#[test]
-fn a_standby_that_memory_cannot_hold_is_refused() {
+pub fn a_standby_that_memory_cannot_hold_is_refused() {
     let mut pair = Pair::prepare(None, "");
     let policy = fs::read_to_string(pair.site.path("policy.yaml")).unwrap();
     let settings = r#""settings": {"shared_buffers": "7TB"}, "standby_of""#;

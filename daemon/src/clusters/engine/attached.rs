@@ -41,6 +41,9 @@ impl Attached {
         }
         self.attachment.take_if(|last| self.last_seen.elapsed() > REBUILDING && !last.exists());
         let last = self.attachment.as_ref().filter(|_| named.is_none());
+        if last.is_some_and(Attachment::is_displaced) {
+            self.server = None;
+        }
         let found = match (self.server.take().and_then(refreshed), last) {
             (None, Some(last)) => last.server(),
             (None, None) => discover::attachable(named),

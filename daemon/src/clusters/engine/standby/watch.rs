@@ -78,6 +78,7 @@ fn keep_asking(standby: &Postmaster, latest: &Weak<Latest>) -> numasteer_postgre
     let (limits, mut ask) = Reading::asker(standby.endpoint().connect_anywhere()?)?;
     let (mut lag, mut cut_off) = (Lag::default(), None);
     let (mut finder, mut unlogged, mut list_at) = (Unlogged::default(), Vec::new(), Instant::now());
+    let began = Instant::now();
     loop {
         if Instant::now() >= list_at {
             (unlogged, list_at) = (finder.names(standby), Instant::now() + UNLOGGED_EVERY);
@@ -91,9 +92,11 @@ fn keep_asking(standby: &Postmaster, latest: &Weak<Latest>) -> numasteer_postgre
             cut_off,
             unlogged: unlogged.clone(),
         };
+        let has_caught_up = seen.lag.is_some();
         let Some(()) = latest.upgrade().map(|latest| latest.set(Some(Ok(seen)))) else {
             return Ok(());
         };
-        std::thread::sleep(EVERY);
+        let is_starting = !has_caught_up && began.elapsed() < 5 * EVERY;
+        std::thread::sleep(if is_starting { EVERY / 8 } else { EVERY });
     }
 }
