@@ -25,9 +25,9 @@ struct ClassKeys {
     name: Key<String>,
     /// Matches backends of this database.
     database: Key<String>,
-    /// Matches backends logged in as this role.
+    /// Matches backends logged in as this role, or for a group role as one of its members.
     role: Key<String>,
-    /// Matches backends with this application_name.
+    /// Matches backends with this application_name. A * stands for any text.
     application: Key<String>,
     /// The kind of process that it matches; clients unless it says otherwise.
     backend: Key<BackendKind>,
