@@ -90,6 +90,7 @@ fn keep(
     pulse: &Pulse,
 ) {
     let mut wishes = Wishes::default();
+    let mut known_units = Vec::new();
     loop {
         let done = match inbox.recv_timeout(LOOK_EVERY) {
             Ok((next, done)) => {
@@ -101,7 +102,7 @@ fn keep(
             Err(RecvTimeoutError::Timeout) => None,
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        let (statuses, earlier) = (tend(state_dir, &wishes), seen.get());
+        let (statuses, earlier) = (tend(state_dir, &wishes, &mut known_units), seen.get());
         for NeighbourStatus { unit, reason, .. } in &statuses {
             let is_news = |why: &&String| {
                 !earlier.iter().any(|it| it.unit == *unit && it.reason.as_ref() == Some(why))
@@ -116,11 +117,11 @@ fn keep(
     }
 }
 
-fn tend(state_dir: &Path, wishes: &Wishes) -> Vec<NeighbourStatus> {
+fn tend(state_dir: &Path, wishes: &Wishes, known_units: &mut Vec<String>) -> Vec<NeighbourStatus> {
     let outcome = match &wishes.withheld {
         _ if !under_systemd() => Err("changing a unit takes root and systemd".into()),
         None if !wishes.is_void() => {
-            neighbours::tend(state_dir, &wishes.neighbours, &wishes.servers)
+            neighbours::tend(state_dir, &wishes.neighbours, &wishes.servers, known_units)
                 .map_err(|why| why.to_string())
         }
         withheld => Err(match neighbours::release(state_dir, Cause::Exit) {

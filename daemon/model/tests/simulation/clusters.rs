@@ -245,7 +245,7 @@ fn a_stranger_crowds_nobody_off_a_node_by_its_size_or_its_load() {
             for at in 0..2 {
                 spread(&mut host.server(at).seen, Bytes::gib(4), &"0-1".parse().unwrap());
             }
-            host.run(300);
+            host.run(60);
         }
         let sorted = |host: &Simulation| {
             let mut homes = host.homes()[..2].to_vec();

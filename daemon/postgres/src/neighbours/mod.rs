@@ -20,11 +20,13 @@ const WEIGHT_KEYS: [&str; 2] = ["CPUWeight", "CPUShares"];
 const CPU_KEYS: [&str; 2] = ["AllowedCPUs", "CPUAffinity"];
 
 /// Brings the units in line with `wanted`. One that holds any of `servers`, or another server that
-/// root has vouched for, is left alone.
+/// root has vouched for, is left alone. `known` keeps the names of all units between calls: listing
+/// them is slow, and would hold up a release.
 pub fn tend(
     state_dir: &Path,
     wanted: &[(Neighbour, Option<CpuSet>)],
     servers: &[Pid],
+    known: &mut Vec<String>,
 ) -> Result<Vec<NeighbourStatus>> {
     let others = discover::clusters_but(|pid| servers.contains(&pid));
     let others = others.iter().filter(|it| vouch::by_host(it)).map(|it| it.pid);
@@ -45,8 +47,10 @@ pub fn tend(
             unit.cgroups.iter().for_each(|cgroup| cgroup_masks::hold(cgroup, cpus));
         }
     }
-    let known = if found.iter().all(|it| it.unit.exists) { Vec::new() } else { units::all()? };
-    Ok(plans.into_iter().zip(found).map(|(plan, found)| plan.status(found, &known)).collect())
+    if known.is_empty() && found.iter().any(|it| !it.unit.exists) {
+        *known = units::all()?;
+    }
+    Ok(plans.into_iter().zip(found).map(|(plan, found)| plan.status(found, known)).collect())
 }
 
 struct Host {
