@@ -69,19 +69,25 @@ fn no_role_waits_for_the_queue_of_another() {
 }
 
 #[test]
-fn the_idle_backends_of_one_role_make_room_for_another() {
-    let mut pooled = Pooled::new("max_connections = 8\nsuperuser_reserved_connections = 2");
+fn idle_backends_beyond_the_poolers_share_are_closed_early() {
+    const SHARE: usize = 10;
+    let mut pooled = Pooled::new(&format!("max_connections = {}", 2 * SHARE));
+    pooled.cluster.sql("CREATE ROLE c LOGIN PASSWORD 'right'");
     pooled.start();
-    let open = |login, count| {
-        let mut clients = Vec::from_iter((0..count).map(|_| pooled.connect(POOLER, login)));
+    for login in [AS_A, AS_B, "user=c password=right"] {
+        let mut clients = Vec::from_iter((0..4).map(|_| pooled.connect(POOLER, login)));
         clients.iter_mut().for_each(|client| assert_eq!(client.ask("BEGIN; SELECT 1"), "1"));
         clients.iter_mut().for_each(|client| assert_eq!(client.ask("COMMIT"), ""));
-    };
-    // The share is 4, and the server has 5 slots for them beside the keeper's.
-    open(AS_A, 4);
-    let began = std::time::Instant::now();
-    open(AS_B, 4);
-    assert!(began.elapsed() < numasteer_model::poolers::limits::IDLE_TIMEOUT * 3 / 4);
+    }
+    let backends = format!(
+        "SELECT count(*) <= {SHARE}, coalesce(max(now() - state_change) < '50 s', true)
+           FROM pg_stat_activity WHERE usename IN ('a', 'b', 'c')"
+    );
+    wait_until("they are within the share", || {
+        let answer = pooled.cluster.sql(&backends);
+        assert_ne!(answer, "f|f", "they are left to the usual timeout");
+        answer.starts_with('t')
+    });
 }
 
 #[test]
