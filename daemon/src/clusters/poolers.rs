@@ -23,6 +23,7 @@ use crate::threads::{self, Shared};
 const TICK: Duration = Duration::from_millis(250);
 /// If the thread is stuck, `numasteerd --release` frees the poolers' CPUs instead.
 const PATIENCE: Duration = Duration::from_secs(3);
+const REPORT_PATIENCE: Duration = Duration::from_secs(10);
 const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 
 pub struct Poolers {
@@ -144,6 +145,8 @@ struct Supervisor {
     /// What the keeper's file was last given.
     stored: Option<Orders>,
     report: Report,
+    /// Since when a keeper has run without writing a report.
+    awaited_since: Option<Instant>,
 }
 
 impl Supervisor {
@@ -155,6 +158,7 @@ impl Supervisor {
             created: Instant::now(),
             stored: None,
             report: Report::default(),
+            awaited_since: None,
         }
     }
 
@@ -190,7 +194,7 @@ impl Supervisor {
     fn tend(&mut self, wanted: &Wanted) -> Report {
         let stored = self.store(&wanted.orders);
         match keeper::find(&self.state_dir) {
-            Some(keeper) => self.follow(keeper),
+            Some(keeper) => self.follow(keeper, &wanted.orders),
             None => self.start_keeper(&wanted.orders, stored.as_ref().err()),
         }
         let pinned = self.pin(wanted);
@@ -215,7 +219,7 @@ impl Supervisor {
         Ok(())
     }
 
-    fn follow(&mut self, keeper: Process) {
+    fn follow(&mut self, keeper: Process, orders: &Orders) {
         let is_old = |it: &PathBuf| !container::is_same_file(process::path(keeper.pid, "exe"), it);
         if !std::mem::replace(&mut self.has_checked_build, true)
             && let Some(program) = installed_program().ok().filter(is_old)
@@ -223,9 +227,12 @@ impl Supervisor {
             log::info!("replacing the poolers' keeper, which is of another build");
             warn_of(keeper::start(&self.state_dir, &program));
         }
-        // While a new keeper has yet to write one, the last that we saw stands.
+        // While a new keeper has yet to write one, the last that we saw stands for a moment.
         if let Some(signed) = SignedReport::load(&self.state_dir).filter(|it| it.keeper == keeper) {
-            self.report = signed.report;
+            (self.report, self.awaited_since) = (signed.report, None);
+        } else if self.awaited_since.get_or_insert_with(Instant::now).elapsed() > REPORT_PATIENCE {
+            self.note(orders, "its keeper is starting, or cannot write its report".into());
+            self.awaited_since = None;
         }
     }
 
