@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use numasteer_model::analysis::stale::withdraw_figures;
 use numasteer_model::policy::{EngineMode, nearest};
 use numasteer_model::poolers::PoolSize;
 use numasteer_model::protocol::{ClusterStatus, JudgedHistory, Overview, Refusal, RefusalKind};
-use numasteer_model::status::Report;
 use numasteer_model::{ClusterName, Pid};
 
 use super::Daemon;
@@ -25,7 +25,7 @@ impl Daemon {
             (self.steering.clusters.pause.get(), self.steering.clusters.policies());
         let describe = |Engine { cluster, .. }: Engine| {
             let (name, mut report) = (cluster.name.clone(), cluster.report());
-            withdraw_figures(&mut report, stuck.as_deref());
+            stuck.iter().for_each(|why| withdraw_figures(&mut report, why));
             report.limitations.extend_from_slice(&ours);
             let pins = adjustments.pins_of(&name).cloned().collect();
             let (standby, clients) = (cluster.standby.get(), cluster.clients.get());
@@ -56,7 +56,7 @@ impl Daemon {
             }
             None => {
                 (status.paused, status.report) = (pause.paused, self.steering.host_report());
-                withdraw_figures(&mut status.report, stuck.as_deref());
+                stuck.iter().for_each(|why| withdraw_figures(&mut status.report, why));
                 status.report.limitations.extend(ours);
             }
         }
@@ -100,51 +100,5 @@ impl Daemon {
                 None => format!("no cluster is called `{name}`; the clusters are {listed}"),
             },
         }))
-    }
-}
-
-/// While steering is `stuck` nothing is measured, and its last figures must not pass for new ones.
-fn withdraw_figures(report: &mut Report, stuck: Option<&str>) {
-    let Some(why) = stuck else { return };
-    for (figure, reason) in [
-        (&mut report.remote_share, &mut report.remote_share_reason),
-        (&mut report.remote_share_floor, &mut report.remote_share_floor_reason),
-        (&mut report.private_local_share, &mut report.private_local_share_reason),
-    ] {
-        (*figure, *reason) = (None, Some(why.into()));
-    }
-    report.remote_share_all = None;
-    report.accesses.clear();
-    report.relations.clear();
-    report.regions.clear();
-    report.tenants.clear();
-    for node in &mut report.nodes {
-        (node.busy, node.free_bytes, node.segment_bytes) = (None, None, None);
-    }
-    for pool in &mut report.pools {
-        (pool.running, pool.waiting) = (None, None);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn a_stuck_loops_last_figures_are_unavailable() {
-        let report = json!({
-            "nodes": [{"id": 0, "cpus": [0], "busy": 0.625, "memory_bytes": 1}],
-            "pools": [{"node": 0, "cpus": [0], "pids": [], "running": 0.625, "waiting": 0.625}],
-            "accesses": [{"cpu_node": 0, "memory_node": 0, "share": 0.625}],
-            "remote_share": 0.625, "remote_share_all": 0.625, "private_local_share": 0.625,
-        });
-        let mut report: Report = serde_json::from_value(report).unwrap();
-        withdraw_figures(&mut report, None);
-        assert_eq!(report.remote_share, Some(0.625));
-        withdraw_figures(&mut report, Some("stuck"));
-        assert!(!json!(report).to_string().contains("0.625"), "{report:?}");
-        assert_eq!(report.remote_share_reason.as_deref(), Some("stuck"));
     }
 }

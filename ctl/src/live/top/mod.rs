@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use numasteer_model::analysis::stale;
 use numasteer_model::protocol::{ClusterStatus, Overview, Request, Status};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
@@ -94,6 +95,13 @@ impl Screen {
                 (status, Some(clusters).filter(|it: &Vec<_>| has_clusters && it.len() != 1));
         };
         self.lost = reply.map(show).err().map(|error| format!("{error:#}"));
+        if self.lost.is_some() {
+            const WHY: &str = "the daemon does not answer";
+            stale::withdraw_figures(&mut self.status.report, WHY);
+            for cluster in self.clusters.iter_mut().flatten().chain([&mut self.first]) {
+                stale::withdraw_cluster_figures(cluster, WHY);
+            }
+        }
     }
 }
 

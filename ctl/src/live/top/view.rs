@@ -382,7 +382,8 @@ mod tests {
     fn a_lost_daemon_is_announced_until_it_is_back() {
         let mut screen = screen(2);
         screen.update(Err(anyhow::anyhow!("numasteerd is not running")));
-        assert!(drawn(&screen, 80, 24).to_string().contains("not running"));
+        let lost = drawn(&screen, 80, 24).to_string();
+        assert!(lost.contains("not running") && !lost.contains('%'), "{lost}");
         screen.update(Ok(alone(2)));
         assert!(!drawn(&screen, 80, 24).to_string().contains("not running"));
         assert_eq!(screen.trend, [Some(0.04), None, Some(0.04)]);

@@ -9,6 +9,7 @@ pub mod effect;
 pub mod live;
 pub mod ratio;
 pub mod runs;
+pub mod stale;
 pub mod sweep;
 pub mod throughput;
 pub mod wait_class;

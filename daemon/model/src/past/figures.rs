@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Span;
 use crate::classes::ClassStatus;
-use crate::observation::{self, Observation};
+use crate::observation;
 use crate::placement::Load;
 use crate::protocol::ClusterStatus;
 use crate::{Bytes, ClusterName};
@@ -87,12 +87,6 @@ impl AddAssign for Mean {
 }
 
 impl Figures {
-    /// One second of the load in an observation.
-    pub fn observed(Observation { clusters, .. }: &Observation) -> Self {
-        let of = |(name, it): (&ClusterName, _)| (name.clone(), ClusterFigures::load(it, 1.0));
-        Self(clusters.iter().map(of).collect())
-    }
-
     /// Adds the part of each reading that lies in `span`. Returns true if there was any.
     pub fn add_readings(&mut self, readings: &[(ClusterName, Reading)], span: Span) -> bool {
         let mut has_added = false;

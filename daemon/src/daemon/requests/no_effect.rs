@@ -15,11 +15,15 @@ pub fn why_no_effect(key: &str, policies: &Policy, restraint: Restraint) -> Opti
         !clusters.is_empty() && clusters.iter().all(|policy| holds(policy))
     };
     let section = key.split('.').next().unwrap_or(key);
+    // Poolers run through a rollback.
+    let is_pooler = key.starts_with("pools.pooler");
     Some(match section {
         "classes" | "neighbours" if !policies.weights.is_on() => {
             "while the policy has `weights: off`; run `numasteerctl set weights on`"
         }
-        "classes" | "neighbours" | "weights" if restraint.is_rolled_back => {
+        "classes" | "neighbours" | "weights" | "pools" | "placement"
+            if restraint.is_rolled_back && !is_pooler =>
+        {
             "after a rollback, until `numasteerctl reload`"
         }
         "neighbours" if restraint.has_no_host => "while the daemon runs with --no-host",
