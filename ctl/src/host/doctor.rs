@@ -15,9 +15,10 @@ use numasteer_model::host::doctor::{
 use numasteer_model::policy::EngineMode;
 use numasteer_model::protocol::{Overview, Request};
 use numasteer_model::text::printable;
-use numasteer_postgres::activity;
 use numasteer_postgres::discover::{self, Postmaster};
+use numasteer_postgres::pooler::{Orders, keeper};
 use numasteer_postgres::sql::{self, Endpoint, policy_role};
+use numasteer_postgres::{activity, lineup};
 use postgres::Client;
 
 use super::Session;
@@ -71,8 +72,11 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
             Ok(evidence) => {
                 let studied = endpoint.clone();
                 studies.push((server, endpoint, std::thread::spawn(|| activity::study(studied))));
-                examined
-                    .push(ServerEvidence { steered: steered(daemon.as_ref(), server), ..evidence });
+                examined.push(ServerEvidence {
+                    pooler_port: pooler_port(daemon.as_ref(), server, &session.options.state_dir),
+                    steered: steered(daemon.as_ref(), server),
+                    ..evidence
+                });
             }
             Err(error) => missing(server.data_dir.display().to_string(), format!("{error:#}")),
         }
@@ -122,8 +126,17 @@ fn steered(daemon: Option<&Overview>, server: &Postmaster) -> Option<Steered> {
         cluster: has_clusters.then(|| cluster.name.clone()),
         is_launched: cluster.report.engine.mode == EngineMode::Launch,
         has_classes: !cluster.classes.is_empty(),
-        pooler_port: cluster.report.poolers.first().map(|pooler| pooler.port),
     })
+}
+
+fn pooler_port(daemon: Option<&Overview>, server: &Postmaster, state_dir: &Path) -> Option<u16> {
+    if let Some(Overview { clusters, .. }) = daemon {
+        let cluster = clusters.iter().find(|it| it.report.engine.pid == Some(server.pid))?;
+        return Some(cluster.report.poolers.first()?.port);
+    }
+    let kept = lineup::state_dirs(state_dir).into_iter().filter(|dir| keeper::find(dir).is_some());
+    let mut orders = kept.filter_map(|dir| Orders::load(&dir).ok()?);
+    Some(orders.find(|it| it.data_dir.as_ref() == Some(&server.data_dir))?.policy.port)
 }
 
 /// Whether the daemon holds most of a server's CPU time down already.
@@ -185,6 +198,7 @@ fn examine(
         max_wal_size: Bytes(number("max_wal_size")?),
         track_counts: row.try_get("track_counts")?,
         on_command_line: row.try_get("on_command_line")?,
+        pooler_port: None,
         steered: None,
     })
 }

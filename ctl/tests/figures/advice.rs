@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use nix::sys::signal::Signal;
 use numasteer_linux::steering::affinity;
 use numasteer_model::Pid;
 use numasteer_testkit::{Cluster, Site, program, run, wait_for, wait_until};
@@ -10,8 +11,8 @@ use serde_json::Value;
 use crate::{observed, pgbench};
 
 fn finding(site: &Site, check: &str) -> Option<Value> {
-    let data_dir = site.status()["engine"]["data_dir"].take();
-    let review = site.json(&["doctor", "--data-dir", data_dir.as_str().unwrap()]);
+    let data_dir = ["theirs/data", "state/cluster"].into_iter().find(|dir| site.path(dir).exists());
+    let review = site.json(&["doctor", "--data-dir", data_dir.unwrap()]);
     review["findings"].as_array().unwrap().iter().find(|it| it["check"] == check).cloned()
 }
 
@@ -45,7 +46,7 @@ fn checkpoints_that_wal_did_not_force_are_no_finding() {
 
 #[test]
 fn a_pooler_is_advised_only_for_many_connections_and_only_where_there_is_none() {
-    let (site, cluster) = observed("max_connections = 2000", Command::new("env"));
+    let (mut site, cluster) = observed("max_connections = 2000", Command::new("env"));
     assert_eq!(finding(&site, "connections"), None);
     let many = (20 * std::thread::available_parallelism().unwrap().get()).clamp(100, 1500) + 5;
     let mut clients = pgbench(&site, &cluster, "idle", "\\sleep 600 s", &format!("-c{many} -t1"));
@@ -53,6 +54,10 @@ fn a_pooler_is_advised_only_for_many_connections_and_only_where_there_is_none() 
     follow(&site, None, &found);
     site.wait_for("the pooler runs", |status| status["poolers"][0]["pid"].is_u64());
     assert_eq!(finding(&site, "connections"), None);
+    site.stop(Signal::SIGTERM);
+    assert_eq!(finding(&site, "connections"), None, "the pooler outlives the daemon");
+    site.start();
+    site.wait_for("it is adopted", |status| status["poolers"][0]["pid"].is_u64());
     site.ctl(&["reset"]);
     site.wait_for("the pooler is gone", |status| status["poolers"][0].is_null());
     clients.kill().and_then(|()| clients.wait()).unwrap();

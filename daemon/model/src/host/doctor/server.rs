@@ -27,6 +27,8 @@ pub struct ServerEvidence {
     pub track_counts: bool,
     /// The settings that `ALTER SYSTEM` cannot change, since its command line has them.
     pub on_command_line: Vec<String>,
+    /// Where our first pooler listens. Poolers run on without the daemon.
+    pub pooler_port: Option<u16>,
     /// `None` unless a daemon runs that has this server.
     pub steered: Option<Steered>,
 }
@@ -60,7 +62,6 @@ pub struct Steered {
     pub cluster: Option<ClusterName>,
     pub is_launched: bool,
     pub has_classes: bool,
-    pub pooler_port: Option<u16>,
 }
 
 type Check = fn(&ServerEvidence, &HostEvidence) -> Outcome;
@@ -134,7 +135,7 @@ fn huge_pages(server: &ServerEvidence, host: &HostEvidence) -> Outcome {
 fn connections(server: &ServerEvidence, host: &HostEvidence) -> Outcome {
     let ServerEvidence { connections, active_connections: active, .. } = server;
     let knee = 2 * host.cores() as u64;
-    let pooler_port = server.steered.as_ref().and_then(|it| it.pooler_port);
+    let pooler_port = server.pooler_port;
     let severity = match () {
         () if *active > 2 * knee => Warning,
         () if *connections > (10 * knee).max(100) && pooler_port.is_none() => Advice,
