@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::bail;
 use numasteer_linux::tuning::{Root, TuningError, policy_files, topology};
 use numasteer_model::layout::Layout;
-use numasteer_model::policy::{ClusterPolicy, EngineMode, shipped};
-use numasteer_model::protocol::{HostState, Status};
+use numasteer_model::policy::{EngineMode, Policy, shipped};
+use numasteer_model::protocol::{ClusterStatus, HostState, Overview, Status};
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::launch;
 
@@ -14,7 +14,7 @@ use crate::failure::BadInput;
 
 #[derive(clap::Args)]
 pub struct TrialArgs {
-    /// For policies: let the running daemon restart its engine where they differ in settings
+    /// For policies: let the running daemon restart its engine, or stop its poolers or standby, where they differ
     #[arg(long)]
     pub allow_restart: bool,
     /// For policies, with no daemon running: skip their host sections
@@ -35,18 +35,17 @@ impl TrialArgs {
 pub struct Candidate {
     /// An absolute path or a shipped name.
     pub source: String,
-    pub policy: ClusterPolicy,
+    pub policies: Policy,
 }
 
 impl Candidate {
     pub fn load(source: &str) -> anyhow::Result<Self> {
         let check = || {
-            let policy =
-                policy_files::Loader::default().load(source, &Root::live())?.policies.defaults;
-            Layout::resolve(&policy, &topology::read(&Root::live())?)?;
-            Ok::<_, TuningError>(policy)
+            let policies = policy_files::Loader::default().load(source, &Root::live())?.policies;
+            Layout::resolve(&policies.defaults, &topology::read(&Root::live())?)?;
+            Ok::<_, TuningError>(policies)
         };
-        let policy = check().map_err(|error| match error.is_bad_policy() {
+        let policies = check().map_err(|error| match error.is_bad_policy() {
             true => anyhow::Error::from(BadInput(error.to_string())),
             false => error.into(),
         })?;
@@ -54,11 +53,23 @@ impl Candidate {
             Some(_) => source.into(),
             None => std::path::absolute(source)?.display().to_string(),
         };
-        Ok(Self { source, policy })
+        Ok(Self { source, policies })
+    }
+
+    /// What serves clients for `cluster` now, and would not under this policy.
+    fn stops(&self, cluster: &ClusterStatus) -> Option<String> {
+        let policy = self.policies.of(&cluster.name);
+        let port = policy.and_then(|it| it.pools.pooler.as_ref()).map(|pooler| pooler.port);
+        if let Some(pooler) = cluster.report.poolers.first().filter(|it| Some(it.port) != port) {
+            return Some(format!("the pooler on port {}", pooler.port));
+        }
+        let stays_a_standby = policy.is_some_and(|it| it.engine.standby_of.is_some());
+        (cluster.standby.is_some() && !stays_a_standby)
+            .then(|| format!("the standby {}", cluster.name))
     }
 
     fn launches(&self, state_dir: &Path) -> Option<PathBuf> {
-        let policy = &self.policy;
+        let policy = &self.policies.defaults;
         (policy.engine.mode == EngineMode::Launch).then(|| launch::data_dir(policy, state_dir))
     }
 }
@@ -67,9 +78,19 @@ impl Candidate {
 pub fn check_running_daemon(
     candidates: &[Candidate; 2],
     args: &TrialArgs,
-    status: &Status,
+    Overview { status, clusters, .. }: &Overview,
 ) -> anyhow::Result<()> {
     args.check(status)?;
+    for (candidate, cluster) in
+        candidates.iter().flat_map(|it| clusters.iter().map(move |cluster| (it, cluster)))
+    {
+        if let Some(what) = candidate.stops(cluster).filter(|_| !args.allow_restart) {
+            let source = &candidate.source;
+            bail!(BadInput(format!(
+                "{source} would stop {what}, and drop clients: give --allow-restart"
+            )));
+        }
+    }
     if status.paused {
         bail!(BadInput("the daemon is paused, so no policy would act: run `resume`".into()));
     }

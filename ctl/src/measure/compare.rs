@@ -102,8 +102,8 @@ fn run_in_turns(args: &Args, options: &CommonOptions) -> anyhow::Result<[Sweep; 
 
     let interrupt = Interrupt::watch()?;
     let daemon = match client::call_if_running(&options.socket, &Request::Status)? {
-        Some(status) => {
-            candidate::check_running_daemon(&candidates, &args.trial, &status)?;
+        Some(overview) => {
+            candidate::check_running_daemon(&candidates, &args.trial, &overview)?;
             Daemon::Running(options.socket.clone())
         }
         None => {

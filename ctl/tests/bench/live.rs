@@ -36,6 +36,9 @@ fn a_sweep_goes_direct_and_pooled_and_saves_what_it_found() {
     assert!(printed["environment"]["host"]["kernel"].is_string());
     assert_says(&read(&site, "out.html"), "<svg");
     assert_eq!(scratch_databases(&site), 0);
+    site.write("plain.yaml", LAUNCH);
+    let refusal = expect(&site, 2, "bench compare policy.yaml plain.yaml").1;
+    assert_says(&refusal, "plain.yaml would stop the pooler on port 6432");
     site.ctl(&["set", "pools.pooler", "off"]);
     site.wait_for("the poolers are gone", |status| status["poolers"][0].is_null());
 }
