@@ -151,7 +151,7 @@ impl<'a> BenchDatabase<'a> {
     }
 
     /// Clears away the dead rows of earlier runs, so that each starts from the same state.
-    pub fn tidy(&self) -> anyhow::Result<()> {
+    pub fn vacuum(&self) -> anyhow::Result<()> {
         if self.load.workload.script.is_none() {
             let mut psql = self.command("psql");
             psql.args(["-Xq", "-c", "VACUUM pgbench_branches, pgbench_tellers"]);

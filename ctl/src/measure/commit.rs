@@ -90,7 +90,7 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
             progress.step(&format!("run {round} of {runs}: commit_delay {delay}"), duration);
             let session_options = Some(present.options_for(delay));
             let ports = &[target.endpoint.port];
-            bench.tidy()?;
+            bench.vacuum()?;
             let spec = Spec { ports, clients, duration, expected_tps: None, session_options };
             tried[index].tps.push(bench.run(&spec, || Ok(()))?.tps);
         }

@@ -45,7 +45,7 @@ impl<'a> Counter<'a> {
         session.batch_execute("SET statement_timeout = '1min'")?;
         let totals = session.query_one(TOTALS, &[&self.counts_ours])?;
         let at = self.clock.elapsed();
-        let (mut processes, ended) = self.family()?;
+        let (mut processes, ended) = self.processes()?;
         let own = |pid| if self.is_nested { process::own_pid(pid).ok() } else { Some(pid) };
         let ours: BTreeMap<Pid, Pid> =
             processes.keys().filter_map(|&pid| Some((own(pid)?, pid))).collect();
@@ -68,7 +68,7 @@ impl<'a> Counter<'a> {
     }
 
     /// The postmaster's children, and the CPU time of those that have ended and its own.
-    fn family(&self) -> Result<(BTreeMap<Pid, ProcessCounts>, Duration)> {
+    fn processes(&self) -> Result<(BTreeMap<Pid, ProcessCounts>, Duration)> {
         let children = process::children(self.postmaster.pid)?.into_iter();
         let mut alive: BTreeMap<_, _> = children.filter_map(|it| Some((it, counts(it)?))).collect();
         let stat = process::stat(self.postmaster.pid)?;

@@ -184,10 +184,10 @@ impl Server<'_> {
 impl LiveRun<'_> {
     /// Says why it took fewer, if it did.
     fn take(&mut self, runs: u32) -> Result<Option<String>> {
-        let lots = RandomState::new();
+        let random = RandomState::new();
         for number in 0..runs {
             let is_mirror = number % 2 == 1;
-            let order = live::order(lots.hash_one(number / 2) & 1 == 0)[usize::from(is_mirror)];
+            let order = live::order(random.hash_one(number / 2) & 1 == 0)[usize::from(is_mirror)];
             let mut block = [None, None];
             for side in order {
                 let what =

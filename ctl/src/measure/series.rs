@@ -48,7 +48,7 @@ impl<'a> Series<'a> {
         duration: Duration,
         sweep: &mut Sweep,
     ) -> anyhow::Result<()> {
-        self.bench.tidy()?;
+        self.bench.vacuum()?;
         let recorded = sweep.point_mut(point.route, point.clients);
         let expected = recorded.runs.last().map_or(self.best_tps, |run| run.tps);
         let run = (self.bench)

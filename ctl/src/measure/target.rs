@@ -35,7 +35,7 @@ pub struct ServerArgs {
 pub struct Target {
     pub server: Postmaster,
     pub endpoint: Endpoint,
-    /// From the daemon, unless there is none or it tends another server.
+    /// `None` if no daemon runs, or it manages another server.
     pub daemon: Option<Status>,
     /// For PostgreSQL's programs.
     host: Option<OsString>,
@@ -166,7 +166,7 @@ fn about(
     Ok(status)
 }
 
-/// Of the cluster that `--cluster` names: by the daemon's word, or as a daemon would name it.
+/// Of the cluster that `--cluster` names. With no daemon, servers get the names that one would give.
 pub(crate) fn data_dir_of_cluster(options: &CommonOptions) -> anyhow::Result<Option<PathBuf>> {
     let Some(name) = &options.cluster else { return Ok(None) };
     if let Some(status) = client::ask_if_running::<Status>(options, Request::Status)? {

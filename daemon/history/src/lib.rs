@@ -1,4 +1,4 @@
-//! The store of the past: one SQLite database under the state directory.
+//! The history's store: one SQLite database under the state directory.
 //!
 //! It has a write-ahead log, so that after any crash it reads without a repair, which would be a
 //! write. [`Writer`] alone changes its files; [`Reader`] changes none, even as root.

@@ -56,7 +56,7 @@ impl Reader {
             _ => error.into(),
         })?;
         let database = connect(&files)?;
-        match patiently(|| rows::has_schema(&database))? {
+        match retrying(|| rows::has_schema(&database))? {
             true => Ok(Self { database, damaged: Cell::new(0) }),
             false => Err(Error::Empty(state_dir.into())),
         }
@@ -152,10 +152,10 @@ impl Reader {
         let rest = format!("FROM {table} WHERE {time} BETWEEN ?1 AND ?2 ORDER BY {time}");
         let (sql, first) =
             (format!("SELECT {time}, {columns} {rest}"), format!("SELECT {time} {rest}"));
-        let mut statement = patiently(|| Ok(self.database.prepare(&sql)?))?;
+        let mut statement = retrying(|| Ok(self.database.prepare(&sql)?))?;
         let (mut next, mut failures) = (within.since, 0);
         while next <= within.until {
-            let page = patiently(|| {
+            let page = retrying(|| {
                 let (mut rows, mut count) = (statement.query([next, within.until])?, 0);
                 while let Some(row) = rows.next()? {
                     let at: u64 = row.get(time)?;
@@ -192,13 +192,13 @@ impl Reader {
         params: impl Params + Copy,
         read: impl Fn(&Row) -> rusqlite::Result<T>,
     ) -> Result<Option<T>> {
-        patiently(|| Ok(self.database.query_row(sql, params, &read).optional()?))
+        retrying(|| Ok(self.database.query_row(sql, params, &read).optional()?))
     }
 }
 
 /// A writer that opens the store rebuilds the log's index, and meanwhile a reader is told that it
 /// would have to write.
-fn patiently<T>(mut read: impl FnMut() -> Result<T>) -> Result<T> {
+fn retrying<T>(mut read: impl FnMut() -> Result<T>) -> Result<T> {
     const TRIES: u32 = 200;
     for _ in 1..TRIES {
         match read() {

@@ -24,10 +24,10 @@ const THINNING: [(u64, u64, u64); 6] = [
 ];
 /// A clock that has run evenly for this long is believed.
 const STEADY: Duration = Duration::from_secs(HOUR);
-/// Rows that go at one stroke, which keeps the log short.
-const STROKE: u32 = 16;
+/// Few rows are deleted in one transaction, which keeps the log short.
+const ROWS_AT_ONCE: u32 = 16;
 
-/// Does a little, and returns whether there was anything to do.
+/// Deletes a few expired rows. Returns true if there were any.
 pub fn expire(database: &Connection, batch: &Batch, now: u64) -> Result<bool> {
     if batch.steady_for < STEADY.min(batch.policy.keep) {
         return Ok(false);
@@ -38,7 +38,7 @@ pub fn expire(database: &Connection, batch: &Batch, now: u64) -> Result<bool> {
     for (table, time) in [("moments", "until"), ("events", "time")] {
         let sql = format!(
             "DELETE FROM {table} WHERE id IN (SELECT id FROM {table} WHERE {time} < ?1
-                UNION ALL SELECT id FROM {table} WHERE {time} > ?2 LIMIT {STROKE})"
+                UNION ALL SELECT id FROM {table} WHERE {time} > ?2 LIMIT {ROWS_AT_ONCE})"
         );
         deleted += database.execute(&sql, [now.saturating_sub(keep), now + keep.max(DAY)])?;
     }
@@ -50,7 +50,7 @@ pub fn in_use(database: &Connection) -> Result<Bytes> {
     Ok(Bytes(read("page_count")?.saturating_sub(read("freelist_count")?) * read("page_size")?))
 }
 
-/// Frees a little, and returns whether it could.
+/// Merges or deletes a few old rows. Returns false if nothing is left to free.
 pub fn shrink(database: &Connection, now: u64) -> Result<bool> {
     for (from, to, age) in THINNING {
         if thin(database, from, to, now.saturating_sub(age + to))? {
@@ -97,7 +97,7 @@ fn drop_oldest(database: &Connection) -> Result<bool> {
     let (id, until): (Option<i64>, i64) = oldest.map_or((None, i64::MAX), |(id, it)| (id, it));
     let sql = format!(
         "DELETE FROM events WHERE id IN
-            (SELECT id FROM (SELECT id, time FROM events ORDER BY id LIMIT {STROKE}) WHERE time < ?1)"
+            (SELECT id FROM (SELECT id, time FROM events ORDER BY id LIMIT {ROWS_AT_ONCE}) WHERE time < ?1)"
     );
     Ok(database.execute(&sql, [until])? > 0
         || database.execute("DELETE FROM moments WHERE id = ?1", [id])? > 0)

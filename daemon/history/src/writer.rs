@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::statvfs;
 use nix::unistd::Gid;
-use numasteer_model::past::{Batch, Figures, Moment, Reading, compact_json};
+use numasteer_model::past::{Batch, Figures, Reading, Record, compact_json};
 use numasteer_model::{Bytes, ClusterName};
 use rusqlite::config::DbConfig;
 use rusqlite::types::Value;
@@ -126,7 +126,7 @@ impl Writer {
 
     fn add(&mut self, batch: &Batch) -> Result<()> {
         let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        for Moment { span, figures, status } in &batch.moments {
+        for Record { span, figures, status } in &batch.moments {
             let figures = rows::pack(&compact_json(figures).map_err(io::Error::from)?)?;
             change.execute(
                 "INSERT INTO moments (since, until, step, figures, status) VALUES (?, ?, 0, ?, ?)",

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::unistd::Gid;
 use numasteer_history::{Error, Reader, Writer, size_on_disk, store};
 use numasteer_model::past::{
-    self, Batch, ClusterFigures, Event, EventKind, Figures, Mean, Moment, Reading, Span,
+    self, Batch, ClusterFigures, Event, EventKind, Figures, Mean, Reading, Record, Span,
 };
 use numasteer_model::{Bytes, ClusterName};
 use tempfile::TempDir;
@@ -21,20 +21,20 @@ const ALWAYS: Span = Span { since: 0, until: 1 << 40 };
 struct Site(TempDir);
 
 /// Its status names its time, and holds `weight` bytes that do not compress.
-fn moment(until: u64, seconds: u64, weight: usize) -> Moment {
+fn moment(until: u64, seconds: u64, weight: usize) -> Record {
     let noise =
         std::iter::successors(Some(until), |it| Some(it.wrapping_mul(0x5851_f42d_4c95_7f2d) | 1));
     let noise: String = noise.take(weight / 4).map(|it| format!("{:08x}", it >> 32)).collect();
     let figures = ClusterFigures { moved: Mean::of(1.0, seconds as f64), ..Default::default() };
-    Moment {
+    Record {
         span: Span { since: until - seconds, until },
         figures: Figures([(ClusterName::default(), figures)].into()),
         status: format!(r#"{{"version":"{until}","policy_source":"{noise}"}}"#),
     }
 }
 
-fn batch(moments: impl IntoIterator<Item = Moment>) -> Batch {
-    let moments: Vec<Moment> = moments.into_iter().collect();
+fn batch(moments: impl IntoIterator<Item = Record>) -> Batch {
+    let moments: Vec<Record> = moments.into_iter().collect();
     let events = vec![Event::new(moments[0].span.until, EventKind::Policy, "a change".into())];
     Batch { moments, events, ..Batch::default() }
 }

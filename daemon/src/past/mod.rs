@@ -1,4 +1,4 @@
-//! Keeping the past: what to write is gathered here, and another process writes it.
+//! Keeping the history: what to write is gathered here, and another process writes it.
 
 mod writing;
 
@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use numasteer_model::past::{
-    self, Batch, ClusterFigures, Event, EventKind, Figures, Moment, Reading, Tick, Timeline,
-    Watcher,
+    self, Batch, ChangeDetector, ClusterFigures, Event, EventKind, Figures, Reading, Record, Tick,
+    Timeline,
 };
 use numasteer_model::policy::Policy;
 use numasteer_model::protocol::Overview;
@@ -21,7 +21,7 @@ pub struct Past {
     outbox: Arc<Outbox>,
     clock: Instant,
     /// `None` while `history` is off.
-    open: Option<Gathered>,
+    open: Option<OpenSpan>,
     has_ended: bool,
 }
 
@@ -37,9 +37,9 @@ pub struct Present {
     pub decisions: Vec<Event>,
 }
 
-struct Gathered {
+struct OpenSpan {
     timeline: Timeline,
-    watcher: Watcher,
+    changes: ChangeDetector,
     figures: Figures,
     /// They are shared out when the open span ends.
     readings: Vec<(ClusterName, Reading)>,
@@ -65,7 +65,7 @@ impl Past {
         self.has_ended = true;
     }
 
-    fn gather(&mut self, present: &Present, last_words: Option<&str>) {
+    fn gather(&mut self, present: &Present, stop_event: Option<&str>) {
         let Present { overview, policies, is_stuck, readings, decisions } = present;
         if self.has_ended {
             return;
@@ -77,7 +77,7 @@ impl Past {
         let mut events = Vec::new();
         let open = self.open.get_or_insert_with(|| {
             events.push(remark(format!("numasteerd {} began recording", overview.status.version)));
-            Gathered::new(Timeline::new(at, wall), overview)
+            OpenSpan::new(Timeline::new(at, wall), overview)
         });
         open.readings.extend_from_slice(readings);
         match open.timeline.tick(at, wall) {
@@ -89,9 +89,10 @@ impl Past {
                 open.discard_figures();
             }
         }
-        events.extend(open.watcher.news(overview, policies, wall.as_secs()));
-        events.extend(last_words.map(|words| remark(words.into())));
-        // Whoever made a change may look for it next. Engines and decisions are many, and can wait.
+        events.extend(open.changes.detect(overview, policies, wall.as_secs()));
+        events.extend(stop_event.map(|text| remark(text.into())));
+        // An operator may read the history right after a change, so that is written at once.
+        // Engine events and decisions are frequent, and wait for the span to end.
         let is_urgent = events.iter().any(|event| event.kind != EventKind::Engine);
         events.extend_from_slice(decisions);
         let (policy, steady_for) = (policies.history, open.timeline.steady_for());
@@ -103,11 +104,11 @@ impl Past {
     }
 }
 
-impl Gathered {
+impl OpenSpan {
     fn new(timeline: Timeline, overview: &Overview) -> Self {
         Self {
             timeline,
-            watcher: Watcher::default(),
+            changes: ChangeDetector::default(),
             figures: Figures::default(),
             readings: Vec::new(),
             moved: moved_so_far(overview),
@@ -140,7 +141,7 @@ impl Gathered {
             self.readings.extend(part(span.until as f64, f64::INFINITY));
         }
         let status = past::status_json(overview.clone()).unwrap_or_default();
-        batch.moments.push(Moment { span, figures, status });
+        batch.moments.push(Record { span, figures, status });
     }
 }
 

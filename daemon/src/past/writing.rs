@@ -17,7 +17,7 @@ use numasteer_model::past::Batch;
 
 use crate::threads::{self, Shared};
 
-/// What waits for a slow disk. The oldest give way.
+/// The most that is queued while the disk is slow. Beyond that the oldest are dropped.
 const MOST_MOMENTS: usize = 4;
 const MOST_READINGS: usize = 1024;
 const MOST_EVENTS: usize = 2048;
@@ -84,7 +84,7 @@ impl Outbox {
             })
         });
         let Some(mut batch) = batch else { return };
-        let failure = hand_over(state_dir, &batch).unwrap_or_else(|error| Some(error.to_string()));
+        let failure = run_writer(state_dir, &batch).unwrap_or_else(|error| Some(error.to_string()));
         let earlier = self.state.with(|state| {
             // The moments become a gap. Events are small, and are tried again.
             if failure.is_some() {
@@ -117,7 +117,7 @@ fn append(all: &mut Batch, Batch { policy, steady_for, moments, late, events }: 
 }
 
 /// Gives the reason if the process failed.
-fn hand_over(state_dir: &Path, batch: &Batch) -> io::Result<Option<String>> {
+fn run_writer(state_dir: &Path, batch: &Batch) -> io::Result<Option<String>> {
     // This very program, even if an upgrade has replaced its file.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("numasteerd").args(["--store", "--state-dir"]).arg(state_dir);
@@ -133,7 +133,7 @@ fn hand_over(state_dir: &Path, batch: &Batch) -> io::Result<Option<String>> {
     Ok((!output.status.success()).then_some(why))
 }
 
-/// The process's end. It prints why it failed.
+/// The body of `numasteerd --store`. On failure it prints the reason.
 pub fn store_standard_input(state_dir: &Path, readers: Option<Gid>) -> ExitCode {
     let store = || -> anyhow::Result<_> {
         let batch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;

@@ -13,7 +13,9 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use numasteer_history::{Reader, Writer, size_on_disk};
 use numasteer_model::Bytes;
-use numasteer_model::past::{self, Batch, ClusterFigures, Figures, Moment, Reading, Span, Watcher};
+use numasteer_model::past::{
+    self, Batch, ChangeDetector, ClusterFigures, Figures, Reading, Record, Span,
+};
 use rusqlite::Connection;
 
 const HOUR: u64 = 3600;
@@ -30,13 +32,13 @@ fn program(name: &str) -> PathBuf {
 }
 
 /// What the daemon does in one span, beyond the reading of its own status, which it does anyway.
-fn batch(until: u64, watcher: &mut Watcher) -> (Batch, Duration) {
+fn batch(until: u64, changes: &mut ChangeDetector) -> (Batch, Duration) {
     let (overview, observed, policies) =
         (host::overview(until), host::observed(until), Arc::default());
     let (mut figures, started) = (Figures::default(), cpu_time());
     for _ in 0..SPAN {
         let observed = observed.clone();
-        watcher.news(&overview, &policies, until);
+        changes.detect(&overview, &policies, until);
         for status in &overview.clusters {
             let moved = host::moved(until, status);
             let its = figures.0.entry(status.name.clone()).or_default();
@@ -46,7 +48,7 @@ fn batch(until: u64, watcher: &mut Watcher) -> (Batch, Duration) {
     }
     let status = past::status_json(overview.clone()).unwrap();
     let span = Span { since: until - SPAN, until };
-    let (moments, events) = (vec![Moment { span, figures, status }], host::decisions(span));
+    let (moments, events) = (vec![Record { span, figures, status }], host::decisions(span));
     // The first reading of a span begins in the one before.
     let [since, until] = [span.since - 1, span.since].map(|time| time as f64);
     let late =
@@ -60,9 +62,9 @@ fn batch(until: u64, watcher: &mut Watcher) -> (Batch, Duration) {
 /// To spare compressing 134,000 statuses, the first hour's rows are repeated for each later one.
 /// Each is compressed by itself, so that changes no size. The thinning is the real writer's.
 fn fill(dir: &Path, Span { since, until }: Span) {
-    let (mut writer, mut watcher) = (Writer::open(dir, None).unwrap(), Watcher::default());
+    let (mut writer, mut changes) = (Writer::open(dir, None).unwrap(), ChangeDetector::default());
     for end in (since + SPAN..=since + HOUR).step_by(SPAN as usize) {
-        writer.write(&batch(end, &mut watcher).0).unwrap();
+        writer.write(&batch(end, &mut changes).0).unwrap();
     }
     let database = Connection::open(dir.join("history/history.db")).unwrap();
     let copy = "PRAGMA temp_store = MEMORY; CREATE TEMP TABLE hour AS SELECT * FROM moments";
@@ -74,7 +76,7 @@ fn fill(dir: &Path, Span { since, until }: Span) {
             FROM hour WHERE until + ?1 < ?2";
         database.execute(repeat, [start - since, end]).unwrap();
         database.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
-        let mut last = batch(end, &mut watcher).0;
+        let mut last = batch(end, &mut changes).0;
         last.events = host::decisions(Span { since: start, until: end });
         writer.write(&last).unwrap();
         while writer.make_room(&last).unwrap() {}
@@ -90,9 +92,10 @@ fn cpu_time() -> Duration {
 
 /// The share of a core that it took, and the largest that the store was.
 fn record(dir: &Path, Span { since, until }: Span) -> (f64, Bytes) {
-    let (mut spent, mut largest, mut watcher) = (Duration::ZERO, Bytes::ZERO, Watcher::default());
+    let (mut spent, mut largest, mut changes) =
+        (Duration::ZERO, Bytes::ZERO, ChangeDetector::default());
     for end in (since + SPAN..=until).step_by(SPAN as usize) {
-        let ((batch, gathering), started) = (batch(end, &mut watcher), cpu_time());
+        let ((batch, gathering), started) = (batch(end, &mut changes), cpu_time());
         let mut store = Command::new(program("numasteerd"));
         store.args(["--store", "--state-dir"]).arg(dir).stdin(Stdio::piped());
         let mut store = store.spawn().unwrap();

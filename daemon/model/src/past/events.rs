@@ -33,11 +33,11 @@ pub enum EventKind {
     Daemon,
 }
 
-/// Each thing that holds, and what to say when it no longer does.
+/// Each statement that is true now, with the text of the event for when it stops being true.
 type Facts = BTreeMap<(EventKind, Option<ClusterName>, String), Option<String>>;
 
 #[derive(Default)]
-pub struct Watcher {
+pub struct ChangeDetector {
     facts: Facts,
     corrections: u64,
     policies: Option<Arc<Policy>>,
@@ -60,9 +60,9 @@ impl Event {
     }
 }
 
-impl Watcher {
-    /// The first call gives all that holds.
-    pub fn news(&mut self, overview: &Overview, policies: &Arc<Policy>, now: u64) -> Vec<Event> {
+impl ChangeDetector {
+    /// The events since the last call. The first call describes the whole present state.
+    pub fn detect(&mut self, overview: &Overview, policies: &Arc<Policy>, now: u64) -> Vec<Event> {
         let mut facts = of_host(&overview.status);
         facts.extend(overview.clusters.iter().flat_map(of_cluster));
         let earlier = std::mem::replace(&mut self.facts, facts);
@@ -74,21 +74,21 @@ impl Watcher {
             Some((*kind, cluster.clone(), ending.clone()))
         });
         let begun = self.facts.keys().filter(|fact| !earlier.contains_key(fact)).cloned();
-        let mut news: Vec<_> = ended.chain(begun).collect();
+        let mut found: Vec<_> = ended.chain(begun).collect();
 
         let corrections = overview.status.host.corrections;
         if std::mem::replace(&mut self.corrections, corrections) < corrections {
-            news.push((EventKind::Host, None, "drifted host settings were corrected".into()));
+            found.push((EventKind::Host, None, "drifted host settings were corrected".into()));
         }
         let old = self.policies.replace(policies.clone()).filter(|old| !Arc::ptr_eq(old, policies));
         // Values are left out: those who read the history may have no right to the files.
         let sections = old.map(|old| policies.changed_sections(&old)).unwrap_or_default();
         if !sections.is_empty() {
             let text = format!("the running policy changed in {}", sections.join(", "));
-            news.push((EventKind::Policy, None, text));
+            found.push((EventKind::Policy, None, text));
         }
         let event = |(kind, cluster, text)| Event { cluster, ..Event::new(now, kind, text) };
-        news.into_iter().map(event).collect()
+        found.into_iter().map(event).collect()
     }
 }
 
@@ -149,9 +149,9 @@ mod tests {
 
     #[test]
     fn each_change_is_told_once_and_without_a_password() {
-        let (mut watcher, mut policy) = (Watcher::default(), ClusterPolicy::default());
+        let (mut changes, mut policy) = (ChangeDetector::default(), ClusterPolicy::default());
         let mut news = |overview: &Overview, policy: &ClusterPolicy| -> Vec<String> {
-            let events = watcher.news(overview, &Arc::new(policy.clone().into()), 7);
+            let events = changes.detect(overview, &Arc::new(policy.clone().into()), 7);
             events.into_iter().map(|event| event.text).collect()
         };
         let mut overview = Overview { clusters: vec![Default::default()], ..Default::default() };

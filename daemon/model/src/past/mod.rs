@@ -1,4 +1,4 @@
-//! What is kept of the past: the status every few seconds, the figures in between, and events.
+//! What the history keeps: the status every few seconds, the figures in between, and events.
 //!
 //! Times are Unix seconds. Within a version of the store, fields and kinds are only ever added.
 
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::events::{Event, EventKind, Watcher};
+pub use self::events::{ChangeDetector, Event, EventKind};
 pub use self::figures::{ClusterFigures, Figures, Mean, Reading};
 pub use self::status::{compact_json, status_json};
 pub use self::timeline::{LONGEST_SPAN, Span, Tick, Timeline, gaps};
@@ -20,7 +20,7 @@ use crate::policy::HistoryPolicy;
 
 /// A stretch of time in which the daemon ran.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Moment {
+pub struct Record {
     pub span: Span,
     pub figures: Figures,
     /// The [`Overview`](crate::protocol::Overview) at its end, from [`status_json`].
@@ -31,9 +31,9 @@ pub struct Moment {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     pub policy: HistoryPolicy,
-    /// For how long the clock has been seen to run evenly. A wrong one must not expire the past.
+    /// For how long the clock has been seen to run evenly. A wrong one must not expire the history.
     pub steady_for: Duration,
-    pub moments: Vec<Moment>,
+    pub moments: Vec<Record>,
     /// They cover time that was written already, and are added to the records of that time.
     pub late: Vec<(ClusterName, Reading)>,
     /// Each replaces an earlier one with the same time, cluster and text.

@@ -10,7 +10,7 @@ use crate::protocol::Overview;
 
 pub(super) const WITHHELD: &str = "(value withheld)";
 
-/// The past outlives a `reset`, so it does not hold what may be a password.
+/// The history outlives a `reset`, so it does not hold what may be a password.
 pub fn status_json(mut overview: Overview) -> serde_json::Result<String> {
     let overrides = overview.status.overrides.iter_mut();
     overrides.filter(|(key, _)| may_hold_a_secret(key)).for_each(|(_, it)| *it = WITHHELD.into());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The most that a kill loses.
+/// At most this much of the history is lost if the daemon is killed.
 pub const LONGEST_SPAN: Duration = Duration::from_secs(10);
 /// Ticks come a little over a second apart, so the next one would be too late.
 const DUE: Duration = LONGEST_SPAN.saturating_sub(Duration::from_millis(1400));
@@ -28,7 +28,7 @@ pub enum Tick {
     ClockStepped(i64),
 }
 
-/// Its `at` is a time that never steps, and its `wall` the time since 1970.
+/// `at` is monotonic time, and `wall` the time since 1970.
 pub struct Timeline {
     at: Duration,
     wall: Duration,
