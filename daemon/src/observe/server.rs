@@ -144,7 +144,10 @@ impl Observer {
         // To the controller, helpers and backends that are only too new would be short connections.
         touches.retain(|touch| placeable(touch.pid) || !self.backends.contains(touch.pid));
         let private_every = if self.is_steady { STEADY_LOOK_EVERY } else { PRIVATE_LOOK_EVERY };
-        if self.ticks.is_multiple_of(private_every) || self.private.share().is_err() {
+        if self.ticks.is_multiple_of(private_every)
+            || self.private.share().is_err()
+            || backends.is_empty()
+        {
             self.private.advance(&backends, machine);
         }
         let wants_census = !self.is_steady || self.ticks.is_multiple_of(QUIET_PAGES_EVERY);
