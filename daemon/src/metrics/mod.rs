@@ -18,6 +18,7 @@ use crate::clients::{self, ACCEPT_RETRY, Crew};
 
 const MOST_SCRAPERS: usize = 16;
 const MOST_REQUEST_BYTES: usize = 8 * 1024;
+const MOST_HEADERS: usize = 100;
 
 /// Gives `None` while the daemon starts or stops.
 pub type Source = Arc<dyn Fn() -> Option<Overview> + Send + Sync>;
@@ -97,15 +98,18 @@ fn accept_all(listener: &TcpListener, source: &Source) {
     }
 }
 
+/// Reads and writes within the limits of `clients`, which HTTP servers without an async runtime lack.
 fn answer(stream: &TcpStream, source: &Source) -> io::Result<()> {
     let head = clients::read_message(stream, b"\r\n\r\n", MOST_REQUEST_BYTES)?;
-    let head = String::from_utf8_lossy(&head);
-    let mut words = head.split([' ', '?']);
-    let (method, path) = (words.next(), words.next());
-    let format = format_asked_for(&head);
+    let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+    let mut request = httparse::Request::new(&mut headers);
+    let is_valid = request.parse(&head).is_ok_and(|status| status.is_complete());
+    let (method, path) = (request.method, request.path.and_then(|it| it.split('?').next()));
     let plain = |status, text: &str| (status, "text/plain", format!("{text}\n"));
     let (status, content_type, body) = match (method, path) {
+        _ if !is_valid => plain("400 Bad Request", "this is not HTTP/1"),
         (Some("GET" | "HEAD"), Some("/metrics")) => {
+            let format = format_asked_for(request.headers);
             match source().map(|it| series::render(it, format)) {
                 Some(Ok(body)) => ("200 OK", format.content_type(), body),
                 _ => plain("503 Service Unavailable", "try again"),
@@ -124,9 +128,9 @@ fn answer(stream: &TcpStream, source: &Source) -> io::Result<()> {
 }
 
 /// Prometheus asks for OpenMetrics. What does not ask, such as curl into promtool, may not read it.
-fn format_asked_for(head: &str) -> Format {
-    let head = head.to_ascii_lowercase();
-    let mut accepted = head.lines().filter_map(|line| line.strip_prefix("accept:"));
+fn format_asked_for(headers: &[httparse::Header]) -> Format {
+    let accepted = headers.iter().filter(|header| header.name.eq_ignore_ascii_case("accept"));
+    let mut accepted = accepted.map(|header| String::from_utf8_lossy(header.value).to_lowercase());
     match accepted.any(|types| types.contains("application/openmetrics-text")) {
         true => Format::OpenMetrics,
         false => Format::Text,

@@ -29,13 +29,18 @@ fn metrics_are_served_only_while_the_policy_asks() {
     drop(squatter);
     site.wait_for("the port is ours", |status| !status.to_string().contains("no metrics at"));
 
-    let _stuck = TcpStream::connect(address).unwrap();
+    let mut silent = TcpStream::connect(address).unwrap();
     site.ctl(&["pause"]);
     let response = get(address, "/metrics").unwrap();
     assert!(response.starts_with("HTTP/1.1 200") && response.ends_with("# EOF\n"), "{response}");
     assert!(response.contains("\nnumasteer_paused 1.0\n"), "{response}");
     assert!(!response.contains("numasteer_remote_ratio"), "{response}");
     assert!(get(address, "/").unwrap().starts_with("HTTP/1.1 404"));
+    assert!(get(address, "/metrics?debug=1").unwrap().starts_with("HTTP/1.1 200"));
+    assert!(get(address, "/metrics and more").unwrap().starts_with("HTTP/1.1 400"));
+    let oversized = get_accepting(address, "/metrics", &"x".repeat(9000));
+    assert_eq!(oversized.unwrap_or_default(), "");
+    assert_eq!(silent.read(&mut [0]).unwrap(), 0, "a client that sends nothing is cut off");
 
     site.ctl(&["reset"]);
     assert!(TcpListener::bind(address).is_ok(), "the daemon still listens");
