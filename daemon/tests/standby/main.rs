@@ -74,9 +74,3 @@ fn main() {
     arguments.test_threads.get_or_insert(AT_ONCE);
     libtest_mimic::run(&arguments, trials).exit();
 }
-
-/// For as long as Cargo gives this test its own harness.
-#[test]
-fn all() {
-    main();
-}
