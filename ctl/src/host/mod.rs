@@ -59,7 +59,7 @@ pub enum Command {
         profile: String,
     },
     /// List the shipped policies, or print one
-    Policy {
+    Policies {
         /// The policy to print
         name: Option<String>,
     },
@@ -97,7 +97,7 @@ pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode
             snapshot::run(&session, &output, policy.as_deref()).map(|()| true)
         }
         Command::ImportTuned { profile } => import_tuned::run(&session, &profile).map(|()| true),
-        Command::Policy { name } => check::shipped(options, name.as_deref()).map(|()| true),
+        Command::Policies { name } => check::shipped(options, name.as_deref()).map(|()| true),
         Command::Schema => {
             Ok(output::json(&numasteer_model::policy::json_schema()).map(|()| true)?)
         }
