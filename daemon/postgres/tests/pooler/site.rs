@@ -185,7 +185,7 @@ impl Drop for Site {
                 eprintln!("{}", fs::read_to_string(self.dir.path().join(file)).unwrap_or_default());
             }
         }
-        let _ = PoolerSet::adopt(self.dir.path()).remove();
+        self.poolers.stop();
         let _ = self.program("pg_ctl").args(["stop", "--mode=immediate"]).output();
     }
 }
