@@ -60,9 +60,11 @@ impl Neighbours {
     }
 
     pub fn let_go(&mut self, cause: Cause) {
-        // After a stall the watchdog is running again, and must be fed.
-        let patience = if cause == Cause::Stall { Duration::ZERO } else { PATIENCE_AT_A_STOP };
-        self.tell(Wishes::default(), patience);
+        match cause {
+            // A look finds whatever the watchdog has removed. Freeing first would reload systemd twice more.
+            Cause::Stall => self.tell(self.told.clone(), Duration::ZERO),
+            _ => self.tell(Wishes::default(), PATIENCE_AT_A_STOP),
+        }
     }
 
     fn tell(&mut self, wishes: Wishes, patience: Duration) {
