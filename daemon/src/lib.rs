@@ -11,23 +11,14 @@
 
 mod cli;
 mod clients;
-mod clusters;
 mod config;
 mod control;
 mod daemon;
-mod execute;
 mod metrics;
-mod observe;
 mod past;
-mod pooler_keeper;
-mod reconcile;
-mod release;
 mod service;
-mod standby_guard;
 mod state_dir;
-mod steering;
-mod threads;
-mod weights;
+mod watchdog_process;
 
 pub use cli::Cli;
 pub use service::main;

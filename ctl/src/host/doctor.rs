@@ -4,12 +4,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use numasteer_controllers::host::evidence;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::{affinity, features};
-use numasteer_linux::tuning::evidence;
 use numasteer_model::Bytes;
 use numasteer_model::classes::{Weight, crowding};
-use numasteer_model::host::doctor::{
+use numasteer_model::doctor::{
     Checkpoints, Review, ServerEvidence, Severity, Steered, Unavailable, WalWritten,
 };
 use numasteer_model::policy::EngineMode;

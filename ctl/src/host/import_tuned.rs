@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use numasteer_linux::tuning::tuned;
+use numasteer_controllers::host::tuned;
 use numasteer_model::text::printable;
 
 use super::Session;

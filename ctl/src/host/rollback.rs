@@ -4,9 +4,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use numasteer_controllers::host::needs;
 use numasteer_model::host::RollbackReport;
 use numasteer_model::protocol::Request;
-use numasteer_postgres::needs;
 
 use super::Session;
 use super::render::{self, NotedTable};

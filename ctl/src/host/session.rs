@@ -6,13 +6,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flate2::read::GzDecoder;
+use numasteer_controllers::host::Tuner;
+use numasteer_controllers::host::needs::Demand;
 use numasteer_linux::tuning::policy_files::{Loaded, Loader, Writers};
-use numasteer_linux::tuning::{Host, Root, TuningError, topology};
+use numasteer_linux::tuning::{Root, TuningError, topology};
 use numasteer_model::host::{ApplyReport, Plan, Verification};
 use numasteer_model::layout::Layout;
 use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy};
 use numasteer_model::status::EngineNeeds;
-use numasteer_postgres::needs::Demand;
 use tempfile::TempDir;
 
 use crate::CommonOptions;
@@ -36,7 +37,7 @@ impl<'a> Session<'a> {
             Some(dir) => Root::at(dir).map_err(|why| bad_root(why.to_string()))?,
             None => Root::live(),
         };
-        let host = EngineHost(Host::new(root.clone(), &options.state_dir));
+        let host = EngineHost(Tuner::new(root.clone(), &options.state_dir));
         Ok(Self { options, host, root, unpacked })
     }
 
@@ -83,7 +84,7 @@ impl<'a> Session<'a> {
 }
 
 /// A host that is tuned for its engines, whose page size counts where the policy names none.
-pub struct EngineHost(Host);
+pub struct EngineHost(Tuner);
 
 impl EngineHost {
     pub fn plan(&self, (policy, engines): &(ClusterPolicy, Demand)) -> Result<Plan, TuningError> {
@@ -110,9 +111,9 @@ impl EngineHost {
 }
 
 impl Deref for EngineHost {
-    type Target = Host;
+    type Target = Tuner;
 
-    fn deref(&self) -> &Host {
+    fn deref(&self) -> &Tuner {
         &self.0
     }
 }

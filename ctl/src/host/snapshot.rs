@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use numasteer_linux::tuning::snapshot::{self, Item};
+use numasteer_controllers::host::snapshot::{self, Item};
 use numasteer_model::text::printable;
 use serde_json::json;
 use tar::{EntryType, Header};

@@ -1,6 +1,7 @@
 //! Classes and neighbours, as `status` and `top` show them.
 
-use numasteer_model::classes::{ClassStatus, NeighbourStatus, Weighing};
+use numasteer_model::classes::{ClassStatus, Weighing};
+use numasteer_model::neighbours::NeighbourStatus;
 use numasteer_model::protocol::ClusterStatus;
 
 use super::wording::{cpus, known};

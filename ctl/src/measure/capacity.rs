@@ -1,6 +1,6 @@
 //! What load a server and its poolers can take.
 
-use numasteer_postgres::pooler::PgBouncer;
+use numasteer_controllers::poolers::pgbouncer::PgBouncer;
 
 use super::environment;
 use super::load::Load;

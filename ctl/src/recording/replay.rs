@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, bail};
-use numasteer_model::decide::{Decider, DesiredCluster};
+use numasteer_model::placement::decide::{Decider, DesiredCluster};
 use numasteer_model::recording::{Decided, Frame, policy_for};
 use numasteer_model::status::Shape;
 use numasteer_model::text::printable;
@@ -13,9 +13,9 @@ use numasteer_model::{ClusterName, NodeSet};
 use serde::Serialize;
 
 use super::file::{self, Recording};
+use crate::CommonOptions;
 use crate::live::wording::labelled;
-use crate::output::Table;
-use crate::{CommonOptions, output};
+use crate::output::{self, Table};
 
 const MOST_DECISIONS: usize = 100_000;
 

@@ -3,7 +3,7 @@
 pub mod durable;
 pub mod error;
 pub mod ledger;
-mod root;
+pub mod root;
 pub mod steering;
 pub mod tuning;
 

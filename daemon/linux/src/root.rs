@@ -39,12 +39,12 @@ impl Root {
         self.0.join(file.trim_start_matches('/'))
     }
 
-    pub(crate) fn exists(&self, file: &str) -> bool {
+    pub fn exists(&self, file: &str) -> bool {
         self.path(file).exists()
     }
 
     /// Without the white space and NULs around it.
-    pub(crate) fn read(&self, file: &str) -> Result<String> {
+    pub fn read(&self, file: &str) -> Result<String> {
         self.read_start(file, LONGEST_FILE)
     }
 
@@ -77,12 +77,12 @@ impl Root {
         content.lines().filter(|line| line.ends_with("kB")).filter_map(size).collect()
     }
 
-    pub(crate) fn parse<T: FromStr>(&self, file: &str) -> Option<T> {
+    pub fn parse<T: FromStr>(&self, file: &str) -> Option<T> {
         self.read(file).ok()?.parse().ok()
     }
 
     /// Writes to a file that exists, and that is in `sys/` or `proc/` once links are followed.
-    pub(crate) fn write(&self, file: &str, value: &str) -> Result<()> {
+    pub fn write(&self, file: &str, value: &str) -> Result<()> {
         let path = self.path(file);
         let write = || {
             let real = path.canonicalize()?;
@@ -97,7 +97,7 @@ impl Root {
     }
 
     /// The names in a directory, with `cpu2` before `cpu10`; none if it cannot be read.
-    pub(crate) fn list(&self, dir: &str) -> Vec<String> {
+    pub fn list(&self, dir: &str) -> Vec<String> {
         let entries = fs::read_dir(self.path(dir)).into_iter().flatten().flatten();
         let mut names: Vec<String> =
             entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -109,12 +109,12 @@ impl Root {
     }
 
     /// The numbers of a directory's entries such as `node0` and `node8`.
-    pub(crate) fn numbered(&self, dir: &str, stem: &str) -> Vec<u32> {
+    pub fn numbered(&self, dir: &str, stem: &str) -> Vec<u32> {
         self.list(dir).iter().filter_map(|name| name.strip_prefix(stem)?.parse().ok()).collect()
     }
 
     /// The paths that exist and match `pattern`, in which `*` matches within one part.
-    pub(crate) fn glob(&self, pattern: &str) -> Vec<String> {
+    pub fn glob(&self, pattern: &str) -> Vec<String> {
         self.glob_within(pattern, usize::MAX).unwrap_or_default()
     }
 
@@ -136,7 +136,7 @@ impl Root {
 }
 
 /// Whether `name` fits `pattern`, in which `*` stands for any text.
-pub(crate) fn matches(pattern: &str, name: &str) -> bool {
+pub fn matches(pattern: &str, name: &str) -> bool {
     let Some((first, rest)) = pattern.split_once('*') else { return pattern == name };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));

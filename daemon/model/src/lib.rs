@@ -4,30 +4,39 @@
 pub mod analysis;
 pub mod back_off;
 pub mod bounds;
-pub mod classes;
 mod cluster_name;
-pub mod decide;
+pub mod doctor;
 pub mod forecast;
-pub mod host;
 pub mod ids;
 pub mod idset;
-pub mod knee;
 pub mod layout;
 pub mod observation;
 pub mod past;
-pub mod placement;
 pub mod policy;
 mod pool_id;
-pub mod poolers;
 pub mod protocol;
 pub mod recording;
 pub mod size;
-pub mod standby;
 pub mod status;
 pub mod text;
 pub mod topology;
 pub mod trial;
 mod tunables;
+
+// The pure half of each controller lies in the controller's own folder. Compiling it here, where
+// no crate that does I/O can be named, is what keeps it pure.
+#[path = "../../controllers/src/classes/model/mod.rs"]
+pub mod classes;
+#[path = "../../controllers/src/host/model/mod.rs"]
+pub mod host;
+#[path = "../../controllers/src/neighbours/model/mod.rs"]
+pub mod neighbours;
+#[path = "../../controllers/src/placement/model/mod.rs"]
+pub mod placement;
+#[path = "../../controllers/src/poolers/model/mod.rs"]
+pub mod poolers;
+#[path = "../../controllers/src/standby/model/mod.rs"]
+pub mod standby;
 
 pub use cluster_name::ClusterName;
 pub use ids::{CpuId, NodeId, Pid};

@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::analysis::effect::Effects;
-use crate::classes::{ClassStatus, NeighbourStatus, WeightsStatus};
+use crate::classes::{ClassStatus, WeightsStatus};
+use crate::neighbours::NeighbourStatus;
 use crate::policy::Rule;
 use crate::poolers::PoolSize;
 use crate::recording::{Frame, Topic};

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use numasteer_model::host::doctor::{
-    Checkpoints, HostEvidence, Review, ServerEvidence, WalWritten,
-};
+use numasteer_model::doctor::{Checkpoints, HostEvidence, Review, ServerEvidence, WalWritten};
 use numasteer_model::host::tuned::{self, Profile};
 use numasteer_model::policy::{self, ClusterPolicy, Document, Draft, Facts, PolicyError, shipped};
 use numasteer_model::status::SegmentStatus;

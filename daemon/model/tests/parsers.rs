@@ -4,9 +4,9 @@ mod fuzz {
     use std::time::Duration;
 
     use numasteer_model::bounds::Bounds;
-    use numasteer_model::decide::{Decider, SteeringPolicy};
     use numasteer_model::host::tuned::{self, Profile};
     use numasteer_model::observation::{Cluster, Host, Observation};
+    use numasteer_model::placement::decide::{Decider, SteeringPolicy};
     use numasteer_model::placement::{Backend, Identity, Load, Subject, Target, Touch};
     use numasteer_model::policy::{ClusterPolicy, Document, Draft, Facts, Rule};
     use numasteer_model::protocol::{Envelope, RefusalKind, Request};

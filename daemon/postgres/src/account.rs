@@ -63,7 +63,7 @@ impl Account {
     }
 
     /// A user with no entry of its own. Images call theirs `postgres`, and so its role.
-    pub(crate) fn unnamed(uid: Uid, gid: Gid) -> Self {
+    pub fn unnamed(uid: Uid, gid: Gid) -> Self {
         Self { name: "postgres".into(), uid, gid, home: "/".into() }
     }
 

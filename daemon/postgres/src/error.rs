@@ -25,7 +25,7 @@ impl From<postgres::Error> for Error {
 
 impl Error {
     /// The code of an error that the server raised.
-    pub(crate) fn sql_state(&self) -> Option<&SqlState> {
+    pub fn sql_state(&self) -> Option<&SqlState> {
         if let Self::Sql(error) = self { error.code() } else { None }
     }
 }
@@ -43,7 +43,7 @@ fn describe(error: &postgres::Error) -> String {
 }
 
 /// What a program printed; if it failed, its complaint is the error.
-pub(crate) fn output_of(command: &mut Command) -> Result<String> {
+pub fn output_of(command: &mut Command) -> Result<String> {
     let program = command.get_program().to_owned();
     let output = command.stdin(Stdio::null()).output().at(&program)?;
     if !output.status.success() {

@@ -28,7 +28,7 @@ impl Installation {
     }
 
     /// The programs of a cluster that is only to be sized, which may be too old to launch.
-    pub(crate) fn of_version(bin_dir: Option<&Path>, major: u32) -> Result<Self> {
+    pub fn of_version(bin_dir: Option<&Path>, major: u32) -> Result<Self> {
         Self::all(bin_dir)?.into_iter().find(|one| one.major == major).ok_or_else(|| {
             Error::Refused(format!(
                 "it is not running, and PostgreSQL {major} was not found; set engine.bin_dir"

@@ -28,7 +28,7 @@ pub const UNIT: &str = "numasteer-engine";
 const MARK: &str = "numasteer.launched";
 
 /// The same for a standby of ours.
-pub(crate) const STANDBY_MARK: &str = "numasteer.standby";
+pub const STANDBY_MARK: &str = "numasteer.standby";
 /// When memory runs out, the standby goes before any process of its primary.
 const STANDBY_PROPERTIES: [&str; 2] = ["OOMScoreAdjust=500", "Environment=PG_OOM_ADJUST_VALUE=500"];
 
@@ -149,7 +149,7 @@ impl Launch {
         Ok(next.size)
     }
 
-    pub(crate) fn next_start(&self) -> Result<NextStart> {
+    pub fn next_start(&self) -> Result<NextStart> {
         self.scratch()?.next_start()
     }
 
@@ -234,7 +234,7 @@ pub fn was_shut_down(server: &Postmaster) -> bool {
 }
 
 /// What the `pg_controldata` of `server` says of a directory; nothing if it fails.
-pub(crate) fn control_data(server: &Postmaster, data_dir: &Path) -> BTreeMap<String, String> {
+pub fn control_data(server: &Postmaster, data_dir: &Path) -> BTreeMap<String, String> {
     let mut control = server.owner.command(server.bin_dir.join("pg_controldata"));
     let report = output_of(control.env("LC_ALL", "C").arg("-D").arg(data_dir)).unwrap_or_default();
     let fields = report.lines().filter_map(|line| line.split_once(':'));

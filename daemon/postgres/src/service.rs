@@ -57,7 +57,7 @@ pub fn under_systemd() -> bool {
 }
 
 /// Creates `dir` for the user, also where the daemon's own sandbox is read-only.
-pub(crate) fn create_dir(account: &Account, dir: &Path) -> Result<()> {
+pub fn create_dir(account: &Account, dir: &Path) -> Result<()> {
     let created = account.create_dir(dir, 0o755);
     if created.is_ok() || !under_systemd() {
         return created;
@@ -74,7 +74,7 @@ pub(crate) fn create_dir(account: &Account, dir: &Path) -> Result<()> {
 }
 
 /// Runs a command to its end as `user`, wherever that user may write.
-pub(crate) fn run_as(user: &Account, command: &[&OsStr]) -> Result<()> {
+pub fn run_as(user: &Account, command: &[&OsStr]) -> Result<()> {
     match command {
         [program, arguments @ ..] if !under_systemd() => {
             output_of(user.command(program).args(arguments)).map(drop)

@@ -1,6 +1,6 @@
 //! Short SQL sessions, wherever the owner's psql would get in without asking for a password.
 
-pub(crate) mod listeners;
+pub mod listeners;
 mod login;
 mod pgpass;
 mod policy_role;
@@ -16,7 +16,7 @@ use numasteer_model::Pid;
 use postgres::Client;
 
 use self::listeners::Address;
-pub(crate) use self::login::Session;
+pub use self::login::Session;
 pub use self::policy_role::policy_role;
 use self::settings::Purpose;
 pub(crate) use self::verbatim::Decoder;
@@ -103,12 +103,12 @@ impl Endpoint {
         })
     }
 
-    pub(crate) fn ask(&self, database: Option<&[u8]>) -> Result<Session> {
+    pub fn ask(&self, database: Option<&[u8]>) -> Result<Session> {
         login::open(self, database, Purpose::Question)
     }
 
     /// The server, where it stands in for a socket directory.
-    pub(crate) fn named_process(&self) -> Option<Pid> {
+    pub fn named_process(&self) -> Option<Pid> {
         let first = self.socket_dir.strip_prefix("/proc").ok()?.iter().next()?;
         first.to_str()?.parse().ok().map(Pid)
     }

@@ -1,7 +1,5 @@
 //! Launching real servers, and reading their segments.
 
-mod launched;
-
 use nix::unistd::Uid;
 use numasteer_linux::steering::load;
 use numasteer_linux::steering::maps::Segment;
@@ -10,8 +8,8 @@ use numasteer_model::policy::ClusterPolicy;
 use numasteer_postgres::discover::{Phase, Postmaster};
 use numasteer_postgres::launch::{self, Launch};
 use numasteer_postgres::prewarm;
-
-use crate::launched::{Server, check_segment_map, table, wait_for};
+use numasteer_testkit::launched::{Launched, check_segment_map, table};
+use numasteer_testkit::wait_for;
 
 #[test]
 fn the_segment_map_agrees_with_pg_buffercache() {
@@ -29,7 +27,7 @@ fn samples_land_on_the_table_being_scanned_or_the_permission_is_named() {
             );
         }
     };
-    let server = Server::launch(None, &[]);
+    let server = Launched::launch(None, &[]);
     server.add_tenant("shop", 4);
     let (mut client, (segment, map)) = (server.session("shop"), server.map());
     let (ours, mut indexes) = (table(&mut client), Vec::new());
@@ -54,7 +52,7 @@ fn samples_land_on_the_table_being_scanned_or_the_permission_is_named() {
 
 #[test]
 fn prewarming_keeps_tenants_apart_stops_when_full_and_installs_nothing() {
-    let mut server = Server::launch(None, &[]);
+    let mut server = Launched::launch(None, &[]);
     ["first", "second"].iter().for_each(|name| server.add_tenant(name, 16));
     server.stop();
     let launch = Launch::plan(&server.policy, server.state.path()).unwrap();
@@ -95,7 +93,7 @@ fn prewarming_keeps_tenants_apart_stops_when_full_and_installs_nothing() {
 #[test]
 fn settings_arrive_as_text_and_changes_to_them_wait_for_a_restart() {
     let prefix = "%m $HOME 'a' \"b\"; -c fsync=on";
-    let server = Server::launch(None, &[("log_line_prefix", prefix)]);
+    let server = Launched::launch(None, &[("log_line_prefix", prefix)]);
     let shown = |name: &str| -> String {
         server.session("postgres").query_one("SELECT current_setting($1)", &[&name]).unwrap().get(0)
     };

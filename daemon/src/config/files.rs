@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use notify::event::{AccessKind, AccessMode, ModifyKind};
 use notify::{Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher};
-
-use crate::threads::lock;
+use numasteer_controllers::threads::lock;
 
 /// Not every write is followed by a close: `truncate(2)` is one that is not.
 const LONGEST_WRITE: Duration = Duration::from_secs(60);

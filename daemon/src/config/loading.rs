@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use numasteer_controllers::host::keeper::refusal;
 use numasteer_linux::tuning::policy_files::{Loaded, Loader, Writers};
 use numasteer_linux::tuning::{Root, TuningError, topology};
 use numasteer_model::layout::Layout;
@@ -28,10 +29,6 @@ impl CheckedPolicy {
     pub fn is_adjusted(&self) -> bool {
         self.adjustments != Adjustments::default()
     }
-}
-
-pub fn refusal(error: TuningError) -> Refusal {
-    if error.is_bad_policy() { RefusalKind::BadInput } else { RefusalKind::Failed }.because(error)
 }
 
 pub fn load_plain(source: &str) -> Result<CheckedPolicy, Refusal> {

@@ -1,7 +1,6 @@
 //! The running policy, and every way of changing it: load, check, apply, and only then swap.
 
 pub mod files;
-mod host;
 mod loading;
 pub mod saved;
 mod trial;
@@ -9,14 +8,15 @@ mod trial;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use numasteer_linux::tuning::{Root, rivals};
+use numasteer_controllers::host::keeper::HostKeeper;
+use numasteer_controllers::host::rivals;
+use numasteer_linux::tuning::Root;
 use numasteer_model::Pid;
 use numasteer_model::host::{ApplyReport, RollbackReport};
 use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy, Strategy};
 use numasteer_model::protocol::{Applied, HostState, Refusal, RefusalKind, Status};
 
 use self::files::{Fingerprint, Sources};
-use self::host::HostKeeper;
 use self::loading::CheckedPolicy;
 pub use self::loading::load_plain;
 use self::saved::{Adjustments, LastApply, Saved};

@@ -5,14 +5,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use numasteer_controllers::clusters::Pause;
 use numasteer_linux::{Result, durable};
 use numasteer_model::ClusterName;
 use numasteer_model::policy::Rule;
 use numasteer_model::protocol::Backends;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use crate::clusters::Pause;
 
 const VERSION: u32 = 1;
 

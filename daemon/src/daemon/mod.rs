@@ -6,23 +6,22 @@
 mod present;
 mod requests;
 mod status;
-mod survey;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use numasteer_controllers::clusters::{Pause, Restraint};
+use numasteer_controllers::placement::Steering;
+use numasteer_controllers::threads::{Shared, lock, lock_within};
 use numasteer_model::protocol::{HostState, Refusal, RefusalKind, Status};
 use numasteer_model::status::EngineState;
 
-use crate::clusters::{Pause, Restraint};
 use crate::config::files::FileWatch;
 use crate::config::saved::{Adjustments, LastApply, Saved};
 use crate::config::{Config, Tuning};
 use crate::past::{Outbox, Past};
-use crate::steering::Steering;
-use crate::threads::{Shared, lock, lock_within};
 use crate::{Cli, metrics};
 
 /// How long a change waits for its turn.

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use numasteer_controllers::threads::lock;
 use numasteer_model::past::Event;
 use numasteer_model::protocol::Overview;
 
 use super::Daemon;
 use super::status::WORRYING_SILENCE;
 use crate::past::Present;
-use crate::threads::lock;
 
 /// How long a reply, and the daemon's end, wait for the history to have what was done.
 const REPLY_PATIENCE: Duration = Duration::from_millis(200);

@@ -2,6 +2,9 @@
 
 mod no_effect;
 
+use numasteer_controllers::clusters::known_names;
+use numasteer_controllers::placement::survey;
+use numasteer_controllers::threads::lock;
 use numasteer_model::ClusterName;
 use numasteer_model::policy::{EngineMode, Rule};
 use numasteer_model::protocol::{
@@ -13,11 +16,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use self::no_effect::why_no_effect;
-use super::{Daemon, survey};
-use crate::clusters::known_names;
+use super::Daemon;
 use crate::config::saved::{Adjustments, Saved};
 use crate::config::{Config, Tuning};
-use crate::threads::lock;
 
 type Answer = Result<Value, Refusal>;
 

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use numasteer_model::analysis::stale::withdraw_figures;
+use numasteer_controllers::clusters::engine::Engine;
 use numasteer_model::policy::{EngineMode, nearest};
 use numasteer_model::poolers::PoolSize;
 use numasteer_model::protocol::{ClusterStatus, JudgedHistory, Overview, Refusal, RefusalKind};
 use numasteer_model::{ClusterName, Pid};
 
 use super::Daemon;
-use crate::clusters::engine::Engine;
 
 pub(super) const WORRYING_SILENCE: Duration = Duration::from_secs(15);
 

@@ -13,9 +13,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Gid;
+use numasteer_controllers::threads::{self, Shared};
 use numasteer_model::past::Batch;
-
-use crate::threads::{self, Shared};
 
 /// The most that is queued while the disk is slow. Beyond that the oldest are dropped.
 const MOST_MOMENTS: usize = 4;

@@ -11,6 +11,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
+use numasteer_controllers::poolers::keeper_process;
+use numasteer_controllers::runtime::release::{self, Cause};
+use numasteer_controllers::standby::guard_process;
 use numasteer_model::protocol::{Refusal, RefusalKind};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -19,8 +22,7 @@ use self::systemd::Notifier;
 use crate::config::files::FileWatch;
 use crate::config::{self, Config};
 use crate::daemon::Daemon;
-use crate::execute::watchdog;
-use crate::{Cli, control, past, pooler_keeper, standby_guard, state_dir};
+use crate::{Cli, control, past, state_dir, watchdog_process};
 
 /// The exit status that Rust gives a panic of the main thread.
 const PANICKED: u8 = 101;
@@ -34,12 +36,12 @@ pub fn main() -> ExitCode {
     logging::start(cli.log_level);
     end_on_any_panic();
     let outcome = match cli {
-        Cli { watchdog: true, .. } => watchdog::keep_watch(&cli.state_dir),
+        Cli { watchdog: true, .. } => watchdog_process::run(&cli.state_dir),
         Cli { store: true, .. } => {
             return past::store_standard_input(&cli.state_dir, control::readers_group());
         }
-        Cli { guard_standby: Some(arguments), .. } => standby_guard::run(&cli.state_dir, arguments),
-        Cli { keep_poolers: Some(arguments), .. } => pooler_keeper::run(&cli.state_dir, arguments),
+        Cli { guard_standby: Some(arguments), .. } => guard_process::run(&cli.state_dir, arguments),
+        Cli { keep_poolers: Some(arguments), .. } => keeper_process::run(&cli.state_dir, arguments),
         Cli { release: true, .. } => release(&cli),
         _ => run(cli),
     };
@@ -73,7 +75,10 @@ fn release(cli: &Cli) -> anyhow::Result<()> {
         return Ok(());
     }
     let _claim = state_dir::claim(&cli.state_dir)?;
-    watchdog::release(&cli.state_dir, cli.reset_segment)
+    release::everything(
+        &cli.state_dir,
+        if cli.reset_segment { Cause::Removal } else { Cause::Exit },
+    )
 }
 
 fn run(mut cli: Cli) -> anyhow::Result<()> {

@@ -3,6 +3,7 @@
 mod cluster;
 mod command;
 mod enclosure;
+pub mod launched;
 mod port;
 mod site;
 mod wait;

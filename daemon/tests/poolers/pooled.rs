@@ -5,9 +5,9 @@ use std::io::{BufRead, BufReader, PipeReader, Write};
 use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::Signal;
+use numasteer_controllers::poolers::pgbouncer::{PoolerSet, keeper};
 use numasteer_linux::steering::process::Process;
 use numasteer_model::Pid;
-use numasteer_postgres::pooler::{PoolerSet, keeper};
 use numasteer_testkit::{Cluster, Place, Site, wait_for, wait_until};
 use serde_json::{Value, json};
 

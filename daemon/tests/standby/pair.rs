@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::signal::Signal;
+use numasteer_controllers::standby::server::guard;
 use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::Pid;
 use numasteer_postgres::discover::Postmaster;
-use numasteer_postgres::standby::guard;
 use numasteer_testkit::{Cluster, Place, Site, run, send, wait_until};
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use numasteer_model::host::doctor::Feature;
+use numasteer_model::doctor::Feature;
 
 use super::limits::MOUNT;
 use super::peers;

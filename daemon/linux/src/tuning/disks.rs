@@ -10,7 +10,7 @@ use super::Root;
 use super::mounts::{self, Mount};
 
 /// Names in /sys/block, or why there are none.
-pub(super) fn chosen(
+pub fn chosen(
     root: &Root,
     policy: &HostPolicy,
     needs: &EngineNeeds,
@@ -27,7 +27,7 @@ pub(super) fn chosen(
     }
 }
 
-pub(super) fn is_stacked(root: &Root, disk: &str) -> bool {
+pub fn is_stacked(root: &Root, disk: &str) -> bool {
     !root.list(&format!("sys/block/{disk}/slaves")).is_empty()
 }
 

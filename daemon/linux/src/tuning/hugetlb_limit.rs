@@ -50,7 +50,7 @@ pub fn check(root: &Root, segment_bytes: Bytes, page_size: impl Into<Option<Byte
 }
 
 /// The directories of our cgroup and those above it, in each hierarchy that may have `controller`.
-pub(super) fn own_cgroups(root: &Root, controller: &str) -> Vec<PathBuf> {
+pub fn own_cgroups(root: &Root, controller: &str) -> Vec<PathBuf> {
     let mounts = mounts::read(root);
     let is_listed = |list: &str| list.split(',').any(|name| name == controller);
     let directories = |line: &str| {

@@ -1,33 +1,17 @@
-//! Reads the host, and tunes it as a policy says.
+//! Reads the host and the policy files, under any root.
 
-mod apply;
 pub mod disks;
-pub mod evidence;
 pub mod facts;
-mod files;
-mod host;
 pub mod hugetlb_limit;
 mod hwloc;
-mod journal;
-pub mod latency;
 mod mounts;
-mod names;
+pub mod names;
 pub mod policy_files;
-mod pool;
-mod probe;
-pub mod rivals;
-mod rollback;
-pub mod snapshot;
-mod survey;
+pub mod pool;
 pub mod topology;
-pub mod tuned;
-
-pub use host::Host;
-pub use rollback::PoolUser;
 
 use numasteer_model::policy::PolicyError;
 
-use crate::root;
 pub use crate::root::Root;
 
 /// Tells a bad policy (exit status 2) from any other failure.

@@ -10,7 +10,7 @@ use super::Root;
 /// Enough for a file in each idle state of each of 2,048 CPUs.
 const MOST_PATHS: usize = 100_000;
 
-pub(super) fn check(policy: &ClusterPolicy, root: &Root) -> Result<(), PolicyError> {
+pub fn check(policy: &ClusterPolicy, root: &Root) -> Result<(), PolicyError> {
     for target in policy.host.settings.keys().filter(|target| !target.is_known()) {
         let fault = match target {
             Target::Sysctl(path) => sysctl_fault(root, target, path),

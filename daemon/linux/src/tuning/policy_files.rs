@@ -219,7 +219,7 @@ fn absolute(path: impl AsRef<Path>) -> PathBuf {
 }
 
 /// Whoever can write a directory on the way to a file, or owns a link there, can swap the file.
-pub(super) fn check_path(path: &Path) -> io::Result<()> {
+pub fn check_path(path: &Path) -> io::Result<()> {
     const STICKY: u32 = 0o1000;
     for step in absolute(path).ancestors() {
         let entry = step.symlink_metadata()?;

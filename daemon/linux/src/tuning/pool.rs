@@ -13,11 +13,11 @@ use crate::{Error, Result};
 
 const WHOLE_HOST: &str = "sys/kernel/mm/hugepages";
 
-pub(super) fn default_page_size(root: &Root) -> Option<Bytes> {
+pub fn default_page_size(root: &Root) -> Option<Bytes> {
     root.meminfo("proc/meminfo").remove("Hugepagesize")
 }
 
-pub(super) fn read_all(root: &Root) -> Pools {
+pub fn read_all(root: &Root) -> Pools {
     let size = |dir: &String| dir.rsplit_once("hugepages-")?.1.parse::<Bytes>().ok();
     let dirs = [format!("{WHOLE_HOST}/*"), format!("{NODES}/node*/hugepages/*")];
     let mut sizes: Vec<Bytes> =
@@ -31,7 +31,7 @@ pub(super) fn read_all(root: &Root) -> Pools {
     }
 }
 
-pub(super) fn read(root: &Root, page_size: Bytes) -> Pool {
+pub fn read(root: &Root, page_size: Bytes) -> Pool {
     let reserved = root.parse(&file(root, page_size, None, "resv_hugepages"));
     let mut pool = Pool { busy: reserved.unwrap_or(0), ..Pool::default() };
     for node in nodes(root) {
@@ -47,7 +47,7 @@ pub(super) fn read(root: &Root, page_size: Bytes) -> Pool {
     pool
 }
 
-pub(super) fn memory(root: &Root, pooled: Bytes) -> Memory {
+pub fn memory(root: &Root, pooled: Bytes) -> Memory {
     let room = |figures: &std::collections::BTreeMap<String, Bytes>| {
         let droppable = ["Active(file)", "Inactive(file)", "SReclaimable"];
         let droppable: Bytes =
@@ -71,7 +71,7 @@ pub(super) fn memory(root: &Root, pooled: Bytes) -> Memory {
 
 /// Brings each node to its count, or while pages are in use, the whole pool to their total.
 /// Pages in use are never taken away: they leave the pool once they are free.
-pub(super) fn resize(root: &Root, page_size: Bytes, wanted: &PageCounts) -> Result<()> {
+pub fn resize(root: &Root, page_size: Bytes, wanted: &PageCounts) -> Result<()> {
     let set = |node, pages: u64| {
         root.write(&file(root, page_size, node, "nr_hugepages"), &pages.to_string())
     };
@@ -172,7 +172,7 @@ fn nodes(root: &Root) -> Vec<NodeId> {
 }
 
 /// A node's file, or the whole host's, which also stands in on a kernel without nodes.
-pub(super) fn file(root: &Root, page_size: Bytes, node: Option<NodeId>, name: &str) -> String {
+pub fn file(root: &Root, page_size: Bytes, node: Option<NodeId>, name: &str) -> String {
     let dir = match node.filter(|node| root.exists(&format!("{NODES}/node{node}"))) {
         Some(node) => format!("{NODES}/node{node}/hugepages"),
         None => WHOLE_HOST.into(),

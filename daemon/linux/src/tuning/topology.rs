@@ -66,7 +66,7 @@ pub(super) fn claims(root: &Root) -> Result<BTreeMap<NodeId, CpuSet>> {
     Ok(claims)
 }
 
-pub(super) fn meminfo(root: &Root, node: NodeId) -> BTreeMap<String, Bytes> {
+pub fn meminfo(root: &Root, node: NodeId) -> BTreeMap<String, Bytes> {
     let own = format!("{NODES}/node{node}");
     let file = if root.exists(&own) { format!("{own}/meminfo") } else { "proc/meminfo".into() };
     root.meminfo(&file)

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::landing::Landing;
 use super::seen::{Seen, on_buffers};
-use crate::decide::{Decider, Desired, DesiredCluster, Limitation, SteeringPolicy};
 use crate::observation::{Cluster, Observation};
+use crate::placement::decide::{Decider, Desired, DesiredCluster, Limitation, SteeringPolicy};
 use crate::placement::{Touch, default_budget};
 use crate::policy::{Policy, PoolsBy, Selection, Strategy};
 use crate::recording::{Frame, policy_for};

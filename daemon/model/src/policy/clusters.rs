@@ -10,10 +10,10 @@ use super::key::{Key, Section, Spelling};
 use super::sections::ClusterKeys;
 use super::spelling::{Parsed, is_word};
 use super::yaml::Node;
-use super::{
-    ClusterPolicy, EngineMode, Facts, PlacementPolicy, Policy, Result, huge_pages, standbys,
-};
+use super::{ClusterPolicy, EngineMode, Facts, PlacementPolicy, Policy, Result};
 use crate::ClusterName;
+use crate::host::server_settings;
+use crate::standby::keys;
 
 const MOVE_BUDGET: &str = "placement.move_budget";
 pub const MOST_CLUSTERS: usize = 256;
@@ -121,8 +121,8 @@ impl ClusterLayers {
     /// Gives `policy`, which has only its top level so far, its clusters.
     pub fn finish(self, policy: Policy, facts: &Facts) -> Result<Policy> {
         let (top, mut defaults) = (policy.defaults.clone(), policy.defaults.clone());
-        huge_pages::agree_with_settings(&mut defaults)?;
-        standbys::check_top_level(&top)?;
+        server_settings::agree_with_settings(&mut defaults)?;
+        keys::check_top_level(&top)?;
         if self.all.is_none() && self.named.is_empty() {
             let named = vec![(ClusterName::default(), defaults.clone())];
             return Ok(Policy { defaults, named, ..policy });
@@ -139,12 +139,12 @@ impl ClusterLayers {
                 policy.engine.mode =
                     if is_standby { EngineMode::Launch } else { EngineMode::Attach };
             }
-            huge_pages::agree_with_settings(&mut policy)?;
+            server_settings::agree_with_settings(&mut policy)?;
             named.push((name, policy));
         }
         check_apart(&named, facts)?;
         let policies = Policy { defaults, named, others, has_clusters: true, ..policy };
-        standbys::check(&policies).map(|()| policies)
+        keys::check(&policies).map(|()| policies)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use super::classes::WeightOverride;
 use super::clusters::{ClusterLayers, ClustersKey};
 use super::conditions::Condition;
 use super::error::Location;
@@ -12,6 +11,7 @@ use super::spelling::{MISSING, number};
 use super::yaml::{self, Entry, Node, Value};
 use super::{Facts, Policy, Result};
 use crate::ClusterName;
+use crate::classes::keys::WeightOverride;
 
 const MOST_CONDITIONS: usize = 64;
 /// Sections whose own keys may hold dots.

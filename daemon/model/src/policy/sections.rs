@@ -10,7 +10,8 @@ use super::{
     PoolsPolicy, Result, Weights,
 };
 use crate::ClusterName;
-use crate::classes::{Class, Neighbour};
+use crate::classes::Class;
+use crate::neighbours::Neighbour;
 
 /// Makes the policy's types, the structs that a file is read into, and the code that merges the
 /// two. A field's comment is its description in the JSON Schema.

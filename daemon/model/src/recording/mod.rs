@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 pub use self::nameless::Aliases;
 pub use self::survey::{Apart, Crowded, Holding, Page, Survey, Topic};
 use crate::ClusterName;
-use crate::decide::{Desired, SteeringPolicy};
 use crate::observation::Observation;
+use crate::placement::decide::{Desired, SteeringPolicy};
 use crate::policy::{Facts, Policy};
 
 pub const VERSION: u32 = 1;

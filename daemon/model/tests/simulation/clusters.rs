@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use numasteer_model::bounds::Bounds;
-use numasteer_model::decide::{Decider, DesiredCluster, SteeringPolicy};
 use numasteer_model::observation::{Cluster, Host, Observation};
+use numasteer_model::placement::decide::{Decider, DesiredCluster, SteeringPolicy};
 use numasteer_model::placement::{Backend, Load};
 use numasteer_model::policy::{ClusterPolicy, PoolsBy, Strategy};
 use numasteer_model::topology::{Cache, Topology};

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use numasteer_model::bounds::Bounds;
-use numasteer_model::decide::{Decider, SteeringPolicy};
 use numasteer_model::ids::Oid;
 use numasteer_model::layout::Layout;
 use numasteer_model::observation::{self, Cluster, Observation};
+use numasteer_model::placement::decide::{Decider, SteeringPolicy};
 use numasteer_model::placement::{
     Backend, Change, Identity, Load, Pacing, Plan, Relation, Subject, Target, Touch,
 };

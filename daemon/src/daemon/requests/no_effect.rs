@@ -1,9 +1,8 @@
 //! When a key that `set` accepts does nothing, and what would make it act.
 
+use numasteer_controllers::clusters::Restraint;
 use numasteer_model::ClusterName;
 use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy, Strategy};
-
-use crate::clusters::Restraint;
 
 /// Words to follow "this has no effect".
 pub fn why_no_effect(key: &str, policies: &Policy, restraint: Restraint) -> Option<&'static str> {

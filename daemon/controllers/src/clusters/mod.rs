@@ -1,0 +1,225 @@
+//! The clusters of the running policy. Each has threads of its own, so one that hangs delays no other.
+
+pub mod cluster;
+mod decisions;
+pub mod engine;
+pub mod known_names;
+mod search;
+
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use numasteer_model::ClusterName;
+use numasteer_model::neighbours::NeighbourStatus;
+use numasteer_model::policy::Policy;
+use numasteer_postgres::lineup::{self, Known, Member, Presence};
+use serde::{Deserialize, Serialize};
+
+use self::cluster::Cluster;
+use self::engine::{Engine, Wake};
+use self::search::Search;
+use crate::threads::{self, Shared, lock};
+
+pub const ROLLED_BACK: &str = "rolled back until `numasteerctl reload` or `apply`";
+
+const SEARCH_EVERY: Duration = Duration::from_secs(5);
+/// How long a change waits for a thread that may be busy launching, or stuck on a directory.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Clusters {
+    pub state_dir: PathBuf,
+    pub pause: Shared<Pause>,
+    pub restraint: Shared<Restraint>,
+    pub neighbours: Arc<Shared<Vec<NeighbourStatus>>>,
+    policies: Shared<Arc<Policy>>,
+    known: Shared<Known>,
+    engines: Shared<Vec<Engine>>,
+    lining_up: Mutex<()>,
+    searches: Sender<Sender<()>>,
+    wake: Wake,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pause {
+    pub paused: bool,
+    /// The clusters of which the opposite holds.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub except: BTreeSet<ClusterName>,
+}
+
+/// What the operator has put out of bounds, beside the policy.
+#[derive(Clone, Copy, Default)]
+pub struct Restraint {
+    /// `--no-host`, which covers other units.
+    pub has_no_host: bool,
+    /// From `rollback` until `reload` or `apply`. It frees all that a pause does.
+    pub is_rolled_back: bool,
+    /// A comparison measures its policies in full, also after a rollback.
+    pub is_on_trial: bool,
+}
+
+impl Pause {
+    pub fn holds_for(&self, cluster: &ClusterName) -> bool {
+        self.paused != self.except.contains(cluster)
+    }
+
+    /// Without a cluster it is for all, those that come later too.
+    pub fn set(&mut self, cluster: Option<&ClusterName>, paused: bool) {
+        match cluster {
+            None => *self = Self { paused, ..Self::default() },
+            Some(cluster) if paused == self.paused => drop(self.except.remove(cluster)),
+            Some(cluster) => drop(self.except.insert(cluster.clone())),
+        }
+    }
+}
+
+impl Clusters {
+    pub fn start(
+        state_dir: &Path,
+        policies: Policy,
+        pause: Pause,
+        restraint: Restraint,
+        wake: Wake,
+    ) -> Arc<Self> {
+        let (searches, asked) = mpsc::channel();
+        let clusters = Arc::new(Self {
+            state_dir: state_dir.into(),
+            pause: Shared::new(pause),
+            restraint: Shared::new(restraint),
+            neighbours: Arc::default(),
+            policies: Shared::default(),
+            known: Shared::default(),
+            engines: Shared::default(),
+            lining_up: Mutex::default(),
+            searches,
+            wake,
+        });
+        let (its, search) = (Arc::downgrade(&clusters), Search::new(state_dir));
+        threads::spawn("search", move || keep_searching(&its, search, &asked));
+        clusters.set_policies(policies);
+        clusters
+    }
+
+    pub fn policies(&self) -> Arc<Policy> {
+        self.policies.get()
+    }
+
+    /// Why the operator wants nothing held of a cluster, or without one of the host. Every
+    /// controller asks here, so that `pause` and `rollback` free the same things.
+    pub fn why_suspended(&self, cluster: Option<&ClusterName>) -> Option<&'static str> {
+        let restraint = self.restraint.get();
+        if self.pause.with(|pause| cluster.map_or(pause.paused, |name| pause.holds_for(name))) {
+            Some("paused")
+        } else {
+            (restraint.is_rolled_back && !restraint.is_on_trial).then_some(ROLLED_BACK)
+        }
+    }
+
+    /// In the policy's order, or under `clusters: all` by name.
+    pub fn all(&self) -> Vec<Engine> {
+        self.engines.get()
+    }
+
+    /// A `status` right after this shows the clusters, and the restarts that they need.
+    pub fn set_policies(&self, policies: Policy) {
+        if lineup::needs_search(&policies) {
+            let (done, searched) = mpsc::channel();
+            let _ = self.searches.send(done);
+            let _ = searched.recv_timeout(PATIENCE);
+        }
+        self.policies.set(Arc::new(policies));
+        self.line_up();
+        let looks: Vec<_> = self.all().iter().map(Engine::look_now).collect();
+        let deadline = Instant::now() + PATIENCE;
+        for looked in looks {
+            let _ = looked.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    fn line_up(&self) {
+        let _turn = lock(&self.lining_up);
+        let (policies, mut earlier) = (self.policies(), self.all());
+        let mut engines = Vec::new();
+        for member in lineup::members(&policies, &self.known.get(), &self.state_dir) {
+            let Member { name, policy, state_dir, presence, .. } = member;
+            if presence == Presence::Gone {
+                continue;
+            }
+            let known = earlier.iter().position(|engine| engine.cluster.name == name);
+            let known = known.map(|at| earlier.swap_remove(at));
+            let cluster = known.as_ref().map_or_else(
+                || Arc::new(Cluster::new(name.clone(), state_dir, policy.clone())),
+                |engine| engine.cluster.clone(),
+            );
+            if *cluster.policy.get() != policy {
+                cluster.policy.set(Arc::new(policy));
+            }
+            cluster.presence.set(presence);
+            cluster.label.set(policies.has_clusters.then_some(name));
+            engines.push(known.unwrap_or_else(|| {
+                create(&cluster.state_dir)
+                    .unwrap_or_else(|why| log::warn!("{}", cluster.says(&why.to_string())));
+                Engine::supervise(cluster, self.wake.clone())
+            }));
+        }
+        for Engine { cluster, .. } in &engines {
+            let named = cluster.policy.get().engine.standby_of.clone();
+            let primary = engines.iter().find(|it| Some(&it.cluster.name) == named.as_ref());
+            cluster.primary.set(primary.map(|it| Arc::downgrade(&it.cluster)).unwrap_or_default());
+        }
+        self.engines.set(engines);
+        earlier.iter().for_each(Engine::dismiss);
+    }
+}
+
+/// Whatever our umask, a private cluster's user has to get through.
+fn create(dir: &Path) -> std::io::Result<()> {
+    if !dir.exists() {
+        dir.parent().map_or(Ok(()), create)?;
+        fs::create_dir(dir)?;
+        fs::set_permissions(dir, Permissions::from_mode(0o755))?;
+    }
+    Ok(())
+}
+
+fn keep_searching(clusters: &Weak<Clusters>, mut search: Search, asked: &Receiver<Sender<()>>) {
+    loop {
+        let asker = match asked.recv_timeout(SEARCH_EVERY) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            received => received.ok(),
+        };
+        let Some(clusters) = clusters.upgrade() else { return };
+        if asker.is_some() || lineup::needs_search(&clusters.policies()) {
+            search.look(&clusters.state_dir);
+            clusters.known.set(search.known.clone());
+            match asker {
+                Some(asker) => drop(asker.send(())),
+                None => clusters.line_up(),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_cluster_is_paused_or_resumed_without_the_others() {
+        let ([a, b], mut pause) = (["a", "b"].map(ClusterName::like), Pause::default());
+        let mut after = |cluster, paused| {
+            pause.set(cluster, paused);
+            [&a, &b].map(|cluster| pause.holds_for(cluster))
+        };
+        assert_eq!(after(Some(&a), true), [true, false]);
+        assert_eq!(after(None, true), [true, true]);
+        assert_eq!(after(Some(&b), false), [true, false]);
+        assert_eq!(after(None, false), [false, false]);
+    }
+}

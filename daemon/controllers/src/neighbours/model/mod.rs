@@ -1,0 +1,7 @@
+//! Other systemd units on the host: their keys and their status.
+
+pub(crate) mod keys;
+mod status;
+
+pub use self::keys::Neighbour;
+pub use self::status::NeighbourStatus;

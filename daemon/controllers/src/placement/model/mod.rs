@@ -1,0 +1,47 @@
+//! Where backends and shared memory should be.
+//!
+//! Each second a cluster's `Planner` takes its observation and returns a [`Plan`]: the state that is
+//! wanted. The daemon then works towards that state.
+
+mod accesses;
+mod allocate;
+mod benefit;
+mod change;
+mod cluster;
+mod confine;
+pub mod decide;
+mod evidence;
+mod groups;
+mod guard;
+mod homes;
+pub(crate) mod keys;
+mod members;
+mod pacing;
+mod pages;
+mod parallel;
+mod partition;
+mod passes;
+mod plan;
+mod planner;
+mod samples;
+mod sampling;
+mod setting;
+mod situation;
+mod spreading;
+mod streak;
+mod tenants;
+mod widen;
+
+pub use accesses::{Accesses, Heat};
+pub use change::{Action, Change, ChangeKind, Reason};
+pub(crate) use confine::NewPools;
+pub use pacing::{BATCH_CAP, Pacing, default_budget};
+pub use pages::{Mixing, PageMove, PagePlan, claim, moves_in_slice, range_of};
+pub use passes::{Pass, Passes};
+pub use plan::{Plan, Reach, Tenant};
+pub(crate) use planner::{Allotment, Planner, Standing};
+pub use samples::{Backend, Buffer, Identity, Load, Relation, Subject, Target, Touch};
+pub use sampling::{Activity, SamplingPace, cpus_to_sample};
+pub use setting::{Pool, Setting};
+pub(crate) use situation::Situation;
+pub(crate) use streak::Streak;

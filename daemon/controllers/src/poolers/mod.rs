@@ -1,0 +1,5 @@
+//! One PgBouncer for each node.
+
+pub mod keeper_process;
+pub mod pgbouncer;
+pub mod worker;

@@ -1,0 +1,4 @@
+//! Runs the controllers.
+
+pub mod release;
+pub mod watchdog;
