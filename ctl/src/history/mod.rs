@@ -9,8 +9,8 @@ use std::io::{self, Write};
 use anyhow::bail;
 use numasteer_history::{Reader, Snapshot};
 use numasteer_model::ClusterName;
-use numasteer_model::past::{self, Event, Span};
-use numasteer_model::protocol::Overview;
+use numasteer_model::history::{self, Event, Span};
+use numasteer_model::status::Status;
 use serde::Serialize;
 
 use crate::CommonOptions;
@@ -28,7 +28,7 @@ pub struct Recorded {
     /// When the status was taken.
     pub unix_time: u64,
     #[serde(flatten)]
-    pub overview: Overview,
+    pub status: Status,
 }
 
 impl<'a> Store<'a> {
@@ -38,7 +38,7 @@ impl<'a> Store<'a> {
 
     /// A gap is an error, which says where it ends.
     pub fn at(&self, time: u64) -> anyhow::Result<Recorded> {
-        let Some(Snapshot { span, mut overview }) = self.reader.at(time)? else {
+        let Some(Snapshot { span, mut status }) = self.reader.at(time)? else {
             let sides =
                 [("before", self.reader.before(time)?), ("after", self.reader.after(time)?)];
             let sides = sides.into_iter().filter_map(|(side, nearest)| {
@@ -47,12 +47,10 @@ impl<'a> Store<'a> {
             bail!("nothing was recorded at {}{}", time::shown(time), sides.collect::<String>());
         };
         if self.cluster.is_some() {
-            self.expect_among(overview.clusters.iter().map(|it| &it.name))?;
-            overview.clusters.retain(|it| self.is_about(&it.name));
-            let (status, only) = (&mut overview.status, overview.clusters[0].clone());
-            (status.paused, status.pins, status.report) = (only.paused, only.pins, only.report);
+            self.expect_among(status.clusters.iter().map(|it| &it.name))?;
+            status.clusters.retain(|it| self.is_about(&it.name));
         }
-        Ok(Recorded { unix_time: span.until, overview })
+        Ok(Recorded { unix_time: span.until, status })
     }
 
     pub fn is_about(&self, name: &ClusterName) -> bool {
@@ -64,7 +62,7 @@ impl<'a> Store<'a> {
         let mut events = self.reader.events(within)?;
         if self.cluster.is_some() {
             let last = self.reader.before(within.until + 1)?.map(|time| self.reader.at(time));
-            let last = last.and_then(Result::ok).flatten().map(|it| it.overview.clusters);
+            let last = last.and_then(Result::ok).flatten().map(|it| it.status.clusters);
             let named = events.iter().filter_map(|event| event.cluster.as_ref());
             self.expect_among(named.chain(last.iter().flatten().map(|it| &it.name)))?;
         }
@@ -73,7 +71,7 @@ impl<'a> Store<'a> {
     }
 
     pub fn gaps(&self, within: Span) -> anyhow::Result<Vec<Span>> {
-        Ok(past::gaps(self.reader.spans(within)?, within))
+        Ok(history::gaps(self.reader.spans(within)?, within))
     }
 
     pub fn warn_of_damage(&self) {

@@ -6,7 +6,7 @@ use anyhow::bail;
 use jiff::civil::{DateTime, Time};
 use jiff::tz::{self, Offset, TimeZone};
 use jiff::{Timestamp, ZonedDateTime};
-use numasteer_model::past::{self, Span};
+use numasteer_model::history::{self, Span};
 
 use crate::failure::BadInput;
 
@@ -31,7 +31,7 @@ fn parse_at(text: &str, now: &ZonedDateTime) -> Result<u64, String> {
 
 fn age(text: &str, now: &ZonedDateTime) -> Option<i64> {
     let text = text.strip_suffix("ago").unwrap_or(text);
-    let age = past::duration(text)?.as_secs().try_into().unwrap_or(i64::MAX);
+    let age = history::duration(text)?.as_secs().try_into().unwrap_or(i64::MAX);
     Some(now.timestamp().as_second().saturating_sub(age))
 }
 

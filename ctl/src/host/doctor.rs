@@ -13,10 +13,11 @@ use numasteer_model::doctor::{
     Checkpoints, Review, ServerEvidence, Severity, Steered, Unavailable, WalWritten,
 };
 use numasteer_model::policy::EngineMode;
-use numasteer_model::protocol::{Overview, Request};
+use numasteer_model::protocol::Request;
+use numasteer_model::status::Status;
 use numasteer_model::text::printable;
 use numasteer_postgres::discover::{self, Postmaster};
-use numasteer_postgres::pooler::{Orders, keeper};
+use numasteer_controllers::poolers::pgbouncer::{Orders, keeper};
 use numasteer_postgres::sql::{self, Endpoint, policy_role};
 use numasteer_postgres::{activity, lineup};
 use postgres::Client;
@@ -59,14 +60,13 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
         None => Vec::new(),
     };
     let ask = || client::call_if_running(&session.options.socket, &Request::Status).ok().flatten();
-    let daemon: Option<Overview> = if servers.is_empty() { None } else { ask() };
+    let daemon: Option<Status> = if servers.is_empty() { None } else { ask() };
     let (mut examined, mut unavailable, mut gaps) = (Vec::new(), Vec::new(), Vec::new());
     let mut missing =
         |subject, reason| unavailable.push(Unavailable { check: "postgresql", subject, reason });
     let mut studies = Vec::new();
     for server in &servers {
-        let role =
-            policy_role(server, daemon.as_ref().map(|it| &it.status), &session.options.state_dir);
+        let role = policy_role(server, daemon.as_ref(), &session.options.state_dir);
         let endpoint = server.endpoint().with_role(role.as_deref());
         match examine(server, &endpoint, &mut gaps) {
             Ok(evidence) => {
@@ -119,20 +119,20 @@ pub fn run(session: &Session, data_dir: Option<&Path>) -> Result<()> {
     Ok(output::show(session.options, &review, text)?)
 }
 
-fn steered(daemon: Option<&Overview>, server: &Postmaster) -> Option<Steered> {
-    let Overview { clusters, has_clusters, .. } = daemon?;
-    let cluster = clusters.iter().find(|it| it.report.engine.pid == Some(server.pid))?;
+fn steered(daemon: Option<&Status>, server: &Postmaster) -> Option<Steered> {
+    let Status { clusters, has_clusters, .. } = daemon?;
+    let cluster = clusters.iter().find(|it| it.engine.pid == Some(server.pid))?;
     Some(Steered {
         cluster: has_clusters.then(|| cluster.name.clone()),
-        is_launched: cluster.report.engine.mode == EngineMode::Launch,
+        is_launched: cluster.engine.mode == EngineMode::Launch,
         has_classes: !cluster.classes.is_empty(),
     })
 }
 
-fn pooler_port(daemon: Option<&Overview>, server: &Postmaster, state_dir: &Path) -> Option<u16> {
-    if let Some(Overview { clusters, .. }) = daemon {
-        let cluster = clusters.iter().find(|it| it.report.engine.pid == Some(server.pid))?;
-        return Some(cluster.report.poolers.first()?.port);
+fn pooler_port(daemon: Option<&Status>, server: &Postmaster, state_dir: &Path) -> Option<u16> {
+    if let Some(Status { clusters, .. }) = daemon {
+        let cluster = clusters.iter().find(|it| it.engine.pid == Some(server.pid))?;
+        return Some(cluster.poolers.first()?.port);
     }
     let kept = lineup::state_dirs(state_dir).into_iter().filter(|dir| keeper::find(dir).is_some());
     let mut orders = kept.filter_map(|dir| Orders::load(&dir).ok()?);
@@ -140,7 +140,7 @@ fn pooler_port(daemon: Option<&Overview>, server: &Postmaster, state_dir: &Path)
 }
 
 /// Whether the daemon holds most of a server's CPU time down already.
-fn has_low_class_at_work(daemon: Option<&Overview>, server: &Postmaster) -> bool {
+fn has_low_class_at_work(daemon: Option<&Status>, server: &Postmaster) -> bool {
     let mut clusters = daemon.iter().flat_map(|it| &it.clusters);
     clusters.any(|it| {
         let running = |is_low: bool| -> f64 {
@@ -148,7 +148,7 @@ fn has_low_class_at_work(daemon: Option<&Overview>, server: &Postmaster) -> bool
                 it.classes.iter().filter(|class| (class.weight < Weight::PLAIN) == is_low);
             classes.filter_map(|class| Some(class.running? + class.waiting.unwrap_or(0.0))).sum()
         };
-        it.report.engine.pid == Some(server.pid)
+        it.engine.pid == Some(server.pid)
             && it.weights.by.is_some()
             && running(true) > running(false)
     })

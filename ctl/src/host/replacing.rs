@@ -2,7 +2,8 @@
 
 use numasteer_linux::tuning::policy_files::{Loader, Writers};
 use numasteer_model::policy::ClusterPolicy;
-use numasteer_model::protocol::{Request, Status};
+use numasteer_model::protocol::Request;
+use numasteer_model::status::Status;
 
 use super::Session;
 use crate::live::client;
@@ -39,7 +40,7 @@ fn beside(status: &Status, session: &Session, source: &str) -> Vec<String> {
         Err(_) => (ClusterPolicy::default().into(), Some(&status.policy_source)),
     };
     if !running.has_clusters {
-        running.defaults.engine.mode = status.report.engine.mode;
+        running.defaults.engine.mode = status.first().engine.mode;
         running = running.defaults.into();
     }
     let mut notes: Vec<String> =
@@ -50,6 +51,8 @@ fn beside(status: &Status, session: &Session, source: &str) -> Vec<String> {
         notes
             .push(format!("overrides stay on top until `numasteerctl reset`: {}", keys.join(", ")));
     }
-    notes.extend(status.paused.then(|| "steering stays paused until `numasteerctl resume`".into()));
+    notes.extend(
+        status.first().paused.then(|| "steering stays paused until `numasteerctl resume`".into()),
+    );
     notes
 }

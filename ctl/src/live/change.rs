@@ -2,8 +2,9 @@
 
 use clap::{ArgGroup, Args};
 use numasteer_model::NodeId;
+use numasteer_model::placement::Backends;
 use numasteer_model::policy::Rule;
-use numasteer_model::protocol::{Backends, Done, Request};
+use numasteer_model::protocol::{Done, Request};
 use numasteer_model::text::printable;
 
 use super::{client, wording};

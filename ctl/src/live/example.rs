@@ -1,20 +1,19 @@
 //! An imaginary host for the tests of what is shown.
 
 use numasteer_model::poolers::PoolerStatus;
-use numasteer_model::protocol::Status;
-use numasteer_model::status::{Access, NodeStatus, PoolStatus, RelationStatus};
+use numasteer_model::status::{Access, NodeStatus, PoolStatus, RelationStatus, Status};
 use numasteer_model::{Bytes, CpuId, CpuSet, NodeId, Pid};
 
 pub fn status(nodes: u32) -> Status {
     let mut status = Status::default();
     status.overrides.insert("pools.reserve".into(), "1".into());
-    let report = &mut status.report;
-    report.remote_share = Some(0.04);
-    report.placement.reason = "a reason that is far too long for one line ".repeat(3);
+    let cluster = status.first_mut();
+    cluster.remote_share = Some(0.04);
+    cluster.placement.reason = "a reason that is far too long for one line ".repeat(3);
     for id in 0..nodes {
         let node = NodeId(id);
         let cpus: CpuSet = (id * 16..id * 16 + 16).map(CpuId).collect();
-        report.nodes.push(NodeStatus {
+        cluster.nodes.push(NodeStatus {
             id: node,
             cpus: cpus.clone(),
             busy: Some(0.8),
@@ -23,11 +22,11 @@ pub fn status(nodes: u32) -> Status {
             segment_bytes: Some(Bytes::gib(64)),
         });
         let pids = vec![Pid(100 + id)];
-        report.pools.push(PoolStatus { node, cpus, pids, running: Some(12.5), waiting: None });
+        cluster.pools.push(PoolStatus { node, cpus, pids, running: Some(12.5), waiting: None });
         let share = 0.96 / f64::from(nodes);
-        report.accesses.push(Access { cpu_node: node, memory_node: node, share });
+        cluster.accesses.push(Access { cpu_node: node, memory_node: node, share });
     }
-    report.relations.push(RelationStatus {
+    cluster.relations.push(RelationStatus {
         database: Some("shop".into()),
         name: "public.orders".into(),
         share: 0.6,

@@ -4,13 +4,14 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use numasteer_model::ClusterName;
 use numasteer_model::analysis::effect::Change;
-use numasteer_model::past::{Event, Span};
-use numasteer_model::protocol::{JudgedDecision, JudgedHistory, Request};
-use numasteer_model::text::printable;
+use numasteer_model::history::{Event, Span};
+use numasteer_model::protocol::{History, Request};
+use numasteer_model::status::Decision;
+use numasteer_model::text::{cpus, known, percent, printable};
 use serde::Serialize;
 
 use super::client;
-use super::wording::{cpus, known, labelled, percent};
+use super::wording::labelled;
 use crate::history::{Store, time};
 use crate::{CommonOptions, output};
 
@@ -31,7 +32,7 @@ pub struct Args {
 /// What `history --since --json` prints.
 #[derive(Serialize)]
 struct Stored {
-    decisions: Vec<JudgedDecision>,
+    decisions: Vec<Decision>,
     changes: Vec<Event>,
     gaps: Vec<Span>,
 }
@@ -40,7 +41,7 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     if let Some(since) = args.since {
         return stored(time::between(since, args.until)?, args.last, options);
     }
-    let mut history: JudgedHistory = client::ask(options, Request::History)?;
+    let mut history: History = client::ask(options, Request::History)?;
     let older = args.last.map_or(0, |last| history.decisions.len().saturating_sub(last));
     history.decisions.drain(..older);
     Ok(output::show(options, &history, render)?)
@@ -67,7 +68,7 @@ fn stored(mut within: Span, last: Option<usize>, options: &CommonOptions) -> any
 fn render_stored(events: &[Event], gaps: &[Span]) -> String {
     let line = |at: u64, text: &str| (at, format!("{}  {}\n", time::shown(at), printable(text)));
     let events = events.iter().map(|event| match (&event.decision, &event.cluster) {
-        (Some(judged), _) => (event.unix_time, entry_at(&time::shown(event.unix_time), judged)),
+        (Some(decision), _) => (event.unix_time, entry_at(&time::shown(event.unix_time), decision)),
         (_, Some(name)) if *name != ClusterName::default() => {
             line(event.unix_time, &format!("{name}: {}", event.text))
         }
@@ -82,33 +83,30 @@ fn render_stored(events: &[Event], gaps: &[Span]) -> String {
     if text.is_empty() { "no decision or change in that time".into() } else { text }
 }
 
-fn render(history: &JudgedHistory) -> String {
+fn render(history: &History) -> String {
     if history.decisions.is_empty() {
         return "no decisions yet".into();
     }
     history.decisions.iter().map(entry).collect::<Vec<_>>().join("\n")
 }
 
-fn entry(judged: &JudgedDecision) -> String {
-    let time = UNIX_EPOCH + Duration::from_secs(judged.decision.unix_time);
-    entry_at(&humantime::format_rfc3339_seconds(time).to_string(), judged)
+fn entry(decision: &Decision) -> String {
+    let time = UNIX_EPOCH + Duration::from_secs(decision.unix_time);
+    entry_at(&humantime::format_rfc3339_seconds(time).to_string(), decision)
 }
 
-fn entry_at(
-    time: &str,
-    judged @ JudgedDecision { decision, cluster, .. }: &JudgedDecision,
-) -> String {
+fn entry_at(time: &str, decision: &Decision) -> String {
     let undone = if decision.undone { " (undone)" } else { "" };
-    let whose = cluster.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+    let whose = decision.cluster.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
     let action = printable(&(whose + &decision.action));
     format!("{time}  {action}{undone}\n")
         + &labelled("  because", &decision.reason)
-        + &labelled("  effect", &effect(judged))
+        + &labelled("  effect", &effect(decision))
 }
 
 /// Figures are given only where they stand out from the noise.
-pub fn effect(judged: &JudgedDecision) -> String {
-    let Some(effects) = judged.effects else { return "not measured".into() };
+pub fn effect(decision: &Decision) -> String {
+    let Some(effects) = decision.effects else { return "not measured".into() };
     let figures = [
         ("remote", effects.remote_share, percent as fn(f64) -> String),
         ("tps", effects.tps, |tps| format!("{tps:.0}")),

@@ -1,7 +1,6 @@
 //! Commands that talk to the running daemon, or show what it stored.
 
 mod change;
-mod classes;
 pub(crate) mod client;
 mod clusters;
 #[cfg(test)]

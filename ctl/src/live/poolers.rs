@@ -2,8 +2,7 @@
 
 use numasteer_model::NodeId;
 use numasteer_model::poolers::PoolerStatus;
-use numasteer_model::protocol::ClusterStatus;
-use numasteer_model::status::Report;
+use numasteer_model::status::ClusterStatus;
 
 use super::wording::{labelled, table};
 
@@ -14,8 +13,8 @@ pub fn admission(ClusterStatus { pool_sizes, .. }: &ClusterStatus) -> String {
     if sizes.is_empty() { String::new() } else { format!("\n{}", labelled("Admission", &line)) }
 }
 
-pub fn rows(report: &Report) -> Option<String> {
-    let rows = report.poolers.iter().map(|pooler| {
+pub fn rows(cluster: &ClusterStatus) -> Option<String> {
+    let rows = cluster.poolers.iter().map(|pooler| {
         let state = match (pooler.pid, &pooler.reason) {
             (Some(pid), None) => format!("running, pid {pid}"),
             (Some(pid), Some(reason)) => {

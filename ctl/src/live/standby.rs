@@ -1,6 +1,6 @@
 //! What `status` says of a standby.
 
-use numasteer_model::protocol::ClusterStatus;
+use numasteer_model::status::ClusterStatus;
 use numasteer_model::text::printable;
 
 use super::wording::labelled;

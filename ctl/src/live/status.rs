@@ -1,13 +1,14 @@
 //! `status`: one screen on the daemon, its engine and where things are.
 
+use numasteer_controllers::REGISTRY;
 use numasteer_model::Bytes;
-use numasteer_model::protocol::{
-    Backends, ClientStatus, ClusterStatus, HostState, HostStatus, Overview, Request, Status,
-};
-use numasteer_model::status::Report;
+use numasteer_model::placement::Backends;
+use numasteer_model::protocol::Request;
+use numasteer_model::status::{ClientStatus, ClusterStatus, HostState, HostStatus, Status};
+use numasteer_model::text::{UNKNOWN, cpus, known, percent};
 
-use super::wording::{self, UNKNOWN, cpus, known, labelled, percent, table, unavailable};
-use super::{classes, client, clusters, poolers, standby};
+use super::wording::{self, labelled, table, unavailable};
+use super::{client, clusters, poolers, standby};
 use crate::CommonOptions;
 use crate::history::{Store, time};
 use crate::output::{self, Table};
@@ -28,112 +29,80 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
         return Ok(output::show(options, &client::ask(options, Request::Status)?, whole)?);
     };
     Ok(output::show(options, &Store::open(options)?.at(at)?, |recorded| {
-        labelled("Recorded", &time::shown(recorded.unix_time)) + &whole(&recorded.overview)
+        labelled("Recorded", &time::shown(recorded.unix_time)) + &whole(&recorded.status)
     })?)
 }
 
-fn whole(overview: &Overview) -> String {
-    clusters_of(overview) + &weights(overview)
+fn whole(status: &Status) -> String {
+    let parts = REGISTRY.iter().map(|controller| (controller.text)(status));
+    let parts = parts.filter(|blocks| !blocks.is_empty()).map(|it| wording::blocks(&it));
+    parts.fold(clusters_of(status), |text, part| text + "\n" + &part)
 }
 
-fn clusters_of(overview: &Overview) -> String {
-    match &overview.clusters[..] {
+fn clusters_of(status: &Status) -> String {
+    match &status.clusters[..] {
         [only] => {
-            let name = overview.has_clusters.then(|| labelled("Cluster", only.name.as_str()));
+            let name = status.has_clusters.then(|| labelled("Cluster", only.name.as_str()));
             name.unwrap_or_default()
                 + &standby::lines(only)
-                + &render(&overview.status)
+                + &render(status)
                 + &clients(only)
                 + &poolers::admission(only)
         }
-        _ if !overview.has_clusters => render(&overview.status),
-        _ => render_all(overview),
+        _ if !status.has_clusters => render(status),
+        _ => render_all(status),
     }
 }
 
-fn weights(Overview { clusters, neighbours, .. }: &Overview) -> String {
-    let (rows, states): (_, String) = match &clusters[..] {
-        [only] => (
-            table(classes::HEADINGS, only.classes.iter().map(classes::row)),
-            classes::state(only).iter().map(|state| labelled("Weights", state)).collect(),
-        ),
-        all => {
-            let state = |it: &ClusterStatus| {
-                Some(labelled("Weights", &format!("{}: {}", it.name, classes::state(it)?)))
-            };
-            (
-                table(classes::HEADINGS, classes::rows_of_all(all)),
-                all.iter().filter_map(state).collect(),
-            )
-        }
-    };
-    let units = table(classes::NEIGHBOUR_HEADINGS, neighbours.iter().map(classes::neighbour_row));
-    let remarks =
-        neighbours.iter().filter_map(|it| Some(format!("{}: {}", it.unit, it.reason.as_ref()?)));
-    let remarks: String = match &neighbours[..] {
-        [first, rest @ ..]
-            if !rest.is_empty() && rest.iter().all(|it| it.reason == first.reason) =>
-        {
-            first
-                .reason
-                .iter()
-                .map(|why| labelled("Warning", &format!("every neighbour: {why}")))
-                .collect()
-        }
-        _ => remarks.map(|remark| labelled("Warning", &remark)).collect(),
-    };
-    let parts = [rows.map(|rows| rows + &states), units.map(|units| units + &remarks)];
-    parts.into_iter().flatten().map(|part| format!("\n{part}")).collect()
-}
-
-fn render_all(Overview { status, clusters, .. }: &Overview) -> String {
+fn render_all(status: &Status) -> String {
+    let clusters = &status.clusters;
     let head = labelled("Policy", &status.policy_source) + &labelled("Host", &host(&status.host));
     let rows = table(clusters::HEADINGS, clusters.iter().map(clusters::row));
-    let nodes = table(clusters::NODE_HEADINGS, clusters::node_rows(&status.report, clusters));
-    let mut all = status.clone();
-    (all.pins, all.report) = (Vec::new(), Report::default());
-    all.report.limitations = clusters.iter().flat_map(clusters::remarks).collect();
+    let nodes = table(clusters::NODE_HEADINGS, clusters::node_rows(status.first(), clusters));
+    let limitations = clusters.iter().flat_map(clusters::remarks).collect();
+    let all = ClusterStatus { limitations, ..ClusterStatus::default() };
     let hint = "`numasteerctl status --cluster NAME` shows one in full.\n";
     let parts = [
         Some(head),
         Some(rows.map_or("No cluster is running.\n".into(), |rows| rows + hint)),
         Some(clusters.iter().map(standby::lines).collect::<String>()).filter(|it| !it.is_empty()),
         nodes,
-        Some(attention(&all)).filter(|text| !text.is_empty()),
+        Some(attention(status, &all)).filter(|text| !text.is_empty()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
 fn render(status: &Status) -> String {
-    let report = &status.report;
+    let cluster = status.first();
     let parts = [
         Some(summary(status)),
-        nodes(report),
-        accesses(report),
-        tenants(report),
-        poolers::rows(report),
-        relations(report),
-        Some(attention(status)).filter(|text| !text.is_empty()),
+        nodes(cluster),
+        accesses(cluster),
+        tenants(cluster),
+        poolers::rows(cluster),
+        relations(cluster),
+        Some(attention(status, cluster)).filter(|text| !text.is_empty()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
 fn summary(status: &Status) -> String {
-    let report = &status.report;
-    let engine = &report.engine;
+    let cluster = status.first();
+    let engine = &cluster.engine;
     let mut text = labelled("Engine", &wording::engine(engine));
     text.extend(engine.data_dir.iter().map(|dir| labelled("", &dir.display().to_string())));
     text.extend(engine.detail.iter().map(|detail| labelled("", detail)));
     text += &labelled("Policy", &status.policy_source);
     text += &labelled("Host", &host(&status.host));
     text += &labelled("Placement", &wording::placement(status));
-    text.extend(wording::backends(report).map(|backends| labelled("Backends", backends)));
-    if let Some(segment) = &report.segment {
+    text.extend(wording::backends(cluster).map(|backends| labelled("Backends", backends)));
+    if let Some(segment) = &cluster.segment {
         let kind = if segment.huge_pages { "huge pages" } else { "pages" };
         let (size, page) = (segment.size_bytes.human(), segment.page_size_bytes);
-        let moved = report.moved_bytes.human();
+        let moved = cluster.moved_bytes.human();
         // The kernel gives a page its memory, and a node, only when it is first used.
-        let resident: Option<Vec<Bytes>> = report.nodes.iter().map(|it| it.segment_bytes).collect();
+        let resident: Option<Vec<Bytes>> =
+            cluster.nodes.iter().map(|it| it.segment_bytes).collect();
         let resident =
             resident.filter(|parts| !parts.is_empty()).map_or_else(String::new, |parts| {
                 format!(", {} of it resident", parts.into_iter().sum::<Bytes>().human())
@@ -141,7 +110,7 @@ fn summary(status: &Status) -> String {
         let line = format!("{size} on {page} {kind}{resident}; {moved} moved so far");
         text += &labelled("Segment", &line);
     }
-    text + &locality(report)
+    text + &locality(cluster)
 }
 
 fn host(host: &HostStatus) -> String {
@@ -159,39 +128,39 @@ fn host(host: &HostStatus) -> String {
     }
 }
 
-fn locality(report: &Report) -> String {
-    let mut text = match report.remote_share {
+fn locality(cluster: &ClusterStatus) -> String {
+    let mut text = match cluster.remote_share {
         Some(share) => {
-            let all = report.remote_share_all.map(percent);
+            let all = cluster.remote_share_all.map(percent);
             let all = all.map_or_else(String::new, |all| format!(", {all} in the whole segment"));
             labelled("Remote", &format!("{} of buffer accesses{all}", percent(share)))
                 + &labelled("", &format!("({})", wording::REMOTE_CAVEAT))
-                + &labelled("Floor", &floor(report))
+                + &labelled("Floor", &floor(cluster))
         }
         None => {
-            let all = report.remote_share_all.map(|all| {
+            let all = cluster.remote_share_all.map(|all| {
                 let caveat = wording::REMOTE_CAVEAT;
                 labelled("", &format!("{} in the whole segment ({caveat})", percent(all)))
             });
-            labelled("Remote", &unavailable(report.remote_share_reason.as_deref()))
+            labelled("Remote", &unavailable(cluster.remote_share_reason.as_deref()))
                 + &all.unwrap_or_default()
         }
     };
-    if report.segment.is_some() {
-        let private = match report.private_local_share {
+    if cluster.segment.is_some() {
+        let private = match cluster.private_local_share {
             Some(share) => {
                 format!("{} of the backends' sampled own memory is local", percent(share))
             }
-            None => unavailable(report.private_local_share_reason.as_deref()),
+            None => unavailable(cluster.private_local_share_reason.as_deref()),
         };
         text += &labelled("Private", &private);
     }
     text
 }
 
-fn floor(report: &Report) -> String {
-    let why = report.remote_share_floor_reason.as_deref();
-    let floor = match (report.remote_share_floor, wording::floor_below_share(report)) {
+fn floor(cluster: &ClusterStatus) -> String {
+    let why = cluster.remote_share_floor_reason.as_deref();
+    let floor = match (cluster.remote_share_floor, wording::floor_below_share(cluster)) {
         (None, _) => return unavailable(why),
         (Some(_), Some(floor)) => format!("{} is reachable", percent(floor)),
         (Some(_), None) => "reached".into(),
@@ -199,10 +168,10 @@ fn floor(report: &Report) -> String {
     why.map_or(floor.clone(), |why| format!("{floor}: {why}"))
 }
 
-fn nodes(report: &Report) -> Option<String> {
+fn nodes(cluster: &ClusterStatus) -> Option<String> {
     let headings =
         ["NODE", ">BUSY", ">FREE", ">RESIDENT", "POOL CPUS", ">BACKENDS", ">RUNNING", ">WAITING"];
-    let rows = wording::nodes_with_pools(report).map(|(node, pool)| {
+    let rows = wording::nodes_with_pools(cluster).map(|(node, pool)| {
         [
             node.id.to_string(),
             known(node.busy, percent),
@@ -217,20 +186,20 @@ fn nodes(report: &Report) -> Option<String> {
     table(headings, rows)
 }
 
-fn accesses(report: &Report) -> Option<String> {
-    report.remote_share?;
-    let nodes = wording::nodes_in_use(report);
+fn accesses(cluster: &ClusterStatus) -> Option<String> {
+    cluster.remote_share?;
+    let nodes = wording::nodes_in_use(cluster);
     let columns = nodes.iter().map(|to| format!(">TO {to}"));
     let mut table = Table::new(std::iter::once("ACCESSES".into()).chain(columns));
     for &from in &nodes {
-        let shares = nodes.iter().map(|&to| known(wording::access(report, from, to), percent));
+        let shares = nodes.iter().map(|&to| known(wording::access(cluster, from, to), percent));
         table.row(std::iter::once(format!("from node {from}")).chain(shares));
     }
     Some(table.to_string())
 }
 
-fn tenants(report: &Report) -> Option<String> {
-    let rows = report.tenants.iter().take(LISTED).map(|tenant| {
+fn tenants(cluster: &ClusterStatus) -> Option<String> {
+    let rows = cluster.tenants.iter().take(LISTED).map(|tenant| {
         [
             tenant.name.clone(),
             if tenant.nodes.is_empty() { "any".into() } else { tenant.nodes.to_string() },
@@ -239,7 +208,7 @@ fn tenants(report: &Report) -> Option<String> {
             tenant.best_port.map_or_else(String::new, |port| port.to_string()),
         ]
     });
-    let ports = if report.poolers.is_empty() { "" } else { ">BEST PORT" };
+    let ports = if cluster.poolers.is_empty() { "" } else { ">BEST PORT" };
     table(["TENANT", "NODES", ">BACKENDS", ">RUNNING", ports], rows)
 }
 
@@ -250,8 +219,8 @@ fn clients(cluster: &ClusterStatus) -> String {
     rows.map(|rows| format!("\n{rows}")).unwrap_or_default()
 }
 
-fn relations(report: &Report) -> Option<String> {
-    let rows = report.relations.iter().take(LISTED).map(|relation| {
+fn relations(cluster: &ClusterStatus) -> Option<String> {
+    let rows = cluster.relations.iter().take(LISTED).map(|relation| {
         [
             wording::relation(relation),
             percent(relation.share),
@@ -263,15 +232,15 @@ fn relations(report: &Report) -> Option<String> {
 }
 
 /// What differs from the policy files, or from what they ask for.
-fn attention(status: &Status) -> String {
+fn attention(status: &Status, cluster: &ClusterStatus) -> String {
     let overrides = status.overrides.iter().map(|(key, value)| format!("{key} = {value}"));
     let pins =
-        status.pins.iter().map(|pin| format!("{} on node {}", Backends::from(pin), pin.node));
+        cluster.pins.iter().map(|pin| format!("{} on node {}", Backends::from(pin), pin.node));
     let drift = status.host.drift.iter().map(|drift| {
         let current = drift.current.as_deref().unwrap_or(UNKNOWN);
         format!("{} is {current}; the policy wants {}", drift.key, drift.wanted)
     });
-    let pending = wording::pending_restart(&status.report.engine.pending_restart);
+    let pending = wording::pending_restart(&cluster.engine.pending_restart);
     let refused = status.last_reload_error.iter().filter_map(|error| error.lines().next());
     let sections: [(&str, Vec<String>); 7] = [
         ("Overrides", overrides.collect()),
@@ -280,7 +249,7 @@ fn attention(status: &Status) -> String {
         ("Drift", drift.collect()),
         ("Not loaded", refused.map(String::from).collect()),
         ("Skipped", status.host.skipped.clone()),
-        ("Limits", status.report.limitations.clone()),
+        ("Limits", cluster.limitations.clone()),
     ];
     let mut text = String::new();
     for (label, entries) in sections {
@@ -312,7 +281,7 @@ mod tests {
     #[test]
     fn an_unknown_share_gives_its_reason_and_no_figure() {
         let mut status = Status::default();
-        status.report.remote_share_reason = Some("perf events are not allowed".into());
+        status.first_mut().remote_share_reason = Some("perf events are not allowed".into());
         let text = render(&status);
         assert!(text.contains("unavailable: perf events are not allowed"), "{text}");
         assert!(!text.contains('%'), "{text}");
@@ -322,7 +291,7 @@ mod tests {
     fn a_share_at_or_under_its_floor_has_reached_it() {
         let mut status = example::status(2);
         for (floor, line) in [(0.01, "1% is reachable"), (0.039, "reached"), (0.2, "reached")] {
-            status.report.remote_share_floor = Some(floor);
+            status.first_mut().remote_share_floor = Some(floor);
             let text = render(&status);
             assert!(text.contains(&labelled("Floor", line)), "{text}");
         }
@@ -332,16 +301,16 @@ mod tests {
     fn backends_that_are_only_watched_are_not_said_to_be_held() {
         let mut status = example::status(2);
         assert!(render(&status).contains("not pinned; each counts on the node where it last ran"));
-        status.report.placement.pinning = numasteer_model::status::Pinning::Affinity;
+        status.first_mut().placement.pinning = numasteer_model::status::Pinning::Affinity;
         assert!(!render(&status).contains("not pinned"));
-        status.report.pools[0].running = None;
-        assert_eq!(wording::backends_in(status.report.pools.first()), UNKNOWN);
+        status.first_mut().pools[0].running = None;
+        assert_eq!(wording::backends_in(status.first().pools.first()), UNKNOWN);
     }
 
     #[test]
     fn a_running_pooler_says_why_it_lets_nobody_in() {
         let mut status = example::status(1);
-        status.report.poolers.push(example::closed_pooler());
+        status.first_mut().poolers.push(example::closed_pooler());
         let text = render(&status);
         assert!(text.contains("pid 7, but lets no new client in: stale rules"), "{text}");
     }
@@ -349,8 +318,8 @@ mod tests {
     #[test]
     fn users_text_cannot_reach_the_terminal_raw() {
         let mut status = example::status(2);
-        status.report.relations[0].name = "\x1b[2J".into();
-        status.report.limitations.push("\x1b]0;title\x07".into());
+        status.first_mut().relations[0].name = "\x1b[2J".into();
+        status.first_mut().limitations.push("\x1b]0;title\x07".into());
         assert!(!render(&status).contains(['\x1b', '\x07']));
     }
 }

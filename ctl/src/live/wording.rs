@@ -1,30 +1,17 @@
 //! Phrases and figures that `status`, `top` and `history` share.
 
 use numasteer_model::policy::{EngineMode, Strategy};
-use numasteer_model::protocol::Status;
 use numasteer_model::status::{
-    EngineState, EngineStatus, NodeStatus, Pinning, PoolStatus, RelationStatus, Report, Shape,
+    ClusterStatus, EngineState, EngineStatus, NodeStatus, Pinning, PoolStatus, RelationStatus,
+    Shape, Status,
 };
+use numasteer_model::text::{Block, known, percent};
 use numasteer_model::{NodeId, NodeSet};
 
 use crate::output::Table;
 use crate::wrap;
 
 pub const REMOTE_CAVEAT: &str = "estimates time spent on pages, not DRAM traffic";
-pub const UNKNOWN: &str = "-";
-
-pub fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
-}
-
-pub fn cpus(time: f64) -> String {
-    // The sum of no times is -0.0.
-    format!("{:.2}", time.abs())
-}
-
-pub fn known<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
-    value.map_or_else(|| UNKNOWN.into(), show)
-}
 
 pub fn unavailable(reason: Option<&str>) -> String {
     reason.map_or_else(|| "unavailable".into(), |reason| format!("unavailable: {reason}"))
@@ -57,10 +44,10 @@ pub fn engine(engine: &EngineStatus) -> String {
 }
 
 pub fn placement(status: &Status) -> String {
-    if status.paused {
+    if status.first().paused {
         return "paused until `numasteerctl resume`".into();
     }
-    let placement = &status.report.placement;
+    let placement = &status.first().placement;
     if placement.strategy == Strategy::Off {
         return "off: the policy moves no page".into();
     }
@@ -76,23 +63,25 @@ pub fn placement(status: &Status) -> String {
 }
 
 /// What the backends that are counted under each node are; nothing while none is observed.
-pub fn backends(report: &Report) -> Option<&'static str> {
-    let is_counted = report.pools.iter().any(|pool| !pool.pids.is_empty());
-    match report.placement.pinning {
+pub fn backends(cluster: &ClusterStatus) -> Option<&'static str> {
+    let is_counted = cluster.pools.iter().any(|pool| !pool.pids.is_empty());
+    match cluster.placement.pinning {
         Pinning::None if is_counted => {
             Some("not pinned; each counts on the node where it last ran")
         }
-        Pinning::None => report.pools.iter().any(|it| it.running.is_some()).then_some("not pinned"),
+        Pinning::None => {
+            cluster.pools.iter().any(|it| it.running.is_some()).then_some("not pinned")
+        }
         Pinning::Cpuset | Pinning::Affinity => Some("only those held on a node are counted"),
     }
 }
 
 /// A node comes once for each of its pools, or once with none.
 pub fn nodes_with_pools(
-    report: &Report,
+    cluster: &ClusterStatus,
 ) -> impl Iterator<Item = (&NodeStatus, Option<&PoolStatus>)> {
-    report.nodes.iter().flat_map(|node| {
-        let mut pools = report.pools.iter().filter(|pool| pool.node == node.id);
+    cluster.nodes.iter().flat_map(|node| {
+        let mut pools = cluster.pools.iter().filter(|pool| pool.node == node.id);
         std::iter::once(pools.next()).chain(pools.map(Some)).map(move |pool| (node, pool))
     })
 }
@@ -103,9 +92,22 @@ pub fn backends_in(pool: Option<&PoolStatus>) -> String {
 }
 
 /// The floor, unless the share is down to it. The two are estimated apart, and may cross.
-pub fn floor_below_share(report: &Report) -> Option<f64> {
-    let (floor, share) = report.remote_share_floor.zip(report.remote_share)?;
+pub fn floor_below_share(cluster: &ClusterStatus) -> Option<f64> {
+    let (floor, share) = cluster.remote_share_floor.zip(cluster.remote_share)?;
     (floor < share && percent(floor) != percent(share)).then_some(floor)
+}
+
+/// A controller's part of `status`.
+pub fn blocks(blocks: &[Block]) -> String {
+    let text = |block: &Block| match block {
+        Block::Line { label, text } => labelled(label, text),
+        Block::Table { headings, rows } => {
+            let mut table = Table::new(headings.iter().copied());
+            rows.iter().for_each(|row| table.row(row.clone()));
+            table.to_string()
+        }
+    };
+    blocks.iter().map(text).collect()
 }
 
 /// Nothing if there are no rows.
@@ -136,15 +138,15 @@ pub fn relation_home(relation: &RelationStatus) -> String {
 }
 
 /// The share of buffer accesses between two nodes; `None` while nothing is measured.
-pub fn access(report: &Report, from: NodeId, to: NodeId) -> Option<f64> {
-    let pair = report.accesses.iter().find(|pair| (pair.cpu_node, pair.memory_node) == (from, to));
-    report.remote_share.map(|_| pair.map_or(0.0, |pair| pair.share))
+pub fn access(cluster: &ClusterStatus, from: NodeId, to: NodeId) -> Option<f64> {
+    let pair = cluster.accesses.iter().find(|pair| (pair.cpu_node, pair.memory_node) == (from, to));
+    cluster.remote_share.map(|_| pair.map_or(0.0, |pair| pair.share))
 }
 
 /// Nodes that hold none of the segment and run nothing, such as GPUs, would only add noise.
-pub fn nodes_in_use(report: &Report) -> Vec<NodeId> {
-    let accessed = |id| report.accesses.iter().any(|pair| pair.memory_node == id);
-    let used = report.nodes.iter().filter(|node| !node.cpus.is_empty() || accessed(node.id));
+pub fn nodes_in_use(cluster: &ClusterStatus) -> Vec<NodeId> {
+    let accessed = |id| cluster.accesses.iter().any(|pair| pair.memory_node == id);
+    let used = cluster.nodes.iter().filter(|node| !node.cpus.is_empty() || accessed(node.id));
     used.map(|node| node.id).collect()
 }
 

@@ -6,7 +6,7 @@ use anyhow::bail;
 use numasteer_linux::tuning::{Root, TuningError, policy_files, topology};
 use numasteer_model::layout::Layout;
 use numasteer_model::policy::{EngineMode, Policy, shipped};
-use numasteer_model::protocol::{ClusterStatus, HostState, Overview, Status};
+use numasteer_model::status::{ClusterStatus, HostState, Status};
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::launch;
 
@@ -60,7 +60,7 @@ impl Candidate {
     fn stops(&self, cluster: &ClusterStatus) -> Option<String> {
         let policy = self.policies.of(&cluster.name);
         let port = policy.and_then(|it| it.pools.pooler.as_ref()).map(|pooler| pooler.port);
-        if let Some(pooler) = cluster.report.poolers.first().filter(|it| Some(it.port) != port) {
+        if let Some(pooler) = cluster.poolers.first().filter(|it| Some(it.port) != port) {
             return Some(format!("the pooler on port {}", pooler.port));
         }
         let stays_a_standby = policy.is_some_and(|it| it.engine.standby_of.is_some());
@@ -78,11 +78,11 @@ impl Candidate {
 pub fn check_running_daemon(
     candidates: &[Candidate; 2],
     args: &TrialArgs,
-    Overview { status, clusters, .. }: &Overview,
+    status: &Status,
 ) -> anyhow::Result<()> {
     args.check(status)?;
     for (candidate, cluster) in
-        candidates.iter().flat_map(|it| clusters.iter().map(move |cluster| (it, cluster)))
+        candidates.iter().flat_map(|it| status.clusters.iter().map(move |cluster| (it, cluster)))
     {
         if let Some(what) = candidate.stops(cluster).filter(|_| !args.allow_restart) {
             let source = &candidate.source;
@@ -91,10 +91,10 @@ pub fn check_running_daemon(
             )));
         }
     }
-    if status.paused {
+    if status.first().paused {
         bail!(BadInput("the daemon is paused, so no policy would act: run `resume`".into()));
     }
-    let engine = &status.report.engine;
+    let engine = &status.first().engine;
     let real = |dir: Option<PathBuf>| dir.map(|dir| dir.canonicalize().unwrap_or(dir));
     let launched = real(engine.data_dir.clone().filter(|_| engine.mode == EngineMode::Launch));
     match candidates.iter().find(|it| real(it.launches(&status.state_dir)) != launched) {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use numasteer_model::policy::{ClusterPolicy, EngineMode};
-use numasteer_model::protocol::{EngineAction, Request, Status};
-use numasteer_model::status::EngineState;
+use numasteer_model::protocol::{EngineAction, Request};
+use numasteer_model::status::{EngineState, Status};
 use serde_json::Value;
 
 use super::candidate::Candidate;
@@ -34,8 +34,7 @@ impl<'a> Engine<'a> {
     /// Returns once the engine and the poolers take connections, with the status under `candidate`.
     pub fn prepare_for(&mut self, candidate: &Candidate) -> anyhow::Result<Status> {
         if let Some(key) = self
-            .wait_for_engine(&candidate.policies.defaults)?
-            .report
+            .wait_for_engine(&candidate.policies.defaults)?.first()
             .engine
             .pending_restart
             .first()
@@ -55,7 +54,7 @@ impl<'a> Engine<'a> {
     pub fn restore(&self) -> anyhow::Result<()> {
         let restore = || {
             if self.has_restarted
-                && !self.daemon.status()?.status.report.engine.pending_restart.is_empty()
+                && !self.daemon.status()?.first().engine.pending_restart.is_empty()
             {
                 self.restart()?;
             }
@@ -71,8 +70,8 @@ impl<'a> Engine<'a> {
 
     fn wait_for_engine(&self, policy: &ClusterPolicy) -> anyhow::Result<Status> {
         let running = self.interrupt.wait_for(ENGINE_PATIENCE, || {
-            let status = self.daemon.status()?.status;
-            let engine = &status.report.engine;
+            let status = self.daemon.status()?;
+            let engine = &status.first().engine;
             let why = engine.detail.as_deref().unwrap_or("see the daemon's log");
             match (engine.state, policy.engine.mode) {
                 (_, mode) if mode != engine.mode => Ok(None),
@@ -90,8 +89,8 @@ impl<'a> Engine<'a> {
     fn wait_for_poolers(&self, candidate: &Candidate) -> anyhow::Result<Status> {
         let mut reason = None;
         let settled = self.interrupt.wait_for(POOLER_PATIENCE, || {
-            let status = self.daemon.status()?.status;
-            let poolers = &status.report.poolers;
+            let status = self.daemon.status()?;
+            let poolers = &status.first().poolers;
             reason = poolers.iter().find_map(|pooler| pooler.reason.clone());
             let wanted =
                 candidate.policies.defaults.pools.pooler.as_ref().map(|pooler| pooler.port);

@@ -5,7 +5,8 @@ use std::fs;
 
 use numasteer_linux::tuning::{Root, policy_files, topology};
 use numasteer_model::analysis::sweep::Environment;
-use numasteer_model::protocol::{Backends, Status};
+use numasteer_model::placement::Backends;
+use numasteer_model::status::Status;
 use numasteer_postgres::sql::Verbatim;
 use serde::Serialize;
 
@@ -72,10 +73,10 @@ fn policy(status: &Status) -> BTreeMap<String, String> {
     let mut facts = BTreeMap::new();
     let mut note = |key: &str, value: String| facts.insert(key.to_owned(), value);
     note("source", status.policy_source.clone());
-    note("paused", status.paused.to_string());
-    note("engine.mode", word(status.report.engine.mode));
-    note("placement.strategy", word(status.report.placement.strategy));
-    for pool in &status.report.pools {
+    note("paused", status.first().paused.to_string());
+    note("engine.mode", word(status.first().engine.mode));
+    note("placement.strategy", word(status.first().placement.strategy));
+    for pool in &status.first().pools {
         note(&format!("pools.node{}", pool.node), format!("CPUs {}", pool.cpus));
     }
     let mut loader = policy_files::Loader::new(status.overrides.clone(), Default::default());
@@ -85,7 +86,7 @@ fn policy(status: &Status) -> BTreeMap<String, String> {
     let (pools, placement) = (loaded.policies.defaults.pools, loaded.policies.defaults.placement);
     note("placement.move_budget", placement.move_budget.to_string());
     note("pools.assign", word(pools.assign));
-    for (number, rule) in (1..).zip(status.pins.iter().chain(&pools.rules)) {
+    for (number, rule) in (1..).zip(status.first().pins.iter().chain(&pools.rules)) {
         note(
             &format!("pools.rule{number}"),
             format!("{}: node {}", Backends::from(rule), rule.node),

@@ -9,8 +9,8 @@ use numasteer_linux::tuning::{Root, topology};
 use numasteer_model::Pid;
 use numasteer_model::analysis::counts::Turn;
 use numasteer_model::analysis::live::{self, Block, FEWEST_BLOCKS, Findings, Verdict};
-use numasteer_model::protocol::{ClusterStatus, Request, Status};
-use numasteer_model::status::EngineState;
+use numasteer_model::protocol::Request;
+use numasteer_model::status::{ClusterStatus, EngineState, Status};
 use numasteer_model::trial::Side;
 use serde::Serialize;
 use serde_json::json;
@@ -112,13 +112,11 @@ fn compare(
     sources: [String; 2],
 ) -> Result<Outcome> {
     let server = Server { daemon, postmaster: target.server.pid };
-    let Some(ClusterStatus { report, .. }) =
-        interrupt.wait_for(ATTACH_PATIENCE, || server.find())?
-    else {
+    let Some(cluster) = interrupt.wait_for(ATTACH_PATIENCE, || server.find())? else {
         bail!("the daemon's policy is not for this server, so no other would act on it");
     };
     let trial = Trial::begin(daemon, sources.clone(), false)?;
-    let has_places = report.nodes.len() > 1 || has_several_caches();
+    let has_places = cluster.nodes.len() > 1 || has_several_caches();
     let places = trial.lease.changes_placement && has_places;
     let quiet = args.warm_up.unwrap_or(if places { PLACING_QUIET } else { BRIEF_QUIET });
     let (runs, length, mut notes) = (args.runs.runs, args.runs.duration, trial.lease.notes.clone());
@@ -167,7 +165,7 @@ fn has_several_caches() -> bool {
 impl Server<'_> {
     fn find(&self) -> Result<Option<ClusterStatus>> {
         let cluster = self.daemon.status()?.clusters.into_iter().find(|it| {
-            let engine = &it.report.engine;
+            let engine = &it.engine;
             (engine.pid, engine.state) == (Some(self.postmaster), EngineState::Running)
         });
         if cluster.as_ref().is_some_and(|cluster| cluster.paused) {
@@ -235,7 +233,7 @@ impl LiveRun<'_> {
                 return Ok(false);
             }
             self.wait(CHECK_EVERY)?;
-            let placement = self.server.status()?.report.placement;
+            let placement = self.server.status()?.placement;
             let now = (placement.shape, placement.nodes);
             let is_same = shape.replace(now.clone()).is_none_or(|earlier| earlier == now);
             quiet_for =

@@ -10,7 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use numasteer_linux::durable;
 use numasteer_model::policy::EngineMode;
-use numasteer_model::protocol::{EngineAction, Envelope, HostState, Overview, Request, Status};
+use numasteer_model::protocol::{EngineAction, Envelope, Request};
+use numasteer_model::status::{HostState, Status};
 use numasteer_postgres::discover::running_clusters;
 use serde_json::Value;
 
@@ -86,10 +87,10 @@ impl OwnDaemon {
             answer.map(drop).ok_or_else(|| client::not_running(&socket))
         };
         let mut steps = Vec::new();
-        match client::call::<Overview>(&socket, &Request::Status) {
-            Ok(Overview { status, clusters, .. }) => {
+        match client::call::<Status>(&socket, &Request::Status) {
+            Ok(status) => {
                 for it in
-                    clusters.into_iter().filter(|it| it.report.engine.mode == EngineMode::Launch)
+                    status.clusters.into_iter().filter(|it| it.engine.mode == EngineMode::Launch)
                 {
                     steps.push(ask(Some(it.name), Request::Engine { action: EngineAction::Stop }));
                 }

@@ -83,7 +83,7 @@ fn plan(
     cores: u32,
     notes: &mut Vec<String>,
 ) -> anyhow::Result<Vec<LoadPoint>> {
-    let has_poolers = target.daemon.as_ref().is_some_and(|it| !it.report.poolers.is_empty());
+    let has_poolers = target.daemon.as_ref().is_some_and(|it| !it.first().poolers.is_empty());
     let pooled = match (args.route, usable_poolers(target, load)) {
         (Some(Routes::Direct), _) => None,
         (_, Ok(ports)) => Some(ports),

@@ -7,8 +7,8 @@ use std::process::Command;
 use anyhow::{Context, bail};
 use numasteer_linux::steering::container::is_same_file;
 use numasteer_model::ClusterName;
-use numasteer_model::protocol::{Overview, Request, Status};
-use numasteer_model::status::EngineStatus;
+use numasteer_model::protocol::Request;
+use numasteer_model::status::{EngineStatus, Status};
 use numasteer_postgres::discover::{Postmaster, running_clusters};
 use numasteer_postgres::lineup::Known;
 use numasteer_postgres::sql::{self, Endpoint};
@@ -50,7 +50,7 @@ impl Target {
         }
         args.data_dir = data_dir_of_cluster(options)?.or(args.data_dir);
         let daemon = client::call_if_running(&options.socket, &Request::Status)?;
-        let daemon = daemon.map(|overview| about(overview, &args)).transpose()?;
+        let daemon = daemon.map(|status| about(status, &args)).transpose()?;
         Self::locate(&args, daemon, &options.state_dir)
     }
 
@@ -65,7 +65,7 @@ impl Target {
     }
 
     fn locate(args: &ServerArgs, daemon: Option<Status>, state_dir: &Path) -> anyhow::Result<Self> {
-        let engine = daemon.as_ref().map(|status| &status.report.engine);
+        let engine = daemon.as_ref().map(|status| &status.first().engine);
         let engine_dir = engine.and_then(|engine| engine.data_dir.as_ref());
         let server = match args.data_dir.as_ref().or(engine_dir.filter(|_| args.port.is_none())) {
             Some(dir) => Postmaster::of(&std::path::absolute(dir)?)?
@@ -126,7 +126,7 @@ impl Target {
 
     /// The ports of the daemon's poolers, or why they cannot be used.
     pub fn pooler_ports(&self) -> Result<Vec<u16>, String> {
-        let poolers = self.daemon.as_ref().map_or(&[][..], |status| &status.report.poolers);
+        let poolers = self.daemon.as_ref().map_or(&[][..], |status| &status.first().poolers);
         if poolers.is_empty() {
             return Err("no daemon runs poolers for this server (set pools.pooler)".into());
         }
@@ -143,11 +143,9 @@ impl Target {
     }
 }
 
-/// The status with the cluster that `args` mean at its top level.
-fn about(
-    Overview { mut status, clusters, .. }: Overview,
-    args: &ServerArgs,
-) -> anyhow::Result<Status> {
+/// The status with the cluster that `args` mean first.
+fn about(mut status: Status, args: &ServerArgs) -> anyhow::Result<Status> {
+    let clusters = &mut status.clusters;
     if clusters.len() > 1 && args.data_dir.is_none() && args.port.is_none() {
         let names: Vec<&str> = clusters.iter().map(|cluster| cluster.name.as_str()).collect();
         bail!(BadInput(format!(
@@ -159,10 +157,7 @@ fn about(
         (Some(meant), Some(its)) => is_same_file(meant, its),
         _ => args.port.is_some() && args.port == engine.port,
     };
-    if let Some(cluster) = clusters.into_iter().find(|cluster| is_meant(&cluster.report.engine)) {
-        (status.paused, status.pins, status.report) =
-            (cluster.paused, cluster.pins, cluster.report);
-    }
+    clusters.sort_by_key(|cluster| !is_meant(&cluster.engine));
     Ok(status)
 }
 
@@ -171,9 +166,10 @@ pub(crate) fn data_dir_of_cluster(options: &CommonOptions) -> anyhow::Result<Opt
     let Some(name) = &options.cluster else { return Ok(None) };
     if let Some(status) = client::ask_if_running::<Status>(options, Request::Status)? {
         return status
-            .report
+            .first()
             .engine
             .data_dir
+            .clone()
             .map(Some)
             .with_context(|| format!("the cluster {name} is not running"));
     }

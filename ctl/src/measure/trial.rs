@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use numasteer_model::protocol::{Overview, Request};
+use numasteer_model::protocol::Request;
+use numasteer_model::status::Status;
 use numasteer_model::trial::{Lease, Side, Step};
 use serde::de::DeserializeOwned;
 
@@ -45,7 +46,7 @@ impl Daemon {
         }
     }
 
-    pub fn status(&self) -> Result<Overview> {
+    pub fn status(&self) -> Result<Status> {
         client::call(&self.socket(), &Request::Status)
     }
 

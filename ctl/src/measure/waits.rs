@@ -4,8 +4,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use numasteer_model::analysis::waits::{RankedWait, WaitProfile};
-use numasteer_model::protocol::{Request, Status};
-use numasteer_model::status::RegionStatus;
+use numasteer_model::protocol::Request;
+use numasteer_model::status::{RegionStatus, Status};
 use serde::Serialize;
 
 use super::interrupt::Interrupt;
@@ -63,13 +63,17 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
 
 /// Asked for after the sampling, so that both cover the same seconds.
 fn regions(target: &Target, options: &CommonOptions) -> Result<Vec<RegionStatus>, String> {
-    if target.daemon.as_ref().is_none_or(|status| status.report.engine.pid.is_none()) {
+    if target.daemon.as_ref().is_none_or(|status| status.first().engine.pid.is_none()) {
         return Err("no daemon samples this server's memory accesses".into());
     }
     let status: Status =
         client::call(&options.socket, &Request::Status).map_err(|error| format!("{error:#}"))?;
-    match status.report.regions {
+    match status.first().regions.clone() {
         regions if !regions.is_empty() => Ok(regions),
-        _ => Err(status.report.remote_share_reason.unwrap_or("there are no samples yet".into())),
+        _ => Err(status
+            .first()
+            .remote_share_reason
+            .clone()
+            .unwrap_or("there are no samples yet".into())),
     }
 }

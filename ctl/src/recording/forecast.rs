@@ -7,9 +7,10 @@ use anyhow::{Result, bail};
 use numasteer_linux::tuning::{Root, facts};
 use numasteer_model::forecast::{Forecast, Forecaster, Verdict};
 use numasteer_model::policy::{ClusterPolicy, Policy};
-use numasteer_model::protocol::{Overview, Request};
+use numasteer_model::protocol::Request;
 use numasteer_model::recording::{Frame, Surveys};
-use numasteer_model::status::EngineState;
+use numasteer_model::status::{EngineState, Status};
+use numasteer_model::text::percent;
 use numasteer_model::{Bytes, ClusterName};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -17,7 +18,7 @@ use serde_json::{Value, json};
 use super::file::{self, Recording};
 use super::watch::{self, Watch};
 use crate::live::client;
-use crate::live::wording::{labelled, percent};
+use crate::live::wording::labelled;
 use crate::measure::progress::{self, Progress};
 use crate::{CommonOptions, output};
 
@@ -113,18 +114,18 @@ fn watch_live(args: &Args, options: &CommonOptions) -> Result<(u64, Vec<Forecast
     }
     let mut forecasts = gathered.forecaster.finish();
     // The daemon knows why it could not sample, or had no SQL access.
-    let status: Overview = watch.ask(&Request::Status.into()).unwrap_or_default();
+    let status: Status = watch.ask(&Request::Status.into()).unwrap_or_default();
     for forecast in forecasts.iter_mut().filter(|it| it.verdict == Verdict::Unknown) {
         let its = status.clusters.iter().filter(|it| it.name == forecast.name);
-        forecast.notes.extend(its.flat_map(|it| it.report.limitations.clone()));
+        forecast.notes.extend(its.flat_map(|it| it.limitations.clone()));
     }
     Ok((gathered.observations, forecasts))
 }
 
 fn a_daemon_watches(options: &CommonOptions) -> Result<bool> {
-    let status = client::ask_if_running::<Overview>(options, Request::Status)?;
+    let status = client::ask_if_running::<Status>(options, Request::Status)?;
     Ok(status.is_some_and(|status| {
-        status.clusters.iter().any(|it| it.report.engine.state == EngineState::Running)
+        status.clusters.iter().any(|it| it.engine.state == EngineState::Running)
     }))
 }
 

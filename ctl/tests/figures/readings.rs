@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::UNIX_EPOCH;
 
 use numasteer_history::Reader;
-use numasteer_model::past::Span;
+use numasteer_model::history::Span;
 use numasteer_testkit::{PLAIN, Site, assert_fails, complaint, wait_for};
 
 use crate::{observed, pgbench};

@@ -8,8 +8,8 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use numasteer_model::past::{Event, Figures, LONGEST_SPAN, Span};
-use numasteer_model::protocol::Overview;
+use numasteer_model::history::{Event, Figures, LONGEST_SPAN, Span};
+use numasteer_model::status::Status;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row};
 
 use crate::files::{Files, LOG};
@@ -31,7 +31,7 @@ pub struct Reader {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
     pub span: Span,
-    pub overview: Overview,
+    pub status: Status,
 }
 
 /// Makes and changes no file.
@@ -79,7 +79,7 @@ impl Reader {
         let sql = "SELECT since, until, status FROM moments WHERE id = ?1";
         let read = |row: &Row| Ok((rows::span(row)?, rows::unpack(row, "status")));
         match self.one(sql, [earlier.or(id)], read)? {
-            Some((span, Some(overview))) => Ok(Some(Snapshot { span, overview })),
+            Some((span, Some(status))) => Ok(Some(Snapshot { span, status })),
             Some((_, None)) => Err(Error::Damaged("the record of that time is unreadable".into())),
             None => Ok(None),
         }

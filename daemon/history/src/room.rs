@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use numasteer_model::Bytes;
-use numasteer_model::past::{Batch, Figures, Span, compact_json};
+use numasteer_model::history::{Batch, Figures, Span, compact_json};
 use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::{Result, rows};

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use flate2::Compression;
 use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
-use numasteer_model::past::Span;
+use numasteer_model::history::Span;
 use rusqlite::{Connection, Row};
 use serde::de::DeserializeOwned;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::statvfs;
 use nix::unistd::Gid;
-use numasteer_model::past::{Batch, Figures, Reading, Record, compact_json};
+use numasteer_model::history::{Batch, Figures, Reading, Record, compact_json};
 use numasteer_model::{Bytes, ClusterName};
 use rusqlite::config::DbConfig;
 use rusqlite::types::Value;

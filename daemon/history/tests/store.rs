@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::unistd::Gid;
 use numasteer_history::{Error, Reader, Writer, size_on_disk, store};
-use numasteer_model::past::{
+use numasteer_model::history::{
     self, Batch, ClusterFigures, Event, EventKind, Figures, Mean, Reading, Record, Span,
 };
 use numasteer_model::{Bytes, ClusterName};
@@ -62,7 +62,7 @@ impl Site {
     /// When the status that is given for `START + second` was taken.
     fn at(&self, second: u64) -> Option<u64> {
         let snapshot = self.reader().at(START + second).unwrap()?;
-        assert_eq!(snapshot.overview.status.version, snapshot.span.until.to_string());
+        assert_eq!(snapshot.status.version, snapshot.span.until.to_string());
         Some(snapshot.span.until - START)
     }
 
@@ -92,7 +92,7 @@ fn a_time_gives_the_status_taken_by_then_and_a_gap_gives_none() {
     assert_eq!(reader.before(START + 510).unwrap(), Some(START + 130));
     let within = Span { since: START + 105, until: START + 505 };
     let gap = Span { since: START + 130, until: START + 500 };
-    assert_eq!(past::gaps(reader.spans(within).unwrap(), within), [gap]);
+    assert_eq!(history::gaps(reader.spans(within).unwrap(), within), [gap]);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn only_a_clock_that_has_been_steady_expires_anything() {
 #[test]
 fn over_its_size_it_thins_the_old_and_keeps_totals_and_gaps_and_then_drops_the_oldest() {
     let site = Site::with([run(0, 200, 1500), run(2030, 200, 1500), run(2 * DAY, 100, 1500)]);
-    let gaps = || past::gaps(site.reader().spans(ALWAYS).unwrap(), ALWAYS);
+    let gaps = || history::gaps(site.reader().spans(ALWAYS).unwrap(), ALWAYS);
     let (gaps_before, mut now) = (gaps(), 2 * DAY + 1000);
     let mut add = |weight| {
         let mut batch = run(now, 1, weight);
@@ -138,10 +138,10 @@ fn over_its_size_it_thins_the_old_and_keeps_totals_and_gaps_and_then_drops_the_o
 #[test]
 fn a_decision_that_is_stored_again_replaces_itself() {
     let decided = |undone: bool| {
-        let judged = serde_json::json!({
+        let decision = serde_json::json!({
             "unix_time": START, "action": "'); --", "reason": "r", "before": {}, "undone": undone,
         });
-        Event::of_decision(ClusterName::default(), serde_json::from_value(judged).unwrap())
+        Event::of_decision(ClusterName::default(), serde_json::from_value(decision).unwrap())
     };
     let site =
         Site::with([false, true].map(|it| Batch { events: vec![decided(it)], ..run(0, 1, 0) }));

@@ -11,11 +11,13 @@ use serde::{Deserialize, Serialize};
 use crate::steering::process::boot_id;
 use crate::{Result, durable};
 
-/// Why changes are taken back when the daemon that made them cannot do it from memory.
+/// Why changes are taken back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// A daemon starts, and an earlier one may have left changes.
     Start,
+    /// `numasteerctl pause`, or `rollback` through the daemon.
+    Pause,
     /// The daemon has stopped answering its watchdog, and may yet wake.
     Stall,
     /// The daemon has stopped or was killed. Another may follow.

@@ -3,23 +3,17 @@
 //! A connection carries one request and one reply, each a line of JSON with a `version`.
 //! Within a version, fields and commands are only ever added.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::analysis::effect::Effects;
-use crate::classes::{ClassStatus, WeightsStatus};
-use crate::neighbours::NeighbourStatus;
+use crate::ClusterName;
+use crate::placement::Backends;
 use crate::policy::Rule;
-use crate::poolers::PoolSize;
 use crate::recording::{Frame, Topic};
-use crate::standby::StandbyStatus;
-use crate::status::{Decision, Report};
+use crate::status::Decision;
 use crate::trial::Step;
-use crate::{ClusterName, CpuSet};
 
 pub const VERSION: u32 = 1;
 pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
@@ -28,9 +22,9 @@ pub const MAX_REQUEST_BYTES: usize = 64 * 1024;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
-    /// [`Overview`], or its part [`Status`]
+    /// [`Status`](crate::status::Status)
     Status,
-    /// [`JudgedHistory`], or its part [`History`]
+    /// [`History`]
     History,
     /// [`Done`]. `key` is dotted and `value` is YAML.
     Set { key: String, value: String },
@@ -105,96 +99,6 @@ pub enum EngineAction {
     Restart,
 }
 
-/// The backends that match every given name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Backends {
-    pub database: Option<String>,
-    pub role: Option<String>,
-    pub application: Option<String>,
-}
-
-impl From<&Rule> for Backends {
-    fn from(rule: &Rule) -> Self {
-        let Rule { database, role, application, .. } = rule.clone();
-        Self { database, role, application }
-    }
-}
-
-impl fmt::Display for Backends {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = [
-            ("database", &self.database),
-            ("role", &self.role),
-            ("application", &self.application),
-        ];
-        let given: Vec<String> = names
-            .iter()
-            .filter_map(|(what, name)| Some(format!("{what} {}", name.as_ref()?)))
-            .collect();
-        f.write_str(&given.join(", "))
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Status {
-    /// The daemon's release.
-    pub version: String,
-    pub daemon_pid: Option<crate::Pid>,
-    pub state_dir: PathBuf,
-    /// The running policy: an absolute path or a shipped name.
-    pub policy_source: String,
-    /// Values given with `set`, as YAML text by dotted key.
-    pub overrides: BTreeMap<String, String>,
-    /// Rules given with `pin`; they come before the policy's own.
-    pub pins: Vec<Rule>,
-    pub paused: bool,
-    pub host: HostStatus,
-    /// Why the policy files, as they are now, are not the running policy.
-    pub last_reload_error: Option<String>,
-    #[serde(flatten)]
-    pub report: Report,
-}
-
-/// The whole reply to `Status`. A request about one cluster lists only that one.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Overview {
-    /// What it says of a cluster is about the first.
-    #[serde(flatten)]
-    pub status: Status,
-    /// Whether the policy has `clusters`.
-    pub has_clusters: bool,
-    pub clusters: Vec<ClusterStatus>,
-    pub neighbours: Vec<NeighbourStatus>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ClusterStatus {
-    pub name: ClusterName,
-    pub paused: bool,
-    pub pins: Vec<Rule>,
-    /// Set under `engine.standby_of`.
-    pub standby: Option<StandbyStatus>,
-    /// The processes of `pools.clients` that the kernel confirms are held beside their backends.
-    pub clients: Vec<ClientStatus>,
-    /// The policy's, and last the clients that are in none. Empty under a policy without classes.
-    pub classes: Vec<ClassStatus>,
-    pub weights: WeightsStatus,
-    /// Of the poolers that follow their load.
-    pub pool_sizes: Vec<PoolSize>,
-    #[serde(flatten)]
-    pub report: Report,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ClientStatus {
-    pub pid: crate::Pid,
-    pub program: String,
-    pub cpus: CpuSet,
-}
-
 /// The observations from the one asked for, as far as the daemon still has them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Frames {
@@ -204,63 +108,9 @@ pub struct Frames {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct HostStatus {
-    pub state: HostState,
-    /// Why the host is in this state, where that needs saying.
-    pub detail: Option<String>,
-    /// How many settings the last apply left as the policy says.
-    pub settings: usize,
-    /// Settings that this host lacks or forbids, each with its reason.
-    pub skipped: Vec<String>,
-    /// Settings that something else changed after they were applied.
-    pub drift: Vec<Drift>,
-    /// Times that the daemon corrected drift.
-    pub corrections: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum HostState {
-    /// The daemon was told to leave the host alone.
-    #[default]
-    Unmanaged,
-    Applied,
-    Failed,
-    RolledBack,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Drift {
-    pub key: String,
-    pub current: Option<String>,
-    pub wanted: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     /// The oldest first.
     pub decisions: Vec<Decision>,
-}
-
-/// The whole reply to `History`, of which [`History`] reads a part.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct JudgedHistory {
-    /// The oldest first.
-    pub decisions: Vec<JudgedDecision>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct JudgedDecision {
-    /// Its `before` and `after` are single readings, noise included.
-    #[serde(flatten)]
-    pub decision: Decision,
-    /// `None` until there are readings from after it.
-    #[serde(default)]
-    pub effects: Option<Effects>,
-    /// Given under a policy that has `clusters`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cluster: Option<ClusterName>,
 }
 
 /// The reply to a change.
@@ -380,23 +230,9 @@ mod tests {
     }
 
     #[test]
-    fn a_history_with_effects_is_still_a_history() {
-        let decision = serde_json::json!({
-            "unix_time": 1, "action": "a", "reason": "r", "undone": false, "before": {"tps": 5.5},
-            "effects": {"tps": {"verdict": "within_noise", "before": 5.5, "after": 6.0}},
-        });
-        let judged = JudgedHistory { decisions: vec![serde_json::from_value(decision).unwrap()] };
-        let line = encode_reply(Ok(&judged)).unwrap();
-        let plain: History = decode_reply(&line).unwrap();
-        assert_eq!(plain.decisions, [judged.decisions[0].decision.clone()]);
-        assert!(judged.decisions[0].effects.is_some());
-        assert_eq!(decode_reply(&line), Ok(judged));
-    }
-
-    #[test]
     fn replies_come_back_whole() {
-        let mut status = Status { paused: true, ..Status::default() };
-        status.report.remote_share = Some(0.25);
+        let mut status = crate::status::Status::default();
+        status.first_mut().remote_share = Some(0.25);
         assert_eq!(serde_json::to_value(&status).unwrap()["remote_share"], 0.25);
         assert_eq!(decode_reply(&encode_reply(Ok(&status)).unwrap()), Ok(status));
         let refusal = RefusalKind::Denied.because("no");

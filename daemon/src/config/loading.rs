@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use numasteer_controllers::host::keeper::refusal;
 use numasteer_linux::tuning::policy_files::{Loaded, Loader, Writers};
-use numasteer_linux::tuning::{Root, TuningError, topology};
+use numasteer_linux::tuning::{Root, topology};
 use numasteer_model::layout::Layout;
+use numasteer_model::placement::Backends;
 use numasteer_model::policy::{ClusterPolicy, Policy, Rule, shipped};
-use numasteer_model::protocol::{Backends, Refusal, RefusalKind};
+use numasteer_model::protocol::{Refusal, RefusalKind};
 use numasteer_model::topology::Topology;
 use numasteer_model::trial;
 

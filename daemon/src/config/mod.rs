@@ -14,7 +14,8 @@ use numasteer_linux::tuning::Root;
 use numasteer_model::Pid;
 use numasteer_model::host::{ApplyReport, RollbackReport};
 use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy, Strategy};
-use numasteer_model::protocol::{Applied, HostState, Refusal, RefusalKind, Status};
+use numasteer_model::protocol::{Applied, Refusal, RefusalKind};
+use numasteer_model::status::{ClusterStatus, HostState, Status};
 
 use self::files::{Fingerprint, Sources};
 use self::loading::CheckedPolicy;
@@ -105,14 +106,14 @@ impl Config {
             state_dir: self.state_dir.clone(),
             policy_source: self.running.source.clone(),
             overrides,
-            pins,
+            no_cluster: ClusterStatus { pins, ..ClusterStatus::default() },
             host: self.host.status().clone(),
             last_reload_error: self.last_reload_error.clone(),
             ..Status::default()
         };
-        status.report.limitations.clone_from(&self.complaints);
-        status.report.limitations.extend(self.trial_notice());
-        status.report.limitations.extend(self.has_rival.then(|| {
+        status.first_mut().limitations.clone_from(&self.complaints);
+        status.first_mut().limitations.extend(self.trial_notice());
+        status.first_mut().limitations.extend(self.has_rival.then(|| {
             "numad moves the same processes and pages: `systemctl disable --now numad`".into()
         }));
         status
@@ -198,18 +199,17 @@ impl Config {
     /// Before the engine starts, when the huge page pool may need another size.
     pub fn tune_for_launch(&mut self) -> Vec<String> {
         self.end_trial();
-        let launches = self.policies().each().any(|it| it.engine.mode == EngineMode::Launch);
+        let launches = self.policy().each().any(|it| it.engine.mode == EngineMode::Launch);
         if self.tunes_host() && launches { self.tune_again() } else { Vec::new() }
     }
 
     pub fn check_host(&mut self, engines: BTreeSet<Pid>) {
-        if !engines.is_subset(&self.met_engines) && self.host.awaits_engine(self.policies()) {
+        if !engines.is_subset(&self.met_engines) && self.host.awaits_engine(self.policy()) {
             self.tune_again();
         }
         self.met_engines = engines;
         self.host.check_drift();
-        let steers =
-            self.policies().each().any(|policy| policy.placement.strategy != Strategy::Off);
+        let steers = self.policy().each().any(|policy| policy.placement.strategy != Strategy::Off);
         self.has_rival = steers && rivals::numad_runs(&Root::live());
     }
 
@@ -226,15 +226,14 @@ impl Config {
             (_, Tuning::Ordered) => self.tune_again(),
             (_, Tuning::IfChanged) => Vec::new(),
         };
-        let is_new =
-            |it: &&ClusterPolicy| self.policies().each().all(|old| old.engine != it.engine);
+        let is_new = |it: &&ClusterPolicy| self.policy().each().all(|old| old.engine != it.engine);
         notes.extend(next.policies.each().filter(is_new).find_map(|it| it.engine.idle_keys()));
         self.install(next);
         Ok(notes)
     }
 
     fn tune_again(&mut self) -> Vec<String> {
-        self.host.apply(&self.policies().clone()).map(|done| host_notes(&done)).unwrap_or_else(
+        self.host.apply(&self.policy().clone()).map(|done| host_notes(&done)).unwrap_or_else(
             |why| {
                 self.host.note_failure(&why);
                 vec![format!("the host settings were not applied: {why}")]

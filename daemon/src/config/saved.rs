@@ -8,8 +8,8 @@ use std::path::Path;
 use numasteer_controllers::clusters::Pause;
 use numasteer_linux::{Result, durable};
 use numasteer_model::ClusterName;
+use numasteer_model::placement::Backends;
 use numasteer_model::policy::Rule;
-use numasteer_model::protocol::Backends;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

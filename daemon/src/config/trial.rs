@@ -3,7 +3,8 @@
 use std::time::{Instant, UNIX_EPOCH};
 
 use numasteer_model::policy::Policy;
-use numasteer_model::protocol::{HostState, Refusal, RefusalKind};
+use numasteer_model::protocol::{Refusal, RefusalKind};
+use numasteer_model::status::HostState;
 use numasteer_model::trial::{Lease, Side, TERM};
 
 use super::loading::{self, CheckedPolicy};
@@ -84,7 +85,7 @@ impl Config {
         let trial = trial.ok_or_else(|| RefusalKind::Failed.because(ended))?;
         let (is_change, next) = (trial.side != Some(side), &trial.candidates[side as usize]);
         if is_change {
-            if self.tunes_host() && tunes_differently(self.policies(), &next.policies) {
+            if self.tunes_host() && tunes_differently(self.policy(), &next.policies) {
                 self.host.apply(&next.policies)?;
             }
             log::info!(event = "trial"; "{} is in force, on trial", next.source);
@@ -134,7 +135,7 @@ impl Config {
     }
 
     /// Those on trial, or else the running ones.
-    pub fn policies(&self) -> &Policy {
+    pub fn policy(&self) -> &Policy {
         &self.trial.as_ref().and_then(Trial::in_force).unwrap_or(&self.running).policies
     }
 

@@ -1,7 +1,8 @@
 //! How the log words a request that changes something.
 
+use numasteer_model::placement::Backends;
 use numasteer_model::policy::may_hold_a_secret;
-use numasteer_model::protocol::{Backends, Envelope, Request};
+use numasteer_model::protocol::{Envelope, Request};
 use numasteer_model::trial::Step;
 
 /// A value that was refused is left out: under a misspelt key it may be a secret too.

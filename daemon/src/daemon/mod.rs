@@ -1,4 +1,4 @@
-//! What the threads share: the running policy and the steering loop.
+//! What the threads share: the running policy and the controllers.
 //!
 //! Changes take turns at the configuration's lock, and may hold it for as long as the kernel takes.
 //! Status, `pause` and the watchdog never take it.
@@ -12,16 +12,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use numasteer_controllers::clusters::{Pause, Restraint};
-use numasteer_controllers::placement::Steering;
+use numasteer_controllers::clusters::{Pause, Switches};
+use numasteer_controllers::runtime::Runtime;
 use numasteer_controllers::threads::{Shared, lock, lock_within};
-use numasteer_model::protocol::{HostState, Refusal, RefusalKind, Status};
-use numasteer_model::status::EngineState;
+use numasteer_model::protocol::{Refusal, RefusalKind};
+use numasteer_model::status::{EngineState, HostState, Status};
 
 use crate::config::files::FileWatch;
 use crate::config::saved::{Adjustments, LastApply, Saved};
 use crate::config::{Config, Tuning};
-use crate::past::{Outbox, Past};
+use crate::history::{HistoryRecorder, Outbox};
 use crate::{Cli, metrics};
 
 /// How long a change waits for its turn.
@@ -30,7 +30,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Daemon {
     state_dir: PathBuf,
-    steering: Steering,
+    runtime: Runtime,
     config: Mutex<Config>,
     /// The configuration's part of the status, as of the last change.
     published: Shared<(Status, Adjustments)>,
@@ -39,7 +39,7 @@ pub struct Daemon {
     surveying: Mutex<()>,
     reload_asked: AtomicBool,
     metrics: Mutex<metrics::Endpoint>,
-    past: Mutex<Past>,
+    past: Mutex<HistoryRecorder>,
     outbox: Arc<Outbox>,
 }
 
@@ -49,15 +49,15 @@ impl Daemon {
         let pause = Pause::load(&cli.state_dir, &mut complaints);
         complaints.iter().for_each(|why| log::warn!(event = "saved_state"; "{why}"));
         let is_rolled_back = config.status().host.state == HostState::RolledBack;
-        let restraint = Restraint { has_no_host: cli.no_host, is_rolled_back, is_on_trial: false };
-        let steering = Steering::start(&cli.state_dir, config.policies().clone(), pause, restraint);
-        let (past, outbox) = Past::new(&cli.state_dir);
+        let switches = Switches { has_no_host: cli.no_host, is_rolled_back, is_on_trial: false };
+        let runtime = Runtime::start(&cli.state_dir, config.policy().clone(), pause, switches);
+        let (past, outbox) = HistoryRecorder::new(&cli.state_dir);
         let daemon = Arc::new_cyclic(|daemon: &Weak<Self>| {
             let daemon = daemon.clone();
-            let source = Arc::new(move || Some(daemon.upgrade()?.overview(None)));
+            let source = Arc::new(move || Some(daemon.upgrade()?.status(None)));
             Self {
                 state_dir: cli.state_dir.clone(),
-                steering,
+                runtime,
                 published: Shared::default(),
                 config: Mutex::new(config),
                 pausing: Mutex::default(),
@@ -75,7 +75,7 @@ impl Daemon {
 
     pub fn shut_down(&self) {
         self.note_end();
-        self.steering.shut_down();
+        self.runtime.shut_down();
         // Host settings outlast the daemon, and those of a trial must not.
         if let Some(mut config) = lock_within(&self.config, STOP_PATIENCE) {
             config.end_trial();
@@ -86,9 +86,9 @@ impl Daemon {
         self.await_history();
     }
 
-    /// The time since the steering loop last turned.
+    /// For how long a controller has been stuck.
     pub fn silence(&self) -> Duration {
-        self.steering.silence()
+        self.runtime.silence()
     }
 
     pub fn ask_for_reload(&self) {
@@ -124,7 +124,7 @@ impl Daemon {
             });
         }
         let engines =
-            self.steering.clusters.all().into_iter().map(|it| it.cluster.engine.get().status);
+            self.runtime.clusters.all().into_iter().map(|it| it.cluster.engine.get().status);
         let running = engines.filter(|it| it.state == EngineState::Running).filter_map(|it| it.pid);
         let mut config = lock(&self.config);
         config.check_host(running.collect());
@@ -137,34 +137,34 @@ impl Daemon {
         })?;
         let outcome = act(&mut config);
         self.publish(&config);
-        let (before, after) = (self.steering.clusters.policies(), config.policies());
+        let (before, after) = (self.runtime.clusters.policy(), config.policy());
         if *before != *after
             || before.defaults.states_move_budget() != after.defaults.states_move_budget()
         {
-            self.steering.clusters.set_policies(after.clone());
+            self.runtime.clusters.set_policy(after.clone());
             let _turn = lock(&self.pausing);
-            self.steering.await_turn();
+            self.runtime.await_workers();
         }
         outcome
     }
 
     /// Returns once the pins and weights are taken back, or given again.
     fn note_rollback(&self, is_rolled_back: bool) {
-        let restraint = &self.steering.clusters.restraint;
-        if restraint.with(|it| std::mem::replace(&mut it.is_rolled_back, is_rolled_back))
+        let switches = &self.runtime.clusters.switches;
+        if switches.with(|it| std::mem::replace(&mut it.is_rolled_back, is_rolled_back))
             != is_rolled_back
         {
             let _turn = lock(&self.pausing);
-            self.steering.await_turn();
+            self.runtime.await_workers();
         }
     }
 
     fn publish(&self, config: &Config) {
-        self.steering.clusters.restraint.with(|it| it.is_on_trial = config.is_on_trial());
+        self.runtime.clusters.switches.with(|it| it.is_on_trial = config.is_on_trial());
         let mut status = config.status();
         let mut metrics = lock(&self.metrics);
-        metrics.listen(config.policies().metrics.listen);
-        status.report.limitations.extend(metrics.trouble());
+        metrics.listen(config.policy().metrics.listen);
+        status.first_mut().limitations.extend(metrics.trouble());
         self.published.set((status, config.adjustments().clone()));
     }
 }

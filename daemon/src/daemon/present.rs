@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use numasteer_controllers::threads::lock;
-use numasteer_model::past::Event;
-use numasteer_model::protocol::Overview;
+use numasteer_model::history::Event;
+use numasteer_model::status::Status;
 
 use super::Daemon;
 use super::status::WORRYING_SILENCE;
-use crate::past::Present;
+use crate::history::Present;
 
 /// How long a reply, and the daemon's end, wait for the history to have what was done.
 const REPLY_PATIENCE: Duration = Duration::from_millis(200);
@@ -16,12 +16,12 @@ const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Daemon {
     /// Returns the status that it read.
-    pub fn note_present(&self) -> Overview {
+    pub fn note_present(&self) -> Status {
         // Read under the lock, so that no thread notes an older present after a newer one.
         let mut past = lock(&self.past);
         let present = self.present();
         past.note(&present);
-        present.overview
+        present.status
     }
 
     pub fn note_change(&self) {
@@ -43,14 +43,14 @@ impl Daemon {
         for cluster in self.clusters(None).into_iter().map(|engine| engine.cluster) {
             let taken = cluster.history.with(|history| history.take_unstored());
             readings.extend(taken.into_iter().map(|reading| (cluster.name.clone(), reading)));
-            for mut judged in cluster.history.with(|history| history.take_news()) {
-                judged.cluster = cluster.label.get();
-                decisions.push(Event::of_decision(cluster.name.clone(), judged));
+            for mut decision in cluster.history.with(|history| history.take_news()) {
+                decision.cluster = cluster.label.get();
+                decisions.push(Event::of_decision(cluster.name.clone(), decision));
             }
         }
         Present {
-            overview: self.overview(None),
-            policies: self.steering.clusters.policies(),
+            status: self.status(None),
+            policies: self.runtime.clusters.policy(),
             is_stuck: self.silence() > WORRYING_SILENCE,
             readings,
             decisions,

@@ -2,14 +2,15 @@
 
 mod no_effect;
 
+use std::time::Instant;
+
 use numasteer_controllers::clusters::known_names;
 use numasteer_controllers::placement::survey;
 use numasteer_controllers::threads::lock;
 use numasteer_model::ClusterName;
+use numasteer_model::placement::Backends;
 use numasteer_model::policy::{EngineMode, Rule};
-use numasteer_model::protocol::{
-    Backends, Done, EngineAction, Envelope, Refusal, RefusalKind, Request,
-};
+use numasteer_model::protocol::{Done, EngineAction, Envelope, Refusal, RefusalKind, Request};
 use numasteer_model::trial::Step;
 use numasteer_postgres::launch::Launch;
 use serde::Serialize;
@@ -32,11 +33,14 @@ impl Daemon {
         let whole = |key: &str| cluster.map_or(key.into(), |cluster| cluster.key(key));
         match request {
             Request::Status => {
-                self.steering.wake();
-                json(self.overview(cluster))
+                self.runtime.refresh();
+                json(self.status(cluster))
             }
             Request::History => json(self.history(cluster)),
-            Request::Observations { from } => json(self.steering.frames(from)),
+            Request::Observations { from } => {
+                self.runtime.refresh();
+                json(self.runtime.clusters.observations.with(|it| it.frames(from, Instant::now())))
+            }
             Request::Survey { topic } => {
                 let (engine, _turn) = (self.one_cluster(named)?, lock(&self.surveying));
                 let survey = survey::take(&engine.cluster, topic);
@@ -127,13 +131,13 @@ impl Daemon {
 
     fn set(&self, key: &str, value: &str) -> Answer {
         let (_, mut notes) = self.change(|config| config.adjust(|all| all.set(key, value)))?;
-        let policies = self.steering.clusters.policies();
+        let policies = self.runtime.clusters.policy();
         let own = policies.overruling(key).filter(|_| policies.has_clusters);
         notes.extend(own.map(|name| {
             format!("the cluster {name} keeps its own value; set that with --cluster")
         }));
-        let restraint = self.steering.clusters.restraint.get();
-        let why = why_no_effect(key, &policies, restraint);
+        let switches = self.runtime.clusters.switches.get();
+        let why = why_no_effect(key, &policies, switches);
         notes.extend(why.map(|why| format!("this has no effect {why}")));
         self.done_steering(&format!("{key} = {value}, until `numasteerctl reset`"), notes)
     }
@@ -169,9 +173,9 @@ impl Daemon {
     /// This is the emergency brake, so it works even when it cannot be saved.
     fn pause(&self, cluster: Option<&ClusterName>, paused: bool, message: &str) -> Answer {
         let _turn = lock(&self.pausing);
-        let pause = &self.steering.clusters.pause;
+        let pause = &self.runtime.clusters.pause;
         pause.with(|pause| pause.set(cluster, paused));
-        self.steering.await_turn();
+        self.runtime.await_workers();
         let unsaved = pause.get().save(&self.state_dir).err();
         let note =
             |error| format!("this lasts only until the daemon restarts: cannot save {error}");
@@ -206,7 +210,7 @@ impl Daemon {
 
     /// For a change that would show in the steering, unless that is paused.
     fn done_steering(&self, message: &str, mut notes: Vec<String>) -> Answer {
-        let pause = self.steering.clusters.pause.get();
+        let pause = self.runtime.clusters.pause.get();
         if pause.paused || self.clusters(None).iter().any(|it| pause.holds_for(&it.cluster.name)) {
             notes.push("steering stays paused until `numasteerctl resume`".into());
         }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use numasteer_model::analysis::stale::withdraw_figures;
 use numasteer_controllers::clusters::engine::Engine;
 use numasteer_model::policy::{EngineMode, nearest};
-use numasteer_model::poolers::PoolSize;
-use numasteer_model::protocol::{ClusterStatus, JudgedHistory, Overview, Refusal, RefusalKind};
+use numasteer_model::protocol::{History, Refusal, RefusalKind};
+use numasteer_model::status::{ClusterStatus, Status};
 use numasteer_model::{ClusterName, Pid};
 
 use super::Daemon;
@@ -14,72 +14,53 @@ use super::Daemon;
 pub(super) const WORRYING_SILENCE: Duration = Duration::from_secs(15);
 
 impl Daemon {
-    pub fn overview(&self, only: Option<&ClusterName>) -> Overview {
+    pub fn status(&self, only: Option<&ClusterName>) -> Status {
         let (mut status, adjustments) = self.published.get();
-        let (mut ours, silence) = (std::mem::take(&mut status.report.limitations), self.silence());
-        ours.extend(self.outbox.trouble());
+        let (clusters, silence) = (&self.runtime.clusters, self.silence());
         let stuck = (silence > WORRYING_SILENCE)
             .then(|| format!("steering is stuck; this is {} s old", silence.as_secs()));
-        ours.extend(stuck.clone());
-        let (pause, policies) =
-            (self.steering.clusters.pause.get(), self.steering.clusters.policies());
-        let describe = |Engine { cluster, .. }: Engine| {
-            let (name, mut report) = (cluster.name.clone(), cluster.report());
-            stuck.iter().for_each(|why| withdraw_figures(&mut report, why));
-            report.limitations.extend_from_slice(&ours);
-            let pins = adjustments.pins_of(&name).cloned().collect();
-            let (standby, clients) = (cluster.standby.get(), cluster.clients.get());
-            let (paused, (classes, weights)) = (pause.holds_for(&name), cluster.classes.get());
-            let pool_sizes = cluster
-                .pool_sizes
-                .get()
-                .into_iter()
-                .map(|(node, backends)| PoolSize { node, backends })
-                .collect();
-            ClusterStatus {
-                paused,
-                name,
-                pins,
-                standby,
-                clients,
-                classes,
-                weights,
-                pool_sizes,
-                report,
-            }
+        let mut ours = std::mem::take(&mut status.no_cluster.limitations);
+        ours.extend(self.outbox.trouble().into_iter().chain(stuck.clone()));
+        let complete = |cluster: &mut ClusterStatus| {
+            stuck.iter().for_each(|why| withdraw_figures(cluster, why));
+            cluster.limitations.extend(self.runtime.failures(&cluster.name));
+            cluster.limitations.extend_from_slice(&ours);
         };
-        let mut clusters: Vec<_> = self.clusters(only).into_iter().map(describe).collect();
-        match clusters.first().cloned() {
-            Some(first) => {
-                (status.paused, status.pins, status.report) =
-                    (first.paused, first.pins, first.report)
-            }
-            None => {
-                (status.paused, status.report) = (pause.paused, self.steering.host_report());
-                stuck.iter().for_each(|why| withdraw_figures(&mut status.report, why));
-                status.report.limitations.extend(ours);
-            }
+        let (pause, of_host) = (clusters.pause.get(), clusters.status.get());
+        let pins = std::mem::take(&mut status.no_cluster.pins);
+        status.no_cluster = ClusterStatus { paused: pause.paused, pins, ..of_host.no_cluster };
+        complete(&mut status.no_cluster);
+        for Engine { cluster, .. } in self.clusters(only) {
+            let mut described = cluster.describe();
+            described.paused = pause.holds_for(&cluster.name);
+            described.pins = adjustments.pins_of(&cluster.name).cloned().collect();
+            complete(&mut described);
+            status.clusters.push(described);
         }
-        clusters.retain(|it| policies.has_clusters || it.report.engine.mode != EngineMode::None);
+        status.has_clusters = clusters.policy().has_clusters;
+        // A policy with no engine lists no cluster.
+        if !status.has_clusters && status.first().engine.mode == EngineMode::None {
+            status.no_cluster = status.clusters.pop().unwrap_or(status.no_cluster);
+        }
         status.version = env!("CARGO_PKG_VERSION").into();
         status.daemon_pid = Some(Pid(std::process::id()));
-        let neighbours = self.steering.clusters.neighbours.get();
-        Overview { status, has_clusters: policies.has_clusters, clusters, neighbours }
+        status.sections = of_host.sections;
+        status
     }
 
-    pub(super) fn history(&self, only: Option<&ClusterName>) -> JudgedHistory {
+    pub(super) fn history(&self, only: Option<&ClusterName>) -> History {
         let mut decisions = Vec::new();
         for Engine { cluster, .. } in self.clusters(only) {
             let mut its = cluster.history.with(|history| history.decisions());
             its.iter_mut().for_each(|decision| decision.cluster = cluster.label.get());
             decisions.extend(its);
         }
-        decisions.sort_by_key(|judged| judged.decision.unix_time);
-        JudgedHistory { decisions }
+        decisions.sort_by_key(|decision| decision.unix_time);
+        History { decisions }
     }
 
     pub(super) fn clusters(&self, only: Option<&ClusterName>) -> Vec<Engine> {
-        let mut engines = self.steering.clusters.all();
+        let mut engines = self.runtime.clusters.all();
         engines.retain(|engine| only.is_none_or(|name| *name == engine.cluster.name));
         engines
     }

@@ -17,10 +17,10 @@ fn scraped() -> String {
         "remote_share": 1,
         "remote_share_floor": 1,
     });
-    let overview = json!({
+    let status = json!({
         "host": {"state": "applied"}, "nodes": cluster["nodes"], "has_clusters": true, "clusters": [cluster],
     });
-    render(serde_json::from_value(overview).unwrap(), Format::Text).unwrap()
+    render(serde_json::from_value(status).unwrap(), Format::Text).unwrap()
 }
 
 /// What stands between each `open` and the next `close`.

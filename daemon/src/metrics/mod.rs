@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use nix::sys::socket::{Shutdown, shutdown};
-use numasteer_model::protocol::Overview;
+use numasteer_model::status::Status;
 
 use self::series::Format;
 use crate::clients::{self, ACCEPT_RETRY, Crew};
@@ -21,7 +21,7 @@ const MOST_REQUEST_BYTES: usize = 8 * 1024;
 const MOST_HEADERS: usize = 100;
 
 /// Gives `None` while the daemon starts or stops.
-pub type Source = Arc<dyn Fn() -> Option<Overview> + Send + Sync>;
+pub type Source = Arc<dyn Fn() -> Option<Status> + Send + Sync>;
 
 pub struct Endpoint {
     source: Source,

@@ -22,7 +22,7 @@ use self::systemd::Notifier;
 use crate::config::files::FileWatch;
 use crate::config::{self, Config};
 use crate::daemon::Daemon;
-use crate::{Cli, control, past, state_dir, watchdog_process};
+use crate::{Cli, control, history, state_dir, watchdog_process};
 
 /// The exit status that Rust gives a panic of the main thread.
 const PANICKED: u8 = 101;
@@ -38,7 +38,7 @@ pub fn main() -> ExitCode {
     let outcome = match cli {
         Cli { watchdog: true, .. } => watchdog_process::run(&cli.state_dir),
         Cli { store: true, .. } => {
-            return past::store_standard_input(&cli.state_dir, control::readers_group());
+            return history::store_standard_input(&cli.state_dir, control::readers_group());
         }
         Cli { guard_standby: Some(arguments), .. } => guard_process::run(&cli.state_dir, arguments),
         Cli { keep_poolers: Some(arguments), .. } => keeper_process::run(&cli.state_dir, arguments),
@@ -98,7 +98,7 @@ fn run(mut cli: Cli) -> anyhow::Result<()> {
     let (hang_up, woken) = mpsc::sync_channel(1);
     start_upkeep(daemon.clone(), hang_up.clone(), woken)?;
     let stop = relay(signals, daemon.clone(), hang_up)?;
-    let status = daemon.overview(None).status;
+    let status = daemon.status(None);
     log::info!(
         event = "ready", policy = status.policy_source;
         "numasteerd {} runs the policy {}", status.version, status.policy_source

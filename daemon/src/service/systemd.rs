@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use numasteer_model::protocol::{HostState, Overview};
-use numasteer_model::status::EngineState;
+use numasteer_model::status::{EngineState, HostState, Status};
 use sd_notify::NotifyState;
 
 pub struct Notifier {
@@ -19,11 +18,11 @@ impl Notifier {
 
     /// The watchdog is fed only while the steering loop turns: stuck, it would hold backends
     /// in pools that nobody widens, and being killed frees them.
-    pub fn report(&mut self, overview: &Overview, silence: Duration) {
+    pub fn report(&mut self, status: &Status, silence: Duration) {
         if self.watchdog.is_some_and(|limit| silence < limit / 2) {
             send(NotifyState::Watchdog);
         }
-        let line = status_line(overview);
+        let line = status_line(status);
         if line != self.line {
             send(NotifyState::Status(&line));
             self.line = line;
@@ -42,28 +41,26 @@ fn send(state: NotifyState) {
 }
 
 /// Holds no text of a user's, which could add a line to the notification.
-fn status_line(Overview { status, has_clusters, clusters, .. }: &Overview) -> String {
-    let report = &status.report;
-    let running = clusters.iter().filter(|it| it.report.engine.state == EngineState::Running);
-    let engine = match report.engine.state {
+fn status_line(status: &Status) -> String {
+    let Status { has_clusters, clusters, .. } = status;
+    let first = status.first();
+    let running = clusters.iter().filter(|it| it.engine.state == EngineState::Running);
+    let engine = match first.engine.state {
         _ if *has_clusters => format!("{} of {} clusters running", running.count(), clusters.len()),
         EngineState::None => "no engine".into(),
         state => format!("engine {state:?}").to_lowercase(),
     };
-    let remote = report
+    let remote = first
         .remote_share
         .filter(|_| clusters.len() < 2)
         .map(|share| format!("{:.0}% remote", share * 100.0));
     let flags = [
-        (status.paused || clusters.iter().any(|it| it.paused), "paused"),
+        (status.first().paused || clusters.iter().any(|it| it.paused), "paused"),
         (status.host.state == HostState::Failed, "host settings not applied"),
         (status.host.state == HostState::RolledBack, "host rolled back"),
         (!status.host.drift.is_empty(), "host settings drifted"),
         (status.last_reload_error.is_some(), "policy files refused"),
-        (
-            clusters.iter().any(|it| !it.report.engine.pending_restart.is_empty()),
-            "engine restart pending",
-        ),
+        (clusters.iter().any(|it| !it.engine.pending_restart.is_empty()), "engine restart pending"),
     ];
     let raised = flags.into_iter().filter(|(is_raised, _)| *is_raised).map(|(_, text)| text.into());
     [engine].into_iter().chain(remote).chain(raised).collect::<Vec<_>>().join(", ")
@@ -75,11 +72,11 @@ mod tests {
 
     #[test]
     fn the_status_line_gives_a_share_only_when_there_is_one() {
-        let mut overview = Overview::default();
-        overview.status.paused = true;
-        overview.status.report.engine.state = EngineState::Running;
-        assert_eq!(status_line(&overview), "engine running, paused");
-        overview.status.report.remote_share = Some(0.031);
-        assert_eq!(status_line(&overview), "engine running, 3% remote, paused");
+        let mut status = Status::default();
+        status.first_mut().paused = true;
+        status.first_mut().engine.state = EngineState::Running;
+        assert_eq!(status_line(&status), "engine running, paused");
+        status.first_mut().remote_share = Some(0.031);
+        assert_eq!(status_line(&status), "engine running, 3% remote, paused");
     }
 }

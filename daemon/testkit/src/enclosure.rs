@@ -16,7 +16,7 @@ pub struct Enclosure {
 }
 
 impl Enclosure {
-    pub fn new() -> Self {
+    pub fn start() -> Self {
         // A shell that waits also reaps the orphans that it is given.
         let init = ["sh", "-c", "sleep infinity & wait"];
         let mut command = Command::new("unshare");

@@ -16,7 +16,7 @@ fn engine_once(site: &Site, state: &str) -> Value {
 
 pub fn a_second_cluster_does_not_displace_the_first() {
     let mut site = Site::new(POLICY);
-    let enclosure = Enclosure::new();
+    let enclosure = Enclosure::start();
     let [mut first, mut second] =
         ["first", "second"].map(|name| Cluster::create(&site, name, Place::Host, None, &[]));
     let restart_daemon = |site: &mut Site| {
@@ -47,7 +47,7 @@ pub fn a_second_cluster_does_not_displace_the_first() {
 
 pub fn a_container_is_found_by_its_volume() {
     let mut site = Site::new(POLICY);
-    let enclosure = Enclosure::new();
+    let enclosure = Enclosure::start();
     let mut cluster = Cluster::create(&site, "theirs", Place::Container, None, &[]);
     cluster.start_through(enclosure.enter());
     site.start_with(enclosure.around(&site.daemon_command()));

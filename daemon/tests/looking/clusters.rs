@@ -32,7 +32,7 @@ fn wait_for_states(site: &Site, states: Value) -> Value {
 }
 
 pub fn they_come_and_go_and_a_frozen_one_delays_no_other() {
-    let (mut site, enclosure) = (Site::new(ALL), Enclosure::new());
+    let (mut site, enclosure) = (Site::new(ALL), Enclosure::start());
     site.start_with(enclosure.around(&site.daemon_command()));
     assert_eq!(site.status()["clusters"], json!([]));
     assert!(site.ctl(&["status"]).contains("No cluster is running"));
@@ -54,7 +54,7 @@ pub fn they_come_and_go_and_a_frozen_one_delays_no_other() {
 }
 
 pub fn commands_are_about_the_one_that_is_named() {
-    let (mut site, enclosure) = (Site::new(ALL), Enclosure::new());
+    let (mut site, enclosure) = (Site::new(ALL), Enclosure::start());
     let _clusters = start(&site, &enclosure, [Place::Host, Place::Namespace]);
     site.start_with(enclosure.around(&site.daemon_command()));
     wait_for_states(&site, json!({"data": "running", "data-5432": "running"}));
@@ -95,7 +95,7 @@ pub fn commands_are_about_the_one_that_is_named() {
 
 pub fn huge_pages_are_planned_for_all_even_before_they_start() {
     let (mut site, enclosure) =
-        (Site::new(&format!("{ALL}host: {{hugepages: auto}}")), Enclosure::new());
+        (Site::new(&format!("{ALL}host: {{hugepages: auto}}")), Enclosure::start());
     let mut clusters = start(&site, &enclosure, [Place::Host, Place::Host]);
     let pages =
         |it: &Cluster| it.sql("SHOW shared_memory_size_in_huge_pages").parse::<u64>().unwrap();

@@ -86,7 +86,7 @@ pub fn a_server_out_of_sight_counts_as_live() {
     let mut site = Site::new(PLAIN);
     let cluster = Cluster::running(&site, Place::Namespace);
     write_policy(&site, &cluster);
-    let enclosure = Enclosure::new();
+    let enclosure = Enclosure::start();
     site.start_with(enclosure.around(&site.daemon_command()));
     assert_refused(&site, "may belong to a live server");
     assert_eq!(cluster.sql("SELECT 1"), "1");
@@ -96,7 +96,7 @@ pub fn our_own_crashed_server_is_restarted_with_little_in_sight() {
     let mut site = Site::new(PLAIN);
     let cluster = Cluster::create(&site, "theirs", Place::Host, None, &[]);
     write_policy(&site, &cluster);
-    let enclosure = Enclosure::new();
+    let enclosure = Enclosure::start();
     site.start_with(enclosure.around(&site.daemon_command()));
     let first = outcome(&site)["pid"].take();
     enclosure.kill("KILL", &first);
@@ -108,7 +108,7 @@ pub fn our_own_crashed_server_is_restarted_with_little_in_sight() {
     drop(enclosure);
     site.stop(Signal::SIGKILL);
     assert!(cluster.data_dir.join("postmaster.pid").exists());
-    let enclosure = Enclosure::new();
+    let enclosure = Enclosure::start();
     site.start_with(enclosure.around(&site.daemon_command()));
     site.wait_for("the engine runs", |status| status["engine"]["state"] == "running");
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::clusters::start;
 
 pub fn a_recording_replays_for_anyone_and_can_leave_names_out() {
-    let (site, enclosure) = (Site::new(PLAIN), Enclosure::new());
+    let (site, enclosure) = (Site::new(PLAIN), Enclosure::start());
     let record =
         |options: &[&str]| enclosure.around(site.ctl_command().arg("record").args(options));
     assert_fails(&record(&["--duration=1", "-o", "none"]).output().unwrap(), 1, "no cluster ran");

@@ -22,7 +22,7 @@ fn start_stranger(site: &Site, enclosure: &Enclosure, shared_buffers: &str) -> C
 pub fn no_priority_is_gained_until_root_names_the_server() {
     let policy = "version: 1\nclusters: all\nclasses: [{name: up, application: up, weight: 1000},
                   {name: down, application: down, weight: 1}]";
-    let (mut site, enclosure) = (Site::new(policy), Enclosure::new());
+    let (mut site, enclosure) = (Site::new(policy), Enclosure::start());
     let vouched = start(&site, &enclosure, [Place::Host, Place::Container]);
     let stranger = start_stranger(&site, &enclosure, "16MB");
     let [up, down] = ["up", "down"].map(|it| Session::open(&stranger, it));
@@ -44,7 +44,7 @@ pub fn no_priority_is_gained_until_root_names_the_server() {
 }
 
 pub fn no_huge_pages_are_planned_and_no_attachment_is_taken() {
-    let (mut site, enclosure) = (Site::new("version: 1\nclusters: all"), Enclosure::new());
+    let (mut site, enclosure) = (Site::new("version: 1\nclusters: all"), Enclosure::start());
     let [vouched] = start(&site, &enclosure, [Place::Host]);
     let planned = |site: &Site| {
         ["clusters: all", "engine: {mode: attach}"].map(|which| {

@@ -3,7 +3,7 @@
 mod adjusting;
 mod control;
 mod engine;
+mod history;
 mod metrics;
-mod past;
 mod starting;
 mod warnings;

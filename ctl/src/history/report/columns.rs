@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use numasteer_model::ClusterName;
-use numasteer_model::past::{self, ClusterFigures, Span};
+use numasteer_model::history::{self, ClusterFigures, Span};
 
 use crate::history::Store;
 
@@ -51,7 +51,7 @@ impl Columns {
                 }
             }
         })?;
-        Ok(Self { within, width, gaps: past::gaps(spans, within), clusters })
+        Ok(Self { within, width, gaps: history::gaps(spans, within), clusters })
     }
 
     /// The points of each unbroken line: none is drawn over a gap, or where a figure is unknown.

@@ -7,7 +7,7 @@ mod time_axis;
 use std::path::PathBuf;
 
 use anyhow::bail;
-use numasteer_model::past::Span;
+use numasteer_model::history::Span;
 use serde_json::json;
 
 use self::columns::Columns;

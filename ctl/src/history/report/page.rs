@@ -1,13 +1,14 @@
 //! The report's page.
 
-use numasteer_model::past::{ClusterFigures, Event, EventKind, Mean};
+use numasteer_model::history::{ClusterFigures, Event, EventKind, Mean};
+use numasteer_model::text::{cpus, percent};
 use numasteer_model::{Bytes, ClusterName};
 
 use super::columns::{Columns, Series};
 use super::time_axis::time_axis;
 use crate::history::time;
 use crate::live::history::effect;
-use crate::live::wording::{REMOTE_CAVEAT, cpus, percent};
+use crate::live::wording::REMOTE_CAVEAT;
 use crate::page::chart::{Chart, Line, YAxis, number};
 use crate::page::{self, COLOURS, Colour, GREY, table, text};
 
@@ -154,14 +155,14 @@ fn plots(
 fn listed<'a>(title: &str, events: impl Iterator<Item = &'a Event>) -> String {
     let events: Vec<&Event> = events.collect();
     let row = |event: &&Event| {
-        let judged = event.decision.as_ref();
-        let undone = if judged.is_some_and(|it| it.decision.undone) { " (undone)" } else { "" };
-        let why = judged
-            .map(|it| format!(r#"<br><span class="quiet">{}</span>"#, text(&it.decision.reason)));
+        let decision = event.decision.as_ref();
+        let undone = if decision.is_some_and(|it| it.undone) { " (undone)" } else { "" };
+        let why =
+            decision.map(|it| format!(r#"<br><span class="quiet">{}</span>"#, text(&it.reason)));
         [
             unbroken(event.unix_time),
             page::name(&event.text) + undone + &why.unwrap_or_default(),
-            judged.map(effect).unwrap_or_default(),
+            decision.map(effect).unwrap_or_default(),
         ]
     };
     let effects = if events.iter().any(|it| it.decision.is_some()) { "EFFECT" } else { "" };

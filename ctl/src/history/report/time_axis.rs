@@ -1,6 +1,6 @@
 //! The axis of time that a cluster's plots share, with its gaps and events.
 
-use numasteer_model::past::{Event, EventKind, Span};
+use numasteer_model::history::{Event, EventKind, Span};
 
 use super::columns::Columns;
 use crate::history::time;

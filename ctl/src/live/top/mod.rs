@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use numasteer_model::analysis::stale;
-use numasteer_model::protocol::{ClusterStatus, Overview, Request, Status};
+use numasteer_model::protocol::Request;
+use numasteer_model::status::{ClusterStatus, Status};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -54,10 +55,6 @@ fn interval(text: &str) -> Result<Duration, String> {
 /// Everything that is drawn.
 struct Screen {
     status: Status,
-    /// Set where they are shown side by side instead.
-    clusters: Option<Vec<ClusterStatus>>,
-    /// The first cluster, for its classes.
-    first: ClusterStatus,
     /// The remote share at each refresh, the oldest first.
     trend: VecDeque<Option<f64>>,
     interval: Duration,
@@ -69,36 +66,34 @@ struct Screen {
 }
 
 impl Screen {
-    fn new(overview: Overview, interval: Duration, colour: bool) -> Self {
+    fn new(status: Status, interval: Duration, colour: bool) -> Self {
         let mut screen = Self {
             status: Status::default(),
-            clusters: None,
-            first: ClusterStatus::default(),
             trend: VecDeque::new(),
             interval,
             lost: None,
             colour,
             at: None,
         };
-        screen.update(Ok(overview));
+        screen.update(Ok(status));
         screen
     }
 
-    fn update(&mut self, reply: anyhow::Result<Overview>) {
+    /// The clusters, where they are shown side by side.
+    fn several(&self) -> Option<&[ClusterStatus]> {
+        Some(&self.status.clusters[..]).filter(|it| self.status.has_clusters && it.len() != 1)
+    }
+
+    fn update(&mut self, reply: anyhow::Result<Status>) {
         if self.trend.len() == REMEMBERED {
             self.trend.pop_front();
         }
-        self.trend.push_back(reply.as_ref().ok().and_then(|it| it.status.report.remote_share));
-        let show = |Overview { status, has_clusters, clusters, .. }| {
-            self.first = clusters.first().cloned().unwrap_or_default();
-            (self.status, self.clusters) =
-                (status, Some(clusters).filter(|it: &Vec<_>| has_clusters && it.len() != 1));
-        };
+        self.trend.push_back(reply.as_ref().ok().and_then(|it| it.first().remote_share));
+        let show = |status| self.status = status;
         self.lost = reply.map(show).err().map(|error| format!("{error:#}"));
         if self.lost.is_some() {
             const WHY: &str = "the daemon does not answer";
-            stale::withdraw_figures(&mut self.status.report, WHY);
-            for cluster in self.clusters.iter_mut().flatten().chain([&mut self.first]) {
+            for cluster in self.status.clusters.iter_mut().chain([&mut self.status.no_cluster]) {
                 stale::withdraw_cluster_figures(cluster, WHY);
             }
         }
@@ -106,7 +101,7 @@ impl Screen {
 }
 
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
-    let fetch = || client::ask::<Overview>(options, Request::Status);
+    let fetch = || client::ask::<Status>(options, Request::Status);
     if options.json {
         return match args.at {
             Some(at) => stored::stream(&Store::open(options)?, at, args.count),
@@ -139,7 +134,7 @@ fn in_terminal(
     Ok(shown?)
 }
 
-fn stream(args: &Args, fetch: impl Fn() -> anyhow::Result<Overview>) -> anyhow::Result<()> {
+fn stream(args: &Args, fetch: impl Fn() -> anyhow::Result<Status>) -> anyhow::Result<()> {
     for refresh in 0..args.count.unwrap_or(u64::MAX) {
         if refresh > 0 {
             std::thread::sleep(args.interval);
@@ -164,7 +159,7 @@ fn show(
     mut screen: Screen,
     args: &Args,
     stop: &AtomicBool,
-    fetch: impl Fn() -> anyhow::Result<Overview>,
+    fetch: impl Fn() -> anyhow::Result<Status>,
 ) -> io::Result<()> {
     for _ in 0..args.count.unwrap_or(u64::MAX) {
         terminal.draw(|frame| view::draw(frame, &screen))?;

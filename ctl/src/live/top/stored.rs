@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use numasteer_model::past::{LONGEST_SPAN, Span};
-use numasteer_model::protocol::Overview;
+use numasteer_model::history::{LONGEST_SPAN, Span};
+use numasteer_model::status::Status;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode};
 
@@ -26,9 +26,9 @@ pub fn stream(store: &Store, at: u64, count: Option<u64>) -> anyhow::Result<()> 
 }
 
 pub fn screen(store: &Store, at: u64, colour: bool) -> anyhow::Result<Screen> {
-    let Recorded { unix_time, overview } = store.at(at)?;
-    let first = overview.clusters.first().map(|it| it.name.clone()).unwrap_or_default();
-    let mut screen = Screen::new(overview, LONGEST_SPAN, colour);
+    let Recorded { unix_time, status } = store.at(at)?;
+    let first = status.clusters.first().map(|it| it.name.clone()).unwrap_or_default();
+    let mut screen = Screen::new(status, LONGEST_SPAN, colour);
     let width = LONGEST_SPAN.as_secs();
     let mut trend = vec![None; TREND_COLUMNS as usize];
     let within = Span { since: unix_time.saturating_sub(TREND_COLUMNS * width), until: unix_time };
@@ -74,7 +74,7 @@ pub fn show(
 
 /// A gap shows no figure of another time.
 fn blank(at: u64, why: &anyhow::Error, before: &Screen) -> Screen {
-    let screen = Screen::new(Overview::default(), LONGEST_SPAN, before.colour);
+    let screen = Screen::new(Status::default(), LONGEST_SPAN, before.colour);
     Screen { at: Some(at), lost: Some(format!("{why:#}")), ..screen }
 }
 

@@ -1,26 +1,25 @@
 //! Laying out one screen. Everything fits in 80×24 for up to four nodes.
 
+use numasteer_controllers::classes::text as classes;
 use numasteer_model::Bytes;
-use numasteer_model::protocol::{ClusterStatus, Status};
-use numasteer_model::status::{Pinning, Report};
-use numasteer_model::text::printable;
+use numasteer_model::status::{ClusterStatus, Pinning, Status};
+use numasteer_model::text::{UNKNOWN, cpus, known, percent, printable};
 use ratatui::Frame;
-use ratatui::layout::Constraint::{Fill, Length};
-use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::layout::Constraint::{self, Fill, Length};
+use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Modifier, Style};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
 
 use super::{Screen, heat_map, stored};
 use crate::history::time;
-use crate::live::wording::{self, UNKNOWN, cpus, known, percent};
-use crate::live::{classes, clusters};
+use crate::live::{clusters, wording};
 
 const LEAST_TREND_WIDTH: u16 = 30;
 const TREND_HEIGHT: u16 = 8;
 
 pub fn draw(frame: &mut Frame, screen: &Screen) {
-    match (&screen.clusters, &screen.lost) {
+    match (screen.several(), &screen.lost) {
         (_, Some(why)) if screen.at.is_some() => draw_gap(frame, screen, why),
         (Some(clusters), _) => draw_clusters(frame, screen, clusters),
         (None, _) => draw_one(frame, screen),
@@ -44,7 +43,7 @@ fn hint(screen: &Screen, if_live: &str) -> Line<'static> {
 
 /// The busiest first, since not all may fit.
 fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
-    let host = &screen.status.report;
+    let host = screen.status.first();
     let height =
         u16::try_from(host.nodes.len() + 2).unwrap_or(u16::MAX).min(frame.area().height / 3);
     let [header, nodes, listed, footer] =
@@ -60,8 +59,7 @@ fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
     frame.render_widget(table("Nodes", columns, clusters::node_rows(host, all)), nodes);
 
     let weighed = classes::rows_of_all(all).collect();
-    let running =
-        |it: &ClusterStatus| it.report.pools.iter().filter_map(|pool| pool.running).sum::<f64>();
+    let running = |it: &ClusterStatus| it.pools.iter().filter_map(|pool| pool.running).sum::<f64>();
     let mut all: Vec<&ClusterStatus> = all.iter().collect();
     all.sort_by_key(|it| std::cmp::Reverse((running(it) * 10.0) as u64));
     let cells: Vec<_> = all.into_iter().map(clusters::row).collect();
@@ -79,15 +77,15 @@ fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
 }
 
 fn draw_one(frame: &mut Frame, screen: &Screen) {
-    let report = &screen.status.report;
-    let heat = heat_map::lines(report, screen.colour);
+    let cluster = screen.status.first();
+    let heat = heat_map::lines(cluster, screen.colour);
     let rows = |count: usize| u16::try_from(count).unwrap_or(u16::MAX);
     let most = frame.area().height / 3;
     let heat_width = heat.iter().map(Line::width).max().map_or(0, rows).max(18);
     let [header, middle, nodes, relations, footer] = Layout::vertical([
         Length(3),
         Length(rows(heat.len() + 1).max(TREND_HEIGHT).min(most)),
-        Length(rows(wording::nodes_with_pools(report).count() + 2).min(most)),
+        Length(rows(wording::nodes_with_pools(cluster).count() + 2).min(most)),
         Fill(1),
         Length(1),
     ])
@@ -99,11 +97,12 @@ fn draw_one(frame: &mut Frame, screen: &Screen) {
     frame.render_widget(Paragraph::new(headlines(screen, header.width)), header);
     draw_trend(frame, trend, screen);
     frame.render_widget(Paragraph::new(heat).block(section("Buffer accesses")), heat_area);
-    frame.render_widget(node_table(report), nodes);
-    let title = format!("Classes: weights {}", classes::state(&screen.first).unwrap_or_default());
-    let rows = screen.first.classes.iter().map(classes::row).collect();
+    frame.render_widget(node_table(cluster), nodes);
+    let title =
+        format!("Classes: weights {}", classes::state(screen.status.first()).unwrap_or_default());
+    let rows = screen.status.first().classes.iter().map(classes::row).collect();
     let relations = draw_classes(frame, relations, &printable(&title), rows);
-    frame.render_widget(relation_table(report), relations);
+    frame.render_widget(relation_table(cluster), relations);
     let caveat = format!("the remote share {}", wording::REMOTE_CAVEAT);
     frame.render_widget(hint(screen, &caveat), footer);
 }
@@ -139,9 +138,9 @@ fn headlines(screen: &Screen, width: u16) -> Vec<Line<'static>> {
     };
     let last = match screen.lost.clone().or_else(|| warning(status)) {
         Some(text) => line("Attention", &text).style(hue(screen, Color::Yellow)),
-        None => line("Memory", &memory(&status.report)),
+        None => line("Memory", &memory(status.first())),
     };
-    let engine = line("Engine", &wording::engine(&status.report.engine));
+    let engine = line("Engine", &wording::engine(&status.first().engine));
     vec![engine, line("Placement", &wording::placement(status)), last]
 }
 
@@ -153,9 +152,9 @@ fn clipped(text: &str, room: usize) -> String {
 }
 
 fn warning(status: &Status) -> Option<String> {
-    let engine = &status.report.engine;
+    let engine = &status.first().engine;
     (engine.detail.clone().filter(|_| engine.pid.is_none()))
-        .or_else(|| status.report.poolers.iter().find_map(crate::live::poolers::trouble))
+        .or_else(|| status.first().poolers.iter().find_map(crate::live::poolers::trouble))
         .or_else(|| warning_of_host(status))
         .or_else(|| wording::pending_restart(&engine.pending_restart))
 }
@@ -166,22 +165,22 @@ fn warning_of_host(status: &Status) -> Option<String> {
     Some(format!("{what}; see `numasteerctl status`"))
 }
 
-fn memory(report: &Report) -> String {
-    let Some(segment) = &report.segment else { return UNKNOWN.into() };
+fn memory(cluster: &ClusterStatus) -> String {
+    let Some(segment) = &cluster.segment else { return UNKNOWN.into() };
     let (size, page) = (segment.size_bytes.human(), segment.page_size_bytes);
-    let private = report.private_local_share.map(percent);
+    let private = cluster.private_local_share.map(percent);
     let private = private.map_or_else(String::new, |share| format!(", private {share} local"));
-    format!("{size} shared on {page} pages, {} moved{private}", report.moved_bytes.human())
+    format!("{size} shared on {page} pages, {} moved{private}", cluster.moved_bytes.human())
 }
 
 fn draw_trend(frame: &mut Frame, area: Rect, screen: &Screen) {
-    let report = &screen.status.report;
-    let Some(share) = report.remote_share else {
-        let why = printable(&wording::unavailable(report.remote_share_reason.as_deref()));
+    let cluster = screen.status.first();
+    let Some(share) = cluster.remote_share else {
+        let why = printable(&wording::unavailable(cluster.remote_share_reason.as_deref()));
         let text = Paragraph::new(why).wrap(Wrap { trim: true });
         return frame.render_widget(text.block(section("Remote share")), area);
     };
-    let floor = match (report.remote_share_floor, wording::floor_below_share(report)) {
+    let floor = match (cluster.remote_share_floor, wording::floor_below_share(cluster)) {
         (None, _) => String::new(),
         (Some(_), Some(floor)) => format!(", floor {}", percent(floor)),
         (Some(_), None) => ", at its floor".into(),
@@ -239,7 +238,7 @@ fn gauge(share: f64) -> String {
     format!("{:·<WIDTH$} {:>4}", "■".repeat(filled), percent(share))
 }
 
-fn node_table(report: &Report) -> Table<'static> {
+fn node_table(cluster: &ClusterStatus) -> Table<'static> {
     let columns = [
         ("NODE", Length(4)),
         ("BUSY", Length(15)),
@@ -249,7 +248,7 @@ fn node_table(report: &Report) -> Table<'static> {
         (">RUNNING", Length(7)),
         (">WAITING", Length(7)),
     ];
-    let rows = wording::nodes_with_pools(report).map(|(node, pool)| {
+    let rows = wording::nodes_with_pools(cluster).map(|(node, pool)| {
         [
             node.id.to_string(),
             known(node.busy, gauge),
@@ -260,20 +259,20 @@ fn node_table(report: &Report) -> Table<'static> {
             known(pool.and_then(|pool| pool.waiting), cpus),
         ]
     });
-    match wording::backends(report).filter(|_| report.placement.pinning == Pinning::None) {
+    match wording::backends(cluster).filter(|_| cluster.placement.pinning == Pinning::None) {
         Some(backends) => table(&format!("Nodes (backends are {backends})"), columns, rows),
         None => table("Nodes and pools", columns, rows),
     }
 }
 
-fn relation_table(report: &Report) -> Table<'static> {
+fn relation_table(cluster: &ClusterStatus) -> Table<'static> {
     let columns = [
         ("RELATION", Fill(1)),
         ("SHARE", Length(15)),
         (">REMOTE", Length(6)),
         (">NODE", Length(6)),
     ];
-    let rows = report.relations.iter().map(|relation| {
+    let rows = cluster.relations.iter().map(|relation| {
         [
             wording::relation(relation),
             gauge(relation.share),
@@ -288,7 +287,7 @@ fn relation_table(report: &Report) -> Table<'static> {
 mod tests {
     use std::time::Duration;
 
-    use numasteer_model::protocol::Overview;
+    use numasteer_model::status::Status;
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
@@ -301,26 +300,22 @@ mod tests {
         terminal.backend().clone()
     }
 
-    fn alone(nodes: u32) -> Overview {
-        Overview { status: example::status(nodes), ..Overview::default() }
+    fn alone(nodes: u32) -> Status {
+        example::status(nodes)
     }
 
     #[test]
     fn several_clusters_are_shown_side_by_side() {
-        let mut report = example::status(4).report;
-        report.placement.shape = numasteer_model::status::Shape::Confined;
-        report.placement.nodes = "2".parse().unwrap();
-        let cluster = |name: &str| ClusterStatus {
-            name: name.parse().unwrap(),
-            report: report.clone(),
-            ..Default::default()
-        };
-        let overview = Overview {
+        let mut each = example::status(4).no_cluster;
+        each.placement.shape = numasteer_model::status::Shape::Confined;
+        each.placement.nodes = "2".parse().unwrap();
+        let cluster = |name: &str| ClusterStatus { name: name.parse().unwrap(), ..each.clone() };
+        let status = Status {
             has_clusters: true,
             clusters: vec![cluster("shop"), cluster("postgresql@15-main")],
             ..alone(4)
         };
-        let text = drawn(&Screen::new(overview, Duration::from_secs(1), false), 80, 24).to_string();
+        let text = drawn(&Screen::new(status, Duration::from_secs(1), false), 80, 24).to_string();
         for wanted in ["2 clusters", "shop, postgresql@15-main", "\"postgresql@15-main ", "4%"] {
             assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
         }
@@ -330,8 +325,8 @@ mod tests {
     fn classes_are_shown_with_the_reason_why_they_are_not_in_force() {
         let mut screen = screen(2);
         let class = serde_json::json!({"name": "reports\x1b", "weight": 1, "waiting": 6.5});
-        screen.first.classes = vec![serde_json::from_value(class).unwrap()];
-        screen.first.weights.reason = Some("paused".into());
+        screen.status.first_mut().classes = vec![serde_json::from_value(class).unwrap()];
+        screen.status.first_mut().weights.reason = Some("paused".into());
         let text = drawn(&screen, 80, 24).to_string();
         for wanted in ["weights not in force: paused", "reports", "6.5", "public.orders"] {
             assert!(text.contains(wanted) && !text.contains('\x1b'), "no {wanted:?} in\n{text}");
@@ -368,8 +363,8 @@ mod tests {
     #[test]
     fn a_closed_pooler_free_backends_and_a_share_under_its_floor_read_true() {
         let mut screen = screen(2);
-        screen.status.report.poolers.push(example::closed_pooler());
-        screen.status.report.remote_share_floor = Some(0.2);
+        screen.status.first_mut().poolers.push(example::closed_pooler());
+        screen.status.first_mut().remote_share_floor = Some(0.2);
         let text = drawn(&screen, 80, 24).to_string();
         for wanted in
             ["lets no new client in: stale rules", "where it last ran", "4%, at its floor"]

@@ -1,7 +1,5 @@
 //! Between looks at one server: who is in which class, and which weight each has.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use numasteer_linux::Result;
@@ -11,16 +9,14 @@ use numasteer_linux::steering::weights::Weights;
 use numasteer_model::Pid;
 use numasteer_model::classes::crowding::Look;
 use numasteer_model::classes::{
-    self, BackendKind, Catalog, Class, ClassStatus, Contest, Member, NO_CLASS, Names, State,
-    Weigher, Weighing, Weight, WeightsStatus,
+    self, Catalog, Class, ClassStatus, Contest, NO_CLASS, Names, State, Weigher, Weighing, Weight,
+    WeightsStatus,
 };
 use numasteer_postgres::{sql, vouch};
 
-use super::Task;
 use super::family::Family;
-use super::usage::Usage;
-use crate::clusters::cluster::Cluster;
-use crate::runtime::watchdog::Pulse;
+use super::usage::{Usage, row_of};
+use crate::runtime::context::ClusterContext;
 
 /// Between looks while a process that has a weight works, and the most: a new connection has its
 /// class within a second. A look costs the server more with each process, so each adds the third.
@@ -36,18 +32,24 @@ const WORKERS_EXPECTED: Duration = Duration::from_secs(30);
 const CATALOG_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
 const REPORT_EVERY: Duration = Duration::from_millis(950);
 
+#[derive(PartialEq)]
+pub struct Task {
+    pub classes: Vec<Class>,
+    /// Why they are only to be counted.
+    pub withheld: Option<String>,
+    /// A stranger's classes can lower a priority, but not raise it.
+    pub is_stranger: bool,
+}
+
 pub struct Keeper {
-    cluster: Arc<Cluster>,
+    context: ClusterContext,
     postmaster: Process,
-    /// The backends that serve our poolers.
-    pub pooled: BTreeSet<Pid>,
     /// With the members of their group roles, and a stranger's cut down to weight 100.
     classes: Vec<Class>,
     is_cut_down: bool,
     names: Names,
     catalog_read_at: Option<Instant>,
     name_warnings: Vec<String>,
-    pulse: Pulse,
     withheld: Option<String>,
     has_ended: bool,
     family: Family,
@@ -59,8 +61,6 @@ pub struct Keeper {
     /// Those that it or the one before showed, or `None` where all are to be weighed.
     changed: Option<Vec<Pid>>,
     roll_called_at: Instant,
-    /// The backend that answered the last look, as this host knows it.
-    pub own_backend: Option<Pid>,
     /// Why the server cannot be asked.
     blindness: Option<String>,
     weighing: std::result::Result<Weighing, String>,
@@ -72,18 +72,16 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(cluster: Arc<Cluster>, postmaster: Process, pulse: Pulse) -> Self {
+    pub fn new(context: ClusterContext, postmaster: Process) -> Self {
         let now = Instant::now();
         Self {
-            cluster,
+            context,
             postmaster,
-            pooled: BTreeSet::new(),
             classes: Vec::new(),
             is_cut_down: false,
             names: Names::default(),
             catalog_read_at: None,
             name_warnings: Vec::new(),
-            pulse,
             withheld: None,
             has_ended: false,
             family: Family::new(postmaster.pid),
@@ -93,7 +91,6 @@ impl Keeper {
             stirring: Vec::new(),
             changed: None,
             roll_called_at: now,
-            own_backend: None,
             blindness: Some("it has yet to answer".into()),
             weighing: priority::weighing_for(postmaster.pid),
             failure: None,
@@ -103,9 +100,9 @@ impl Keeper {
         }
     }
 
-    pub fn without_server(classes: &[Class]) -> (Vec<ClassStatus>, WeightsStatus) {
+    pub fn publish_without_server(context: &ClusterContext, classes: &[Class]) {
         let reason = (!classes.is_empty()).then(|| "no engine is running".into());
-        (rows(classes), WeightsStatus { reason, ..WeightsStatus::default() })
+        publish(context, rows(classes), WeightsStatus { reason, ..WeightsStatus::default() });
     }
 
     pub fn take_on(&mut self, task: &Task) {
@@ -174,7 +171,8 @@ impl Keeper {
         let own = look.iter().find(|(_, it)| {
             it.is_vital && it.identity.application.as_deref() == Some(sql::APPLICATION)
         });
-        self.own_backend = own.and_then(|(pid, _)| Some(self.family.processes.get(pid)?.pid));
+        let own = own.and_then(|(pid, _)| Some(self.family.processes.get(pid)?.pid));
+        self.context.cluster.own_backend.set(own);
         let seen: Vec<Pid> = look.keys().copied().collect();
         let mut changed = std::mem::replace(&mut self.stirring, seen);
         for pid in &changed {
@@ -259,10 +257,11 @@ impl Keeper {
     }
 
     fn classify(&mut self, pids: &[Pid]) {
+        let pooled = self.context.cluster.pooled.get();
         for pid in pids {
             if let Some(member) = self.family.members.get_mut(pid) {
                 member.class =
-                    classes::class_of(&self.classes, &member.activity, self.pooled.contains(pid));
+                    classes::class_of(&self.classes, &member.activity, pooled.contains_key(pid));
             }
         }
     }
@@ -270,7 +269,8 @@ impl Keeper {
     fn obstacle(&self) -> Option<String> {
         let blindness =
             self.blindness.as_ref().map(|why| format!("the server cannot be asked: {why}"));
-        let stall = self.pulse.has_stalled().then(|| "the steering loop is stuck".into());
+        let stall =
+            self.context.host.watchdog.has_timed_out().then(|| "the daemon has stalled".into());
         self.withheld.clone().or(stall).or_else(|| self.weighing.clone().err()).or(blindness)
     }
 
@@ -307,7 +307,7 @@ impl Keeper {
         if self.has_ended || self.obstacle().is_some() {
             return;
         }
-        let open = || Weights::open(&self.cluster.state_dir, self.postmaster.pid);
+        let open = || Weights::open(self.context.state_dir(), self.postmaster.pid);
         let outcome = self.weights.take().map_or_else(open, Ok).and_then(|weights| {
             let weights = self.weights.insert(weights);
             if std::mem::take(&mut self.family.has_shrunk) {
@@ -335,7 +335,7 @@ impl Keeper {
         let by_hand = self.weights.as_ref().map_or(0, Weights::by_hand);
         if !self.has_ended {
             let warnings = self.warnings();
-            self.cluster.classes.set((rows, WeightsStatus { by, reason, by_hand, warnings }));
+            publish(&self.context, rows, WeightsStatus { by, reason, by_hand, warnings });
         }
         self.reported_at = Instant::now();
     }
@@ -365,20 +365,14 @@ impl Keeper {
 }
 
 /// Each class, and then the clients that are in none.
+fn publish(context: &ClusterContext, classes: Vec<ClassStatus>, weights: WeightsStatus) {
+    context.set_limitations(weights.warnings.clone());
+    context.cluster.status.with(|status| (status.classes, status.weights) = (classes, weights));
+}
+
 fn rows(classes: &[Class]) -> Vec<ClassStatus> {
     let rest = classes.first().map(|_| (NO_CLASS, Weight::PLAIN));
     let all = classes.iter().map(|class| (&*class.name, class.weight)).chain(rest);
     all.map(|(name, weight)| ClassStatus { name: name.into(), weight, ..ClassStatus::default() })
         .collect()
-}
-
-/// Its place in [`rows`].
-pub(super) fn row_of(family: &Family, member: &Member, classes: usize) -> Option<usize> {
-    match member.activity.leader {
-        Some(leader) => Weigher::class_of(&family.members, leader).or(Some(classes)),
-        None if member.activity.backend == Some(BackendKind::Client) => {
-            member.class.or(Some(classes))
-        }
-        None => member.class,
-    }
 }

@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::process::{self, CpuTimes};
 use numasteer_model::Pid;
-use numasteer_model::classes::{Class, ClassStatus, NO_CLASS};
+use numasteer_model::classes::{BackendKind, Class, ClassStatus, Member, NO_CLASS, Weigher};
 
 use super::family::Family;
-use super::keeper::row_of;
 
 /// Those that have to wait their turn are counted late, but in full.
 const READS_A_SECOND: f64 = 150.0;
@@ -106,5 +105,16 @@ impl Usage {
             row.waiting = totals.rates.map(|[_, waiting]| waiting).filter(|_| self.counts_waiting);
         }
         self.window_began = window.map_or(self.window_began, |_| Instant::now());
+    }
+}
+
+/// The row of `status` that a process counts in.
+pub(super) fn row_of(family: &Family, member: &Member, classes: usize) -> Option<usize> {
+    match member.activity.leader {
+        Some(leader) => Weigher::class_of(&family.members, leader).or(Some(classes)),
+        None if member.activity.backend == Some(BackendKind::Client) => {
+            member.class.or(Some(classes))
+        }
+        None => member.class,
     }
 }

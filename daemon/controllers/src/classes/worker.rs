@@ -1,82 +1,100 @@
-//! One cluster's thread for its classes. It asks the server with no lock held, so a server that
-//! hangs never delays taking the weights back.
+//! One cluster's classes. A second thread asks the server, with no lock held, so that a server
+//! which hangs never delays taking the weights back.
 
-use std::collections::BTreeSet;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use numasteer_linux::steering::process::Process;
-use numasteer_model::Pid;
 use numasteer_model::back_off::BackOff;
-use numasteer_model::classes::Class;
 use numasteer_postgres::activity::Watcher;
+use numasteer_postgres::discover::Phase;
 use numasteer_postgres::sql::Endpoint;
 
-use super::keeper::Keeper;
-use crate::clusters::cluster::Cluster;
-use crate::runtime::watchdog::Pulse;
+use super::keeper::{Keeper, Task};
+use crate::clusters::Claim;
+use crate::controller::{Cause, Wake, Worker};
+use crate::runtime::context::ClusterContext;
 use crate::threads::{self, lock};
 
+/// For a server that another cluster still has, and a watchdog that has to be started again.
+const TICK: Duration = Duration::from_secs(2);
 /// A lightweight lock is held for microseconds, and a flush of the WAL for a few milliseconds.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(25);
 const AFTER_FAILURE: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(10));
 
-#[derive(Clone, PartialEq)]
-pub struct Task {
-    pub classes: Vec<Class>,
-    pub server: Option<(Process, Endpoint)>,
-    /// Why they are only to be counted.
-    pub withheld: Option<String>,
-    /// A stranger's classes can lower a priority, but not raise it.
-    pub is_stranger: bool,
+struct Classes {
+    context: ClusterContext,
+    running: Option<Running>,
 }
 
-#[derive(Default)]
-pub struct Classes {
+struct Running {
+    server: (Process, Endpoint),
     task: Option<Task>,
-    /// The thread ends with the sender.
-    running: Option<(Arc<Mutex<Keeper>>, Sender<()>)>,
+    keeper: Arc<Mutex<Keeper>>,
+    /// The thread that asks the server ends with this.
+    _leash: Sender<()>,
+    _claim: Arc<Claim>,
+}
+
+pub fn start(context: ClusterContext) -> Box<dyn Worker> {
+    Box::new(Classes { context, running: None })
+}
+
+impl Worker for Classes {
+    /// On return, every process that is known has its weight.
+    fn tick(&mut self, _: Wake) -> Result<Option<Duration>> {
+        let (policy, engine) = (self.context.policy(), self.context.cluster.engine.get());
+        let server =
+            engine.server.filter(|it| it.phase != Phase::Starting && !policy.classes.is_empty());
+        let server = server
+            .map(|it| (it.process, it.endpoint().with_role(policy.engine.sql_user.as_deref())));
+        let next = server.as_ref().map(|_| TICK);
+        if self.running.as_ref().map(|running| &running.server) != server.as_ref() {
+            self.end();
+            self.running = server.and_then(|server| Running::start(&self.context, server));
+        }
+        let Some(running) = &mut self.running else {
+            Keeper::publish_without_server(&self.context, &policy.classes);
+            return Ok(next);
+        };
+        let permit =
+            self.context.host.policy().weights.permit().and_then(|()| self.context.permit());
+        let task = Task {
+            classes: policy.classes.clone(),
+            withheld: permit.err(),
+            is_stranger: engine.is_stranger,
+        };
+        if running.task.as_ref() != Some(&task) {
+            lock(&running.keeper).take_on(&task);
+            running.task = Some(task);
+        }
+        Ok(next)
+    }
+
+    fn let_go(&mut self, cause: Cause) -> Result<()> {
+        // The tick that follows a pause takes the weights back, and goes on counting.
+        if cause != Cause::Pause {
+            self.end();
+        }
+        Ok(())
+    }
 }
 
 impl Classes {
-    /// On return, every process that is known has its weight under `task`.
-    pub fn follow(
-        &mut self,
-        cluster: &Arc<Cluster>,
-        task: Task,
-        pooled: BTreeSet<Pid>,
-        pulse: &Pulse,
-    ) {
-        let server = task.server.clone().filter(|_| !task.classes.is_empty());
-        if server.is_none() || self.task.as_ref().is_some_and(|earlier| earlier.server != server) {
-            self.let_go();
-        }
-        let Some((postmaster, endpoint)) = server else {
-            return cluster.classes.set(Keeper::without_server(&task.classes));
-        };
-        let (keeper, _) = self.running.get_or_insert_with(|| {
-            let keeper =
-                Arc::new(Mutex::new(Keeper::new(cluster.clone(), postmaster, pulse.clone())));
-            let (its, (leash, held)) = (keeper.clone(), mpsc::channel());
-            threads::spawn("classes", move || _ = keep(&its, Watcher::new(endpoint), &held));
-            (keeper, leash)
-        });
-        let mut keeper = lock(keeper);
-        keeper.pooled = pooled;
-        if self.task.as_ref() != Some(&task) {
-            keeper.take_on(&task);
-            self.task = Some(task);
-        }
+    fn end(&mut self) {
+        self.running.take().inspect(|running| lock(&running.keeper).end());
     }
+}
 
-    pub fn own_backend(&self) -> Option<Pid> {
-        lock(&self.running.as_ref()?.0).own_backend
-    }
-
-    pub fn let_go(&mut self) {
-        self.task = None;
-        self.running.take().inspect(|(keeper, _)| lock(keeper).end());
+impl Running {
+    fn start(context: &ClusterContext, server: (Process, Endpoint)) -> Option<Self> {
+        let claim = context.host.clusters.claim(&context.cluster, server.0.pid).ok()?;
+        let keeper = Arc::new(Mutex::new(Keeper::new(context.clone(), server.0)));
+        let (its, endpoint, (leash, held)) = (keeper.clone(), server.1.clone(), mpsc::channel());
+        threads::spawn("activity", move || _ = keep(&its, Watcher::new(endpoint), &held));
+        Some(Self { server, task: None, keeper, _leash: leash, _claim: claim })
     }
 }
 

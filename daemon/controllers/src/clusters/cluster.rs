@@ -5,12 +5,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use numasteer_linux::steering::process::Process;
-use numasteer_model::classes::{ClassStatus, WeightsStatus};
 use numasteer_model::policy::{ClusterPolicy, EngineMode};
-use numasteer_model::protocol::ClientStatus;
-use numasteer_model::standby::StandbyStatus;
-use numasteer_model::status::{EngineState, EngineStatus, PlacementStatus, Report};
-use numasteer_model::{ClusterName, NodeId};
+use numasteer_model::status::{ClusterStatus, EngineState, EngineStatus, PlacementStatus};
+use numasteer_model::{ClusterName, NodeId, Pid};
 use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::lineup::Presence;
 
@@ -22,6 +19,8 @@ pub struct EngineView {
     pub status: EngineStatus,
     /// Set from when it first takes connections until it is gone.
     pub server: Option<Postmaster>,
+    /// Whether it is a server that root has not vouched for.
+    pub is_stranger: bool,
     pub limitations: Vec<String>,
 }
 
@@ -39,11 +38,16 @@ pub struct Cluster {
     pub prepared: Shared<Option<Process>>,
     /// The server that this daemon has started itself.
     pub launched: Shared<Option<Process>>,
-    pub steering: Shared<Report>,
-    pub standby: Shared<Option<StandbyStatus>>,
-    pub clients: Shared<Vec<ClientStatus>>,
-    pub pool_sizes: Shared<BTreeMap<NodeId, u32>>,
-    pub classes: Shared<(Vec<ClassStatus>, WeightsStatus)>,
+    /// Whether the policy files say which server it is, and so vouch for it.
+    pub is_named: Shared<bool>,
+    /// The node of the pooler that each pooled backend serves.
+    pub pooled: Shared<BTreeMap<Pid, NodeId>>,
+    /// The backend through which the daemon watches the server.
+    pub own_backend: Shared<Option<Pid>>,
+    /// Each controller writes its own part.
+    pub status: Shared<ClusterStatus>,
+    /// By controller.
+    limitations: Shared<BTreeMap<&'static str, Vec<String>>>,
     pub history: Shared<History>,
 }
 
@@ -55,7 +59,8 @@ impl Cluster {
             engine.status.state = EngineState::Starting;
         }
         let why = || "the daemon has only just started".to_owned();
-        let report = Report {
+        let status = ClusterStatus {
+            name: name.clone(),
             placement: PlacementStatus {
                 strategy: policy.placement.strategy,
                 reason: why(),
@@ -64,7 +69,7 @@ impl Cluster {
             remote_share_reason: Some(why()),
             remote_share_floor_reason: Some(why()),
             private_local_share_reason: Some(why()),
-            ..Report::default()
+            ..ClusterStatus::default()
         };
         Self {
             name,
@@ -73,14 +78,14 @@ impl Cluster {
             policy: Shared::new(Arc::new(policy)),
             primary: Shared::default(),
             presence: Shared::default(),
-            standby: Shared::default(),
-            clients: Shared::default(),
             engine: Shared::new(engine),
             prepared: Shared::default(),
             launched: Shared::default(),
-            steering: Shared::new(report),
-            pool_sizes: Shared::default(),
-            classes: Shared::default(),
+            is_named: Shared::default(),
+            pooled: Shared::default(),
+            own_backend: Shared::default(),
+            status: Shared::new(status),
+            limitations: Shared::default(),
             history: Shared::default(),
         }
     }
@@ -97,17 +102,28 @@ impl Cluster {
         server.is_some() && server == self.launched.get() && server != self.prepared.get()
     }
 
-    pub fn report(&self) -> Report {
-        let (mut report, engine) = (self.steering.get(), self.engine.get());
-        report.engine = engine.status;
-        report.limitations.extend(engine.limitations);
-        for tenant in &mut report.tenants {
-            let mut open =
-                report.poolers.iter().filter(|it| it.pid.is_some() && it.reason.is_none());
+    /// Logs those that are new.
+    pub fn set_limitations(&self, controller: &'static str, limitations: Vec<String>) {
+        let known = self.limitations.with(|all| all.insert(controller, limitations.clone()));
+        for limitation in
+            limitations.iter().filter(|it| !known.iter().flatten().any(|old| old == *it))
+        {
+            log::warn!(cluster = self.name.as_str(); "{}", self.says(limitation));
+        }
+    }
+
+    /// All that has been published, put together.
+    pub fn describe(&self) -> ClusterStatus {
+        let (mut status, engine) = (self.status.get(), self.engine.get());
+        status.engine = engine.status;
+        status.limitations = self.limitations.get().into_values().flatten().collect();
+        status.limitations.extend(engine.limitations);
+        for tenant in &mut status.tenants {
+            let mut open = status.poolers.iter().filter(|pooler| pooler.is_accepting());
             let beside = open.find(|pooler| tenant.nodes.contains(pooler.node));
             tenant.best_port = beside.map(|pooler| pooler.port);
         }
-        report
+        status
     }
 }
 
@@ -121,7 +137,7 @@ mod tests {
     fn the_first_report_has_the_policys_strategy_and_a_reason_for_each_unknown() {
         let mut policy = ClusterPolicy::default();
         (policy.engine.mode, policy.placement.strategy) = (EngineMode::Attach, Strategy::Off);
-        let report = Cluster::new(ClusterName::default(), PathBuf::new(), policy).report();
+        let report = Cluster::new(ClusterName::default(), PathBuf::new(), policy).describe();
         assert_eq!(report.placement.strategy, Strategy::Off);
         let why = Some(report.placement.reason);
         assert_eq!([&report.remote_share_reason, &report.remote_share_floor_reason], [&why; 2]);

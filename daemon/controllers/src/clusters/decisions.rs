@@ -5,9 +5,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use numasteer_model::analysis::effect::{Effects, Readings};
-use numasteer_model::past;
+use numasteer_model::history;
 use numasteer_model::placement::{Change, ChangeKind};
-use numasteer_model::protocol::JudgedDecision;
 use numasteer_model::status::{Decision, Measures};
 
 const MOST_DECISIONS: usize = 256;
@@ -26,7 +25,6 @@ struct Entry {
     before: Readings,
     /// When the readings that show its effect are taken.
     watched: Option<Range<Instant>>,
-    effects: Option<Effects>,
     /// What [`History::take_news`] last gave of the parts that change.
     told: Option<(Option<Measures>, bool, Option<Effects>)>,
 }
@@ -47,7 +45,7 @@ pub struct History {
     readings: VecDeque<Reading>,
     last_tps: Option<(f64, Instant)>,
     /// What the stored history has yet to take, which it does every second.
-    unstored: Vec<past::Reading>,
+    unstored: Vec<history::Reading>,
 }
 
 impl History {
@@ -73,9 +71,19 @@ impl History {
         let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let (action, reason) = (change.action.to_string(), change.reason.to_string());
         let kind = change.kind;
-        let decision = Decision { unix_time, action, reason, before, after: None, undone: false };
-        let (before, watched, effects, told) = (readings, None, None, None);
-        self.entries.push_back(Entry { decision, kind, made: now, before, watched, effects, told });
+        let decision = Decision {
+            unix_time,
+            action,
+            reason,
+            before,
+            after: None,
+            undone: false,
+            effects: None,
+            cluster: None,
+        };
+        let entry =
+            Entry { decision, kind, made: now, before: readings, watched: None, told: None };
+        self.entries.push_back(entry);
     }
 
     pub fn measure(&mut self, measures: Measures, settled: bool, now: Instant) {
@@ -95,7 +103,7 @@ impl History {
             }
             if let Some(watched) = entry.watched.as_ref().filter(|watched| watched.contains(&now)) {
                 let after = readings_since(&self.readings, Some(watched.start));
-                entry.effects = Some(Effects::between(&entry.before, &after));
+                entry.decision.effects = Some(Effects::between(&entry.before, &after));
             }
         }
     }
@@ -112,32 +120,26 @@ impl History {
         reading
     }
 
-    pub fn add_unstored(&mut self, readings: Vec<past::Reading>) {
+    pub fn add_unstored(&mut self, readings: Vec<history::Reading>) {
         self.unstored.extend(readings);
     }
 
-    pub fn take_unstored(&mut self) -> Vec<past::Reading> {
+    pub fn take_unstored(&mut self) -> Vec<history::Reading> {
         std::mem::take(&mut self.unstored)
     }
 
     /// The oldest first.
-    pub fn decisions(&self) -> Vec<JudgedDecision> {
-        self.entries.iter().map(Entry::judged).collect()
+    pub fn decisions(&self) -> Vec<Decision> {
+        self.entries.iter().map(|entry| entry.decision.clone()).collect()
     }
 
     /// The decisions that were made, measured or undone since the last call.
-    pub fn take_news(&mut self) -> Vec<JudgedDecision> {
+    pub fn take_news(&mut self) -> Vec<Decision> {
         let news = self.entries.iter_mut().filter_map(|entry| {
-            let now = (entry.decision.after, entry.decision.undone, entry.effects);
-            (entry.told.replace(now) != Some(now)).then(|| entry.judged())
+            let now = (entry.decision.after, entry.decision.undone, entry.decision.effects);
+            (entry.told.replace(now) != Some(now)).then(|| entry.decision.clone())
         });
         news.collect()
-    }
-}
-
-impl Entry {
-    fn judged(&self) -> JudgedDecision {
-        JudgedDecision { decision: self.decision.clone(), effects: self.effects, cluster: None }
     }
 }
 
@@ -155,7 +157,6 @@ fn readings_since(all: &VecDeque<Reading>, start: Option<Instant>) -> Readings {
 #[cfg(test)]
 mod tests {
     use numasteer_model::analysis::effect::Change;
-
     use numasteer_model::placement::{Action, Reason};
 
     use super::*;
@@ -230,7 +231,7 @@ mod tests {
         assert_eq!([history.take_news().len(), history.take_news().len()], [2, 0]);
         history.record(&change(ChangeKind::Undo), remote(0.4), at(32));
         assert_eq!(history.take_news(), history.decisions());
-        let decisions: Vec<_> = history.decisions().into_iter().map(|it| it.decision).collect();
+        let decisions = history.decisions();
         let effects: Vec<_> = decisions.iter().map(|one| one.after).collect();
         assert_eq!(effects, [Some(remote(0.1)), Some(remote(0.4)), None]);
         assert_eq!(

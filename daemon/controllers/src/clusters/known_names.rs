@@ -4,8 +4,8 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
+use numasteer_model::placement::Backends;
 use numasteer_model::policy::nearest;
-use numasteer_model::protocol::Backends;
 use numasteer_postgres::discover::Postmaster;
 
 /// A server that hangs must not hold up the reply for long.

@@ -4,9 +4,10 @@ pub mod cluster;
 mod decisions;
 pub mod engine;
 pub mod known_names;
+pub mod report;
 mod search;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -14,15 +15,19 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use numasteer_model::ClusterName;
-use numasteer_model::neighbours::NeighbourStatus;
+use numasteer_linux::tuning::{Root, topology};
 use numasteer_model::policy::Policy;
+use numasteer_model::status::Status;
+use numasteer_model::topology::Topology;
+use numasteer_model::{ClusterName, Pid};
 use numasteer_postgres::lineup::{self, Known, Member, Presence};
+use numasteer_postgres::vouch;
 use serde::{Deserialize, Serialize};
 
 use self::cluster::Cluster;
 use self::engine::{Engine, Wake};
 use self::search::Search;
+use crate::placement::recorder::Recorder;
 use crate::threads::{self, Shared, lock};
 
 pub const ROLLED_BACK: &str = "rolled back until `numasteerctl reload` or `apply`";
@@ -34,8 +39,13 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Clusters {
     pub state_dir: PathBuf,
     pub pause: Shared<Pause>,
-    pub restraint: Shared<Restraint>,
-    pub neighbours: Arc<Shared<Vec<NeighbourStatus>>>,
+    pub switches: Shared<Switches>,
+    /// What the host's workers have published.
+    pub status: Shared<Status>,
+    /// For `numasteerctl record`.
+    pub observations: Shared<Recorder>,
+    topology: Shared<Option<Arc<Topology>>>,
+    claims: Shared<BTreeMap<Pid, Weak<Claim>>>,
     policies: Shared<Arc<Policy>>,
     known: Shared<Known>,
     engines: Shared<Vec<Engine>>,
@@ -43,6 +53,9 @@ pub struct Clusters {
     searches: Sender<Sender<()>>,
     wake: Wake,
 }
+
+/// A cluster's right to a server that two clusters name. It ends with the last copy.
+pub struct Claim(Arc<Cluster>);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -53,9 +66,9 @@ pub struct Pause {
     pub except: BTreeSet<ClusterName>,
 }
 
-/// What the operator has put out of bounds, beside the policy.
+/// What decides whether anything may be changed, beside the policy and the pause.
 #[derive(Clone, Copy, Default)]
-pub struct Restraint {
+pub struct Switches {
     /// `--no-host`, which covers other units.
     pub has_no_host: bool,
     /// From `rollback` until `reload` or `apply`. It frees all that a pause does.
@@ -84,15 +97,18 @@ impl Clusters {
         state_dir: &Path,
         policies: Policy,
         pause: Pause,
-        restraint: Restraint,
+        switches: Switches,
         wake: Wake,
     ) -> Arc<Self> {
         let (searches, asked) = mpsc::channel();
         let clusters = Arc::new(Self {
             state_dir: state_dir.into(),
             pause: Shared::new(pause),
-            restraint: Shared::new(restraint),
-            neighbours: Arc::default(),
+            switches: Shared::new(switches),
+            status: Shared::default(),
+            observations: Shared::default(),
+            topology: Shared::default(),
+            claims: Shared::default(),
             policies: Shared::default(),
             known: Shared::default(),
             engines: Shared::default(),
@@ -102,23 +118,49 @@ impl Clusters {
         });
         let (its, search) = (Arc::downgrade(&clusters), Search::new(state_dir));
         threads::spawn("search", move || keep_searching(&its, search, &asked));
-        clusters.set_policies(policies);
+        clusters.set_policy(policies);
         clusters
     }
 
-    pub fn policies(&self) -> Arc<Policy> {
+    pub fn policy(&self) -> Arc<Policy> {
         self.policies.get()
     }
 
     /// Why the operator wants nothing held of a cluster, or without one of the host. Every
     /// controller asks here, so that `pause` and `rollback` free the same things.
     pub fn why_suspended(&self, cluster: Option<&ClusterName>) -> Option<&'static str> {
-        let restraint = self.restraint.get();
+        let switches = self.switches.get();
         if self.pause.with(|pause| cluster.map_or(pause.paused, |name| pause.holds_for(name))) {
             Some("paused")
         } else {
-            (restraint.is_rolled_back && !restraint.is_on_trial).then_some(ROLLED_BACK)
+            (switches.is_rolled_back && !switches.is_on_trial).then_some(ROLLED_BACK)
         }
+    }
+
+    /// Hold it for as long as anything of ours is on the server, so that the next cluster to take
+    /// it on finds its original values.
+    pub fn claim(&self, cluster: &Arc<Cluster>, server: Pid) -> Result<Arc<Claim>, String> {
+        self.claims.with(|claims| {
+            claims.retain(|_, claim| claim.strong_count() > 0);
+            let held = claims.get(&server).and_then(Weak::upgrade);
+            let claim = held.unwrap_or_else(|| Arc::new(Claim(cluster.clone())));
+            if !Arc::ptr_eq(&claim.0, cluster) {
+                return Err(format!("its server is that of the cluster {}", claim.0.name));
+            }
+            claims.insert(server, Arc::downgrade(&claim));
+            Ok(claim)
+        })
+    }
+
+    pub fn topology(&self) -> numasteer_linux::Result<Arc<Topology>> {
+        let read = || Ok(topology::read(&Root::live())?.without_our_limits().into());
+        self.topology.get().map_or_else(read, Ok)
+    }
+
+    /// For whoever finds that CPUs have come or gone.
+    pub fn set_topology(&self, topology: Arc<Topology>) {
+        self.topology.set(Some(topology));
+        (self.wake)(None);
     }
 
     /// In the policy's order, or under `clusters: all` by name.
@@ -127,7 +169,7 @@ impl Clusters {
     }
 
     /// A `status` right after this shows the clusters, and the restarts that they need.
-    pub fn set_policies(&self, policies: Policy) {
+    pub fn set_policy(&self, policies: Policy) {
         if lineup::needs_search(&policies) {
             let (done, searched) = mpsc::channel();
             let _ = self.searches.send(done);
@@ -144,7 +186,7 @@ impl Clusters {
 
     fn line_up(&self) {
         let _turn = lock(&self.lining_up);
-        let (policies, mut earlier) = (self.policies(), self.all());
+        let (policies, mut earlier) = (self.policy(), self.all());
         let mut engines = Vec::new();
         for member in lineup::members(&policies, &self.known.get(), &self.state_dir) {
             let Member { name, policy, state_dir, presence, .. } = member;
@@ -161,6 +203,7 @@ impl Clusters {
                 cluster.policy.set(Arc::new(policy));
             }
             cluster.presence.set(presence);
+            cluster.is_named.set(policies.of(&name).is_some_and(vouch::by_policy));
             cluster.label.set(policies.has_clusters.then_some(name));
             engines.push(known.unwrap_or_else(|| {
                 create(&cluster.state_dir)
@@ -195,7 +238,7 @@ fn keep_searching(clusters: &Weak<Clusters>, mut search: Search, asked: &Receive
             received => received.ok(),
         };
         let Some(clusters) = clusters.upgrade() else { return };
-        if asker.is_some() || lineup::needs_search(&clusters.policies()) {
+        if asker.is_some() || lineup::needs_search(&clusters.policy()) {
             search.look(&clusters.state_dir);
             clusters.known.set(search.known.clone());
             match asker {

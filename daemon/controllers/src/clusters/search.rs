@@ -6,7 +6,6 @@ use numasteer_linux::steering::process::Process;
 use numasteer_postgres::discover;
 use numasteer_postgres::lineup::{self, Known, Sighting};
 
-
 pub struct Search {
     pub known: Known,
     /// Only strangers are looked at again: a unit that is starting can look like anybody's.

@@ -9,7 +9,8 @@ use numasteer_linux::tuning::{Root, TuningError};
 use numasteer_model::host::drift::BackOff;
 use numasteer_model::host::{ApplyReport, RollbackReport};
 use numasteer_model::policy::{ClusterPolicy, Drift, EngineMode, Policy};
-use numasteer_model::protocol::{HostState, HostStatus, Refusal, RefusalKind};
+use numasteer_model::protocol::{Refusal, RefusalKind};
+use numasteer_model::status::{HostState, HostStatus};
 
 use super::needs::{self, Demand};
 use super::{Tuner, latency};

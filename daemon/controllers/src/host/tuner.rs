@@ -8,8 +8,7 @@ use numasteer_model::host::knob::{Knob, ONE_WAY};
 use numasteer_model::host::report::{Effect, Row, Verdict, Watch};
 use numasteer_model::host::{ApplyReport, Plan, RollbackReport, Verification};
 use numasteer_model::policy::ClusterPolicy;
-use numasteer_model::protocol::Drift;
-use numasteer_model::status::EngineNeeds;
+use numasteer_model::status::{Drift, EngineNeeds};
 
 use super::apply::Apply;
 use super::files;

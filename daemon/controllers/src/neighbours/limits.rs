@@ -9,7 +9,6 @@ use numasteer_model::policy::nearest;
 use numasteer_model::{CpuSet, Pid};
 use numasteer_postgres::{Result, discover, vouch};
 
-pub use super::drop_ins::release;
 use super::drop_ins::{self, Cpus, Limits};
 use super::units::{self, Unit};
 

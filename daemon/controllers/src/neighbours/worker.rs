@@ -1,145 +1,118 @@
-//! The thread that keeps other units' weights and CPUs.
+//! Keeps the units in line with the policy.
 
-use std::path::Path;
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use numasteer_model::neighbours::{Neighbour, NeighbourStatus};
 use numasteer_model::{CpuSet, Pid};
 use numasteer_postgres::service::under_systemd;
 
-use super::limits;
-use crate::runtime::release::Cause;
-use crate::runtime::watchdog::Pulse;
-use crate::threads::{self, Shared};
+use super::{drop_ins, limits};
+use crate::controller::{Cause, Wake, Worker};
+use crate::runtime::context::Context;
 
 /// For `status`, for instances that have started, and to give way to the operator's settings.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
-/// It is well within the watchdog's.
-const PATIENCE: Duration = Duration::from_secs(4);
-/// Taking CPUs back has systemd reload twice. The unit allows a stop 25 s.
-const PATIENCE_AT_A_STOP: Duration = Duration::from_secs(15);
 
-#[derive(Clone, Default, PartialEq)]
-pub struct Wishes {
-    pub neighbours: Vec<(Neighbour, Option<CpuSet>)>,
-    pub servers: Vec<Pid>,
-    /// Why they are all to be left alone.
-    pub withheld: Option<String>,
+struct Neighbours {
+    context: Context,
+    last: Option<(Wanted, Instant)>,
+    statuses: Vec<NeighbourStatus>,
+    /// For "did you mean".
+    known_units: Vec<String>,
 }
 
-type Order = (Wishes, Sender<()>);
+#[derive(PartialEq)]
+struct Wanted {
+    neighbours: Vec<Neighbour>,
+    /// Each one's CPUs, or why they are all to be left alone.
+    limits: Result<Vec<(Neighbour, Option<CpuSet>)>, String>,
+    /// No unit that holds one of these is limited.
+    servers: Vec<Pid>,
+}
 
-#[derive(Default)]
-pub struct Neighbours {
-    told: Wishes,
-    orders: Option<Sender<Order>>,
+pub fn start(context: Context) -> Box<dyn Worker> {
+    Box::new(Neighbours { context, last: None, statuses: Vec::new(), known_units: Vec::new() })
+}
+
+impl Worker for Neighbours {
+    fn tick(&mut self, _: Wake) -> Result<Option<Duration>> {
+        let wanted = self.wanted();
+        let unchanged_for = self.last.as_ref().filter(|(last, _)| *last == wanted);
+        if let Some(left) = unchanged_for.and_then(|(_, at)| LOOK_EVERY.checked_sub(at.elapsed())) {
+            return Ok(Some(left));
+        }
+        let statuses = self.apply(&wanted).unwrap_or_else(|why| {
+            let status = |it: &Neighbour| NeighbourStatus {
+                unit: it.unit.clone(),
+                reason: Some(why.clone()),
+                ..NeighbourStatus::default()
+            };
+            wanted.neighbours.iter().map(status).collect()
+        });
+        if wanted.limits.is_ok() {
+            log_news(&statuses, &self.statuses);
+        }
+        self.context.publish(&statuses);
+        self.statuses = statuses;
+        self.last = (!wanted.neighbours.is_empty()).then(|| (wanted, Instant::now()));
+        Ok(self.last.as_ref().map(|_| LOOK_EVERY))
+    }
+
+    fn let_go(&mut self, cause: Cause) -> Result<()> {
+        self.last = None;
+        Ok(drop_ins::release(self.context.state_dir(), cause)?)
+    }
 }
 
 impl Neighbours {
-    /// It waits for systemd only where something is to be taken back, and then not for long.
-    pub fn follow(
-        &mut self,
-        wishes: Wishes,
-        state_dir: &Path,
-        seen: &Arc<Shared<Vec<NeighbourStatus>>>,
-        pulse: &Pulse,
-    ) {
-        if wishes == self.told || wishes.neighbours.is_empty() && self.orders.is_none() {
-            return;
-        }
-        self.orders.get_or_insert_with(|| {
-            let ((orders, inbox), state_dir, seen) =
-                (mpsc::channel(), state_dir.to_owned(), seen.clone());
-            let pulse = pulse.clone();
-            threads::spawn("neighbours", move || keep(&state_dir, &inbox, &seen, &pulse));
-            orders
-        });
-        self.tell(wishes, PATIENCE);
-    }
-
-    pub fn let_go(&mut self, cause: Cause) {
-        match cause {
-            // A look finds whatever the watchdog has removed. Freeing first would reload systemd twice more.
-            Cause::Stall => self.tell(self.told.clone(), Duration::ZERO),
-            _ => self.tell(Wishes::default(), PATIENCE_AT_A_STOP),
-        }
-    }
-
-    fn tell(&mut self, wishes: Wishes, patience: Duration) {
-        let (done, finished) = mpsc::channel();
-        let is_taking_back = !self.told.is_void() && wishes.is_void();
-        self.told = wishes.clone();
-        let is_sent =
-            self.orders.as_ref().is_some_and(|orders| orders.send((wishes, done)).is_ok());
-        if is_sent && is_taking_back {
-            let _ = finished.recv_timeout(patience);
-        }
-    }
-}
-
-impl Wishes {
-    fn is_void(&self) -> bool {
-        self.neighbours.is_empty() || self.withheld.is_some()
-    }
-}
-
-fn keep(
-    state_dir: &Path,
-    inbox: &Receiver<Order>,
-    seen: &Shared<Vec<NeighbourStatus>>,
-    pulse: &Pulse,
-) {
-    let mut wishes = Wishes::default();
-    let mut known_units = Vec::new();
-    loop {
-        let done = match inbox.recv_timeout(LOOK_EVERY) {
-            Ok((next, done)) => {
-                wishes = next;
-                Some(done)
+    fn wanted(&self) -> Wanted {
+        let (policy, clusters) = (self.context.policy(), &self.context.clusters);
+        let limits = || {
+            if policy.neighbours.is_empty() {
+                return Ok(Vec::new());
+            } else if !under_systemd() {
+                return Err("changing a unit takes root and systemd".into());
+            } else if clusters.switches.get().has_no_host {
+                return Err("the daemon runs with --no-host".into());
             }
-            // The watchdog is taking the limits back.
-            Err(RecvTimeoutError::Timeout) if pulse.has_stalled() => continue,
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => return,
+            policy.weights.permit()?;
+            self.context.permit()?;
+            let topology = clusters.topology().map_err(|why| why.to_string())?;
+            policy.neighbours_on(&topology).map_err(|why| why.message)
         };
-        let (statuses, earlier) = (tend(state_dir, &wishes, &mut known_units), seen.get());
-        for NeighbourStatus { unit, reason, .. } in &statuses {
-            let is_news = |why: &&String| {
-                !earlier.iter().any(|it| it.unit == *unit && it.reason.as_ref() == Some(why))
-            };
-            if let Some(why) = reason.as_ref().filter(is_news).filter(|_| wishes.withheld.is_none())
-            {
-                log::warn!(event = "neighbour", unit = unit.as_str(); "the neighbour {unit}: {why}");
+        let engines = clusters.all().into_iter().map(|it| it.cluster.engine.get());
+        let servers = engines.filter(|it| !it.is_stranger).filter_map(|it| Some(it.server?.pid));
+        Wanted {
+            neighbours: policy.neighbours.clone(),
+            limits: limits(),
+            servers: servers.collect(),
+        }
+    }
+
+    fn apply(&mut self, wanted: &Wanted) -> Result<Vec<NeighbourStatus>, String> {
+        let state_dir = self.context.state_dir();
+        match &wanted.limits {
+            Ok(all) if !all.is_empty() => {
+                limits::tend(state_dir, all, &wanted.servers, &mut self.known_units)
+                    .map_err(|why| why.to_string())
+            }
+            withheld => {
+                drop_ins::release(state_dir, Cause::Exit).map_err(|why| {
+                    log::error!("could not take the neighbours' limits back: {why}");
+                    format!("its limits could not be taken back: {why}")
+                })?;
+                withheld.clone().map(|_| Vec::new())
             }
         }
-        seen.set(statuses);
-        done.map(|done| done.send(()));
     }
 }
 
-fn tend(state_dir: &Path, wishes: &Wishes, known_units: &mut Vec<String>) -> Vec<NeighbourStatus> {
-    let outcome = match &wishes.withheld {
-        _ if !under_systemd() => Err("changing a unit takes root and systemd".into()),
-        None if !wishes.is_void() => {
-            limits::tend(state_dir, &wishes.neighbours, &wishes.servers, known_units)
-                .map_err(|why| why.to_string())
+fn log_news(now: &[NeighbourStatus], before: &[NeighbourStatus]) {
+    for NeighbourStatus { unit, reason, .. } in now {
+        let is_known = before.iter().any(|it| (&it.unit, &it.reason) == (unit, reason));
+        if let Some(why) = reason.as_ref().filter(|_| !is_known) {
+            log::warn!(event = "neighbour", unit = unit.as_str(); "the neighbour {unit}: {why}");
         }
-        withheld => Err(match limits::release(state_dir, Cause::Exit) {
-            Ok(()) => withheld.clone().unwrap_or_default(),
-            Err(why) => {
-                log::error!("could not take the neighbours' limits back: {why}");
-                format!("its limits could not be taken back: {why}")
-            }
-        }),
-    };
-    outcome.unwrap_or_else(|why| {
-        let status = |(it, _): &(Neighbour, _)| NeighbourStatus {
-            unit: it.unit.clone(),
-            reason: Some(why.clone()),
-            ..NeighbourStatus::default()
-        };
-        wishes.neighbours.iter().map(status).collect()
-    })
+    }
 }

@@ -17,7 +17,7 @@ const FULL: f64 = 0.2;
 
 /// What is cheap to read.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Glance {
+pub struct QuickCheck {
     /// The share of each node's CPUs, and of each cache's.
     pub idle: Vec<f64>,
     /// Whether a server has a process that no turn has seen, or a CPU has come or gone.
@@ -33,7 +33,7 @@ pub struct Rest {
 
 impl Rest {
     /// `sample_share` is that of the full rate, if every cluster is at rest.
-    pub fn after_turn(&mut self, sample_share: Option<f64>, idle: Vec<f64>, now: Duration) {
+    pub fn after_round(&mut self, sample_share: Option<f64>, idle: Vec<f64>, now: Duration) {
         let held = |share: f64| SAMPLES_HELD.div_f64(share.max(0.01)).min(LONGEST);
         let is_uneven = idle.iter().any(|it| *it < FULL) && idle.iter().any(|it| *it >= FULL);
         let length = sample_share.filter(|_| now >= self.awake_until && !is_uneven).map(held);
@@ -47,14 +47,14 @@ impl Rest {
     /// Whether the turn that is due may be left out. It may not if the rest ends before `next`.
     pub fn goes_on(
         &mut self,
-        glance: impl FnOnce() -> Glance,
+        quick_check: impl FnOnce() -> QuickCheck,
         now: Duration,
         next: Duration,
     ) -> bool {
         if next > self.until {
             return false;
         }
-        let Glance { idle, has_news } = glance();
+        let QuickCheck { idle, has_news } = quick_check();
         let has_drifted = |(now, before): (&f64, &f64)| (now - before).abs() > IDLE_DRIFT;
         if has_news || idle.iter().zip(&self.idle).any(has_drifted) {
             self.wake(now);
@@ -73,9 +73,9 @@ mod tests {
         let is_made = |&second: &u64| {
             let [now, next] = [second, second + 1].map(Duration::from_secs);
             let idle = vec![idle(second), 0.0];
-            let glance = || Glance { idle: idle.clone(), has_news: second == news_at };
-            let is_made = !rest.goes_on(glance, now, next);
-            is_made.then(|| rest.after_turn(share, idle, now)).is_some()
+            let quick_check = || QuickCheck { idle: idle.clone(), has_news: second == news_at };
+            let is_made = !rest.goes_on(quick_check, now, next);
+            is_made.then(|| rest.after_round(share, idle, now)).is_some()
         };
         (0..22).filter(is_made).collect()
     }

@@ -10,8 +10,7 @@ use numasteer_model::bounds::Bounds;
 use numasteer_model::placement::cpus_to_sample;
 use numasteer_model::placement::decide::DesiredCluster;
 use numasteer_model::policy::Strategy;
-use numasteer_model::protocol::ClientStatus;
-use numasteer_model::status::{Measures, Pace};
+use numasteer_model::status::{ClientStatus, Measures, Pace};
 use numasteer_model::text::printable;
 use numasteer_model::{Bytes, Pid, Rate, observation};
 use numasteer_postgres::discover::Postmaster;
@@ -23,7 +22,7 @@ use super::apply::undo::Undo;
 use super::observe::host::Machine;
 use super::observe::memory_limits::MemoryLimits;
 use super::observe::sampling::Need;
-use super::observe::server::{Observer, Surroundings};
+use super::observe::server::{Inputs, Observer};
 use super::reconcile::allowance::Allowance;
 use super::reconcile::moves::{self, Job, Moves};
 use super::reconcile::pins;
@@ -41,21 +40,18 @@ pub struct Server {
     memory: Option<(Mover, MemoryLimits)>,
 }
 
-/// What all servers share in being changed.
-pub struct Means<'a> {
-    pub allowance: &'a mut Allowance,
-    pub watchdog: &'a mut Watchdog,
-    pub state_dir: &'a Path,
-    /// The watchdog also turns readers away from a standby that nobody watches.
-    pub has_standby: bool,
-}
-
 impl Server {
     pub fn new(postmaster: Postmaster, state_dir: &Path) -> Self {
         let (observer, undo) =
             (Observer::new(&postmaster), Undo::open(state_dir, postmaster.process));
-        let (pinner, limitations, memory) = Default::default();
-        Self { postmaster, observer, pinner, limitations, undo, memory }
+        Self {
+            postmaster,
+            observer,
+            pinner: Pinner::default(),
+            limitations: Vec::new(),
+            undo,
+            memory: None,
+        }
     }
 
     /// For when CPUs have come or gone, or the watchdog may have freed the backends.
@@ -92,18 +88,18 @@ impl Server {
     pub fn observe(
         &mut self,
         samples: Vec<Sample>,
-        around: &Surroundings,
+        inputs: &Inputs,
     ) -> Result<observation::Cluster> {
         let (mover, limits) = self.memory.as_ref().context("it has no shared segment")?;
         let cpus = self.pinner.allowed_cpus(&mut self.undo)?.clone();
-        let seen = self.observer.observe(mover.segment(), samples, around)?;
+        let seen = self.observer.observe(mover.segment(), samples, inputs)?;
         let backends = seen.backends.iter().map(|backend| backend.pid);
         let mut backends: Vec<Pid> = backends.chain(seen.wal_helpers.clone()).collect();
         backends.sort_unstable();
         complain_of(self.pinner.check(&backends, &mut self.undo));
         self.limitations = self.observer.limitations();
-        let would_move = around.machine.topology.nodes.len() > 1
-            && around.policy.placement.strategy != Strategy::Off;
+        let would_move = inputs.machine.topology.nodes.len() > 1
+            && inputs.policy.placement.strategy != Strategy::Off;
         let obstacle = limits.obstacle().filter(|_| would_move);
         self.limitations.extend(obstacle.map(|why| format!("no page moves: {why}")));
         Ok(observation::Cluster {
@@ -116,17 +112,18 @@ impl Server {
     }
 
     /// Pins now, and says which pages are to move until the next turn.
-    pub fn pursue(
+    pub fn apply(
         &mut self,
         desired: &DesiredCluster,
         seen: &observation::Cluster,
-        means: &mut Means,
+        allowance: &mut Allowance,
+        watchdog: &Watchdog,
         now: Duration,
     ) {
         let DesiredCluster { plan, pins: wanted, setting, .. } = desired;
         let several_nodes = setting.topology.nodes.len() > 1;
-        if (several_nodes && plan.pages.is_some() || !wanted.is_empty() || means.has_standby)
-            && let Err(why) = means.watchdog.start(means.state_dir)
+        if (several_nodes && plan.pages.is_some() || !wanted.is_empty())
+            && let Err(why) = watchdog.start()
         {
             self.let_go();
             return self.limitations.push(format!("nothing is pinned or moved: {why:#}"));
@@ -147,7 +144,7 @@ impl Server {
         let Some((mover, limits)) = self.memory.as_mut().filter(|_| several_nodes) else { return };
         mover.learn_page_size();
         if mover.moves.aim(plan, desired.pace, desired.is_steady, seen, now) {
-            means.allowance.pacing.relearn();
+            allowance.pacing.relearn();
         }
         // Under an operator's memory policy, new pages and backends' own go where that says.
         if !limits.has_policy() {
@@ -161,7 +158,7 @@ impl Server {
             mover.moves.follow(joined, |pid| members.contains_key(&pid), now);
         }
         if plan.pages.is_some() {
-            let full = means.allowance.full_nodes();
+            let full = allowance.full_nodes();
             let full =
                 full.iter().map(|node| format!("node {node} is full, so no page moves there"));
             self.limitations.extend(full.chain(mover.failure()));

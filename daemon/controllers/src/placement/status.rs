@@ -7,7 +7,7 @@ use numasteer_model::placement::decide::DesiredCluster;
 use numasteer_model::placement::{Heat, Load, Plan, Pool, Setting, Subject, Tenant, range_of};
 use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::{
-    NodeStatus, Pace, PlacementStatus, PoolStatus, RegionStatus, RelationStatus, Report,
+    ClusterStatus, NodeStatus, Pace, PlacementStatus, PoolStatus, RegionStatus, RelationStatus,
     SegmentStatus, TenantStatus,
 };
 use numasteer_model::topology::Node;
@@ -25,15 +25,20 @@ const FEW_SAMPLES: &str = "too few buffer accesses were sampled lately";
 /// What the server allocates without giving it a name.
 const UNNAMED_REGION: &str = "locks, process table and hash entries";
 
-/// What all clusters' reports have in common.
-pub struct Surroundings<'a> {
+/// What all clusters have in common.
+pub struct HostView<'a> {
     pub machine: &'a Machine,
     pub sampling: &'a Sampling,
     pub allowance: &'a Allowance,
 }
 
-pub fn without_engine(around: &Surroundings, policy: &ClusterPolicy, why: String) -> Report {
-    let pools = bounds::resolve(policy, &around.machine.topology, None)
+pub fn without_engine(
+    status: &mut ClusterStatus,
+    host: &HostView,
+    policy: &ClusterPolicy,
+    why: String,
+) {
+    let pools = bounds::resolve(policy, &host.machine.topology, None)
         .map(|(setting, _)| setting.pools)
         .unwrap_or_default();
     let empty = |pool: Pool| PoolStatus {
@@ -43,34 +48,38 @@ pub fn without_engine(around: &Surroundings, policy: &ClusterPolicy, why: String
         running: None,
         waiting: None,
     };
-    Report {
-        placement: PlacementStatus {
-            strategy: policy.placement.strategy,
-            reason: why.clone(),
-            batches: around.allowance.pacing.status().clone(),
-            ..PlacementStatus::default()
-        },
-        nodes: nodes(around.machine, |_| None),
-        pools: pools.into_iter().map(empty).collect(),
-        remote_share_floor_reason: Some(why.clone()),
-        private_local_share_reason: Some(why.clone()),
-        remote_share_reason: Some(why),
-        ..Report::default()
-    }
+    status.placement = PlacementStatus {
+        strategy: policy.placement.strategy,
+        reason: why.clone(),
+        batches: host.allowance.pacing.status().clone(),
+        ..PlacementStatus::default()
+    };
+    status.nodes = nodes(host.machine, |_| None);
+    status.pools = pools.into_iter().map(empty).collect();
+    status.remote_share_floor_reason = Some(why.clone());
+    status.private_local_share_reason = Some(why.clone());
+    status.remote_share_reason = Some(why);
+    status.segment = None;
+    status.remote_share = None;
+    status.remote_share_all = None;
+    status.remote_share_floor = None;
+    status.private_local_share = None;
+    status.accesses.clear();
+    status.relations.clear();
+    status.regions.clear();
+    status.tenants.clear();
 }
 
 pub fn with_engine(
-    around: &Surroundings,
+    status: &mut ClusterStatus,
+    host: &HostView,
     policy: &ClusterPolicy,
     server: &Server,
     desired: &DesiredCluster,
     seen: &Cluster,
-) -> Report {
+) {
     let (observer, DesiredCluster { plan, setting, .. }) = (&server.observer, desired);
-    let unsampled = around.sampling.failure().map(|why| format!("accesses are not sampled: {why}"));
-    let limitations = desired.limitations.iter().map(ToString::to_string).chain(unsampled);
-    let (remote_share, private) =
-        (remote_share(observer, around.sampling), observer.private.share());
+    let (remote_share, private) = (remote_share(observer, host.sampling), observer.private.share());
     let floor = match server.mover().and_then(|mover| mover.moves.floor(plan)) {
         _ if seen.is_paused => Err("steering is paused".to_owned()),
         // Both are estimates, and what has been reached can be reached.
@@ -78,50 +87,49 @@ pub fn with_engine(
         None if plan.reach.is_none() => remote_share.clone().and(Err(FEW_SAMPLES.into())),
         None => remote_share.clone().and(Err("it is known after a pass over the segment".into())),
     };
-    Report {
-        placement: PlacementStatus {
-            strategy: policy.placement.strategy,
-            shape: plan.shape,
-            reason: match () {
-                () if seen.is_paused => "paused: backends run anywhere, and pages stay".into(),
-                () if setting.placement.strategy != policy.placement.strategy => {
-                    "pages cannot be moved here".into()
-                }
-                () => plan.reason.clone(),
-            },
-            nodes: plan
-                .pages
-                .as_ref()
-                .map(|pages| NodeSet::clone(&pages.spread))
-                .unwrap_or_default(),
-            pinning: server.pinner.mechanism(),
-            settled: server.mover().is_none_or(|mover| mover.moves.sweep.is_settled()),
-            sampling: if observer.activity.is_idle() { Pace::Off } else { around.sampling.pace },
-            batches: around.allowance.pacing.status().clone(),
+    status.placement = PlacementStatus {
+        strategy: policy.placement.strategy,
+        shape: plan.shape,
+        reason: match () {
+            () if seen.is_paused => "paused: backends run anywhere, and pages stay".into(),
+            () if setting.placement.strategy != policy.placement.strategy => {
+                "pages cannot be moved here".into()
+            }
+            () => plan.reason.clone(),
         },
-        nodes: nodes(around.machine, |node| observer.page_nodes.bytes_on(node)),
-        pools: pools(server, setting, seen),
-        segment: server.mover().map(|mover| SegmentStatus {
-            page_size_bytes: mover.page_size(),
-            ..mover.segment().status()
-        }),
-        remote_share: remote_share.as_ref().ok().copied(),
-        remote_share_reason: remote_share.err(),
-        remote_share_all: observer.accesses.remote_share_of_all(),
-        remote_share_floor: floor.as_ref().ok().map(|(floor, _)| *floor),
-        remote_share_floor_reason: Some(floor.map_or_else(|why| why, |(_, why)| why)),
-        private_local_share: private.as_ref().ok().copied(),
-        private_local_share_reason: private.err(),
-        accesses: observer.accesses.routes(),
-        relations: relations(observer, plan),
-        regions: regions(observer),
-        tenants: tenants(observer, plan, setting),
-        limitations: limitations
-            .chain(server.limitations.clone())
-            .chain(server.pinner.by_hand.describe())
-            .collect(),
-        ..Report::default()
-    }
+        nodes: plan.pages.as_ref().map(|pages| NodeSet::clone(&pages.spread)).unwrap_or_default(),
+        pinning: server.pinner.mechanism(),
+        settled: server.mover().is_none_or(|mover| mover.moves.sweep.is_settled()),
+        sampling: if observer.activity.is_idle() { Pace::Off } else { host.sampling.pace },
+        batches: host.allowance.pacing.status().clone(),
+    };
+    status.nodes = nodes(host.machine, |node| observer.page_nodes.bytes_on(node));
+    status.pools = pools(server, setting, seen);
+    status.segment = server.mover().map(|mover| SegmentStatus {
+        page_size_bytes: mover.page_size(),
+        ..mover.segment().status()
+    });
+    status.remote_share = remote_share.as_ref().ok().copied();
+    status.remote_share_reason = remote_share.err();
+    status.remote_share_all = observer.accesses.remote_share_of_all();
+    status.remote_share_floor = floor.as_ref().ok().map(|(floor, _)| *floor);
+    status.remote_share_floor_reason = Some(floor.map_or_else(|why| why, |(_, why)| why));
+    status.private_local_share = private.as_ref().ok().copied();
+    status.private_local_share_reason = private.err();
+    status.accesses = observer.accesses.routes();
+    status.relations = relations(observer, plan);
+    status.regions = regions(observer);
+    status.tenants = tenants(observer, plan, setting);
+}
+
+pub fn limitations(host: &HostView, server: &Server, desired: &DesiredCluster) -> Vec<String> {
+    let unsampled = host.sampling.failure().map(|why| format!("accesses are not sampled: {why}"));
+    let decided = desired.limitations.iter().map(ToString::to_string);
+    decided
+        .chain(unsampled)
+        .chain(server.limitations.clone())
+        .chain(server.pinner.by_hand.describe())
+        .collect()
 }
 
 fn remote_share(observer: &Observer, sampling: &Sampling) -> Result<f64, String> {

@@ -29,8 +29,10 @@ pub fn take(cluster: &Cluster, topic: Topic) -> Result<Survey> {
         Topic::Queries => {
             let found =
                 Crowded::find(&activity::study(endpoint)?, affinity::get(server.pid)?.len());
-            let (has_weights, classes) =
-                (cluster.classes.get().1.by.is_some(), cluster.policy.get().classes.clone());
+            let (has_weights, classes) = (
+                cluster.status.with(|it| it.weights.by.is_some()),
+                cluster.policy.get().classes.clone(),
+            );
             Survey::Queries(found.filter(|it| !(has_weights && it.is_relieved_by(&classes))))
         }
     })

@@ -1,36 +1,30 @@
 //! The daemon's side of the poolers: it gives their keeper its orders, starts it, and pins the
-//! poolers. It has a thread of its own, since it waits for the keeper and for systemd.
+//! poolers.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::process::{self, Process};
 use numasteer_linux::steering::{affinity, container};
 use numasteer_model::back_off::BackOff;
 use numasteer_model::layout::Pool;
-use numasteer_model::policy::{ClusterPolicy, EngineMode};
-use numasteer_model::poolers::PoolerStatus;
+use numasteer_model::policy::{ClusterPolicy, EngineMode, PoolerPolicy};
+use numasteer_model::poolers::PoolSize;
 use numasteer_model::topology::Topology;
-use numasteer_model::{NodeId, Pid, bounds};
-use numasteer_postgres::discover::Postmaster;
+use numasteer_model::{Pid, bounds};
 
-use super::pgbouncer::{Orders, PoolerNode, PoolerSet, Report, SignedReport, keeper};
-use crate::threads::{self, Shared};
+use super::pgbouncer::{NodeReport, Orders, PoolerNode, PoolerSet, Report, SignedReport, keeper};
+use crate::controller::{Cause, Wake, Worker};
+use crate::runtime::context::ClusterContext;
 
 const TICK: Duration = Duration::from_millis(250);
-/// If the thread is stuck, `numasteerd --release` frees the poolers' CPUs instead.
-const PATIENCE: Duration = Duration::from_secs(3);
 const REPORT_PATIENCE: Duration = Duration::from_secs(10);
 const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 
-pub struct Poolers {
-    messages: Sender<Message>,
-    report: Arc<Shared<Report>>,
-    /// The last update, so that only changes are sent.
-    sent: Option<Option<Wanted>>,
+struct Poolers {
+    context: ClusterContext,
+    supervisor: Supervisor,
+    wanted: Option<Wanted>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -40,91 +34,73 @@ struct Wanted {
     pinned: bool,
 }
 
-enum Message {
-    Follow(Option<Box<Wanted>>),
-    Quit(Sender<()>),
+pub fn start(context: ClusterContext) -> Box<dyn Worker> {
+    Box::new(Poolers { supervisor: Supervisor::new(context.state_dir()), context, wanted: None })
+}
+
+impl Worker for Poolers {
+    /// Only a policy without poolers ends them: an engine that is down, or a layout that cannot be
+    /// resolved just now, leaves them running.
+    fn tick(&mut self, wake: Wake) -> anyhow::Result<Option<Duration>> {
+        let policy = self.context.policy();
+        let Some(pooler) =
+            policy.pools.pooler.as_ref().filter(|_| policy.engine.mode != EngineMode::None)
+        else {
+            self.let_go(Cause::Removal)?;
+            self.supervisor = Supervisor::new(self.context.state_dir());
+            self.publish(Report::default());
+            return Ok(None);
+        };
+        if wake != Wake::Timer || self.wanted.is_none() {
+            self.wanted = self.wanted_under(&policy, pooler).or(self.wanted.take());
+        }
+        if let Some(wanted) = &self.wanted {
+            let report = self.supervisor.tend(wanted);
+            self.publish(report);
+        }
+        Ok(Some(TICK))
+    }
+
+    fn let_go(&mut self, cause: Cause) -> anyhow::Result<()> {
+        self.wanted = None;
+        release(self.context.state_dir(), cause)
+    }
 }
 
 impl Poolers {
-    /// Poolers that an earlier daemon left are not touched until the first update.
-    pub fn spawn(state_dir: &Path) -> Self {
-        let (messages, inbox) = mpsc::channel();
-        let report = Arc::<Shared<Report>>::default();
-        let (supervisor, its_report) = (Supervisor::new(state_dir), report.clone());
-        threads::spawn("poolers", move || supervisor.run(&inbox, &its_report));
-        Self { messages, report, sent: None }
-    }
-
-    /// Never blocks. Only a policy without poolers ends them: an engine that is down, or a
-    /// layout that cannot be resolved just now, leaves them running.
-    pub fn follow(
-        &mut self,
-        policy: &ClusterPolicy,
-        topology: &Topology,
-        server: Option<&Postmaster>,
-        paused: bool,
-    ) {
-        let wanted = policy.pools.pooler.clone().filter(|_| policy.engine.mode != EngineMode::None);
-        let Some(pooler) = wanted else { return self.update(None) };
-        let Ok((setting, _)) = bounds::resolve(policy, topology, None) else { return };
+    fn wanted_under(&self, policy: &ClusterPolicy, pooler: &PoolerPolicy) -> Option<Wanted> {
+        let topology = self.context.host.clusters.topology().ok()?;
+        let (setting, _) = bounds::resolve(policy, &topology, None).ok()?;
         let node = |pool: &Pool| PoolerNode {
             node: pool.node,
             cpus: pool.cpus.clone(),
             cores: cores(pool, &setting.topology),
         };
+        let server = self.context.cluster.engine.get().server;
         let orders = Orders {
-            policy: pooler,
+            policy: pooler.clone(),
             nodes: setting.layout.pools.iter().map(node).collect(),
-            data_dir: server.map(|it| it.data_dir.clone()).or(policy.engine.data_dir.clone()),
+            data_dir: server.map(|it| it.data_dir).or(policy.engine.data_dir.clone()),
             sql_user: policy.engine.sql_user.clone(),
             search_path: std::env::var_os("PATH").iter().flat_map(std::env::split_paths).collect(),
-            is_paused: paused,
+            is_paused: self.context.why_suspended().is_some(),
         };
-        let pinned = !paused && setting.layout.no_pinning.is_none();
-        self.update(Some(Wanted { orders, pinned }));
+        let pinned = setting.layout.no_pinning.is_none() && self.context.permit().is_ok();
+        Some(Wanted { orders, pinned })
     }
 
-    fn update(&mut self, wanted: Option<Wanted>) {
-        if self.sent.as_ref() != Some(&wanted) {
-            let _ = self.messages.send(Message::Follow(wanted.clone().map(Box::new)));
-            self.sent = Some(wanted);
-        }
-    }
-
-    pub fn statuses(&self) -> Vec<PoolerStatus> {
-        self.report.with(|report| report.poolers.iter().map(|it| it.status.clone()).collect())
-    }
-
-    pub fn sizes(&self) -> BTreeMap<NodeId, u32> {
-        self.report.with(|report| {
-            report.poolers.iter().filter_map(|it| Some((it.status.node, it.pool_size?))).collect()
-        })
-    }
-
-    pub fn limitations(&self) -> Vec<String> {
-        self.report.with(|report| report.limitations.clone())
-    }
-
-    /// The node of the pooler that each pooled backend serves.
-    pub fn backends(&self) -> BTreeMap<Pid, NodeId> {
-        self.report.with(|report| {
-            let poolers = report.poolers.iter();
-            poolers.flat_map(|it| it.backends.iter().map(|&pid| (pid, it.status.node))).collect()
-        })
-    }
-
-    /// For a cluster that has left the policy.
-    pub fn end(mut self) {
-        self.update(None);
-    }
-
-    /// Frees their CPUs. They go on running, with their clients.
-    pub fn let_go<'a>(all: impl Iterator<Item = &'a Self>) {
-        let ((done, finished), deadline) = (mpsc::channel(), Instant::now() + PATIENCE);
-        let asked = all.filter(|it| it.messages.send(Message::Quit(done.clone())).is_ok()).count();
-        for _ in 0..asked {
-            let _ = finished.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-        }
+    fn publish(&self, Report { poolers, limitations, .. }: Report) {
+        let cluster = &self.context.cluster;
+        let pooled =
+            poolers.iter().flat_map(|it| it.backends.iter().map(|&pid| (pid, it.status.node)));
+        cluster.pooled.set(pooled.collect());
+        let size =
+            |it: &NodeReport| Some(PoolSize { node: it.status.node, backends: it.pool_size? });
+        cluster.status.with(|status| {
+            status.pool_sizes = poolers.iter().filter_map(size).collect();
+            status.poolers = poolers.into_iter().map(|it| it.status).collect();
+        });
+        self.context.set_limitations(limitations);
     }
 }
 
@@ -159,35 +135,6 @@ impl Supervisor {
             stored: None,
             report: Report::default(),
             awaited_since: None,
-        }
-    }
-
-    fn run(mut self, inbox: &Receiver<Message>, shared: &Shared<Report>) {
-        let mut wanted = None;
-        loop {
-            let message = match wanted {
-                Some(_) => inbox.recv_timeout(TICK),
-                None => inbox.recv().map_err(Into::into),
-            };
-            match message {
-                Ok(Message::Follow(next)) => wanted = next,
-                Ok(Message::Quit(done)) => {
-                    warn_of(release(&self.state_dir, false));
-                    return done.send(()).unwrap_or_default();
-                }
-                Err(RecvTimeoutError::Disconnected) => {
-                    return warn_of(release(&self.state_dir, false));
-                }
-                Err(RecvTimeoutError::Timeout) => {}
-            }
-            match &wanted {
-                Some(wanted) => shared.set(self.tend(wanted)),
-                None => {
-                    warn_of(release(&self.state_dir, true));
-                    self = Self::new(&self.state_dir);
-                    shared.set(Report::default());
-                }
-            }
         }
     }
 
@@ -294,8 +241,13 @@ fn warn_of(outcome: numasteer_postgres::Result<()>) {
     }
 }
 
-/// Frees the poolers' CPUs, which needs no write. `for_good`, it ends them and their keeper.
-pub fn release(state_dir: &Path, for_good: bool) -> numasteer_postgres::Result<()> {
-    let poolers = PoolerSet::adopt(state_dir);
-    if for_good { poolers.remove() } else { poolers.unpin() }
+/// Frees the poolers' CPUs, and leaves them their clients. Only a removal ends them and their keeper.
+pub fn release(state_dir: &Path, cause: Cause) -> anyhow::Result<()> {
+    match cause {
+        // A new daemon adopts them as they are.
+        Cause::Start => {}
+        Cause::Pause | Cause::Stall | Cause::Exit => PoolerSet::adopt(state_dir).unpin()?,
+        Cause::Removal => PoolerSet::adopt(state_dir).remove()?,
+    }
+    Ok(())
 }

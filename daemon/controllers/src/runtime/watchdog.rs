@@ -1,65 +1,94 @@
-//! A second process that frees the backends if the daemon dies or stops turning, with or without
-//! systemd. Nobody would widen a full pool then.
+//! The daemon's end of the watchdog: a second process that takes every change back if the daemon
+//! dies or stalls, with or without systemd.
 
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use numasteer_linux::steering::identity;
 
-use crate::threads::Shared;
+use crate::threads::{Shared, lock};
 
 pub const PATIENCE: Duration = Duration::from_secs(8);
+/// It is not fed while some tick has taken longer.
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+const FEED_EVERY: Duration = Duration::from_millis(500);
 
-/// The daemon's end. The process is started before the first change, and ends with the daemon.
-#[derive(Default)]
+/// When a worker began the tick that it is in.
+pub type BusySince = Shared<Option<Instant>>;
+
+/// The process is started before the first change, and ends with the daemon.
 pub struct Watchdog {
-    running: Option<(Child, UnixStream)>,
-    pulse: Pulse,
-}
-
-/// When the watchdog was last fed. Other threads stop changing things once it may have timed out.
-#[derive(Clone, Default)]
-pub struct Pulse(Arc<Shared<Option<Instant>>>);
-
-impl Pulse {
-    pub fn has_stalled(&self) -> bool {
-        self.0.get().is_some_and(|at| at.elapsed() > PATIENCE * 7 / 8)
-    }
+    state_dir: PathBuf,
+    workers: Shared<Vec<Weak<BusySince>>>,
+    process: Mutex<Option<(Child, UnixStream)>>,
+    fed_at: Shared<Option<Instant>>,
+    stalls: Shared<u64>,
 }
 
 impl Watchdog {
-    pub fn start(&mut self, state_dir: &Path) -> anyhow::Result<()> {
-        self.running.take_if(|(child, _)| !matches!(child.try_wait(), Ok(None)));
-        if self.running.is_none() {
-            self.running = Some(spawn(state_dir).context("starting the watchdog")?);
-            self.pulse.0.with(|fed_at| _ = fed_at.get_or_insert_with(Instant::now));
+    pub fn new(state_dir: &Path) -> Self {
+        Self {
+            state_dir: state_dir.into(),
+            workers: Shared::default(),
+            process: Mutex::default(),
+            fed_at: Shared::default(),
+            stalls: Shared::default(),
+        }
+    }
+
+    pub fn start(&self) -> anyhow::Result<()> {
+        let mut process = lock(&self.process);
+        process.take_if(|(child, _)| !matches!(child.try_wait(), Ok(None)));
+        if process.is_none() {
+            *process = Some(spawn(&self.state_dir).context("starting the watchdog")?);
+            self.fed_at.with(|fed_at| _ = fed_at.get_or_insert_with(Instant::now));
         }
         Ok(())
     }
 
-    pub fn pulse(&self) -> &Pulse {
-        &self.pulse
+    pub fn watch(&self, worker: &Arc<BusySince>) {
+        self.workers.with(|workers| workers.push(Arc::downgrade(worker)));
     }
 
-    /// Returns true if the watchdog may have timed out since the last call.
-    pub fn feed(&mut self) -> bool {
-        let Some((_, leash)) = &mut self.running else { return false };
-        let _is_started_again_if_gone = leash.write(&[0]);
-        let has_stalled = self.pulse.has_stalled();
-        self.pulse.0.set(Some(Instant::now()));
-        has_stalled
+    /// How long the slowest worker has been in its tick.
+    pub fn silence(&self) -> Duration {
+        self.workers.with(|workers| {
+            workers.retain(|worker| worker.strong_count() > 0);
+            let busy_since = workers.iter().filter_map(|worker| worker.upgrade()?.get());
+            busy_since.min().map_or(Duration::ZERO, |since| since.elapsed())
+        })
+    }
+
+    /// Whether the process may be taking changes back now. None may be made then.
+    pub fn has_timed_out(&self) -> bool {
+        self.fed_at.get().is_some_and(|at| at.elapsed() > PATIENCE * 7 / 8)
+    }
+
+    /// Feeds it unless a worker is stuck. Returns how often it may have timed out so far.
+    pub fn feed(&self) -> u64 {
+        let is_due = || self.fed_at.get().is_some_and(|at| at.elapsed() >= FEED_EVERY);
+        if is_due()
+            && self.silence() < LONGEST_TICK
+            && let Some((_, leash)) = &mut *lock(&self.process)
+        {
+            let _is_started_again_if_gone = leash.write(&[0]);
+            let has_timed_out = self.has_timed_out();
+            self.stalls.with(|stalls| *stalls += u64::from(has_timed_out));
+            self.fed_at.set(Some(Instant::now()));
+        }
+        self.stalls.get()
     }
 
     /// For a daemon that has taken everything back itself.
-    pub fn dismiss(&mut self) {
-        if let Some((mut child, _leash)) = self.running.take() {
+    pub fn dismiss(&self) {
+        if let Some((mut child, _leash)) = lock(&self.process).take() {
             let _ = child.kill().and_then(|()| child.wait());
         }
     }

@@ -5,8 +5,8 @@
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use numasteer_model::past::{ClusterFigures, Event, Figures, Mean, Span};
-use numasteer_model::protocol::{ClusterStatus, Overview};
+use numasteer_model::history::{ClusterFigures, Event, Figures, Mean, Span};
+use numasteer_model::status::{ClusterStatus, Status};
 use numasteer_model::{Bytes, ClusterName};
 use serde_json::{Value, from_value, json};
 
@@ -36,7 +36,7 @@ fn name(number: u64) -> ClusterName {
     format!("postgresql@15-shop{number}").parse().unwrap()
 }
 
-pub fn overview(time: u64) -> Overview {
+pub fn status(time: u64) -> Status {
     let noise = Noise(time.into());
     let node = |id: u64| {
         json!({"id": id, "cpus": cpus(id), "busy": noise.around(0.6), "memory_bytes": 96 * GB,
@@ -44,9 +44,7 @@ pub fn overview(time: u64) -> Overview {
     };
     let nodes: Vec<Value> = (0..NODES).map(node).collect();
     let clusters: Vec<_> = (0..CLUSTERS).map(|number| cluster(number, &nodes, &noise)).collect();
-    let mut overview = Overview { has_clusters: true, clusters, ..Overview::default() };
-    overview.status.report = overview.clusters[0].report.clone();
-    overview
+    Status { has_clusters: true, clusters, ..Status::default() }
 }
 
 fn cpus(node: u64) -> Vec<u64> {
@@ -116,7 +114,7 @@ pub fn observed(time: u64) -> Figures {
 }
 
 pub fn moved(time: u64, status: &ClusterStatus) -> Bytes {
-    let seed = time + u64::from(status.report.engine.port.unwrap_or(0));
+    let seed = time + u64::from(status.engine.port.unwrap_or(0));
     Bytes(Noise(seed.into()).below(8) << 21)
 }
 
@@ -125,13 +123,13 @@ pub fn decisions(within: Span) -> Vec<Event> {
     let decision = |time: u64| {
         let (noise, cluster) = (Noise(time.into()), name(time / pace % CLUSTERS));
         let measures = || json!({"remote_share": noise.around(0.2), "tps": noise.around(9000.0)});
-        let judged = json!({
+        let decision = json!({
             "unix_time": time, "cluster": cluster, "undone": false, "before": measures(), "after": measures(),
             "action": format!("move tenant{} to node {}", noise.below(NODES), noise.below(NODES)),
             "reason": "its pool waited for CPUs while another had some to spare",
             "effects": {"remote_share": {"verdict": "changed", "before": 0.3, "after": noise.around(0.1)}},
         });
-        Event::of_decision(cluster, from_value(judged).unwrap())
+        Event::of_decision(cluster, from_value(decision).unwrap())
     };
     (within.since..within.until).filter(|time| time % pace == 0).map(decision).collect()
 }

@@ -13,7 +13,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use numasteer_history::{Reader, Writer, size_on_disk};
 use numasteer_model::Bytes;
-use numasteer_model::past::{
+use numasteer_model::history::{
     self, Batch, ChangeDetector, ClusterFigures, Figures, Reading, Record, Span,
 };
 use rusqlite::Connection;
@@ -33,20 +33,20 @@ fn program(name: &str) -> PathBuf {
 
 /// What the daemon does in one span, beyond the reading of its own status, which it does anyway.
 fn batch(until: u64, changes: &mut ChangeDetector) -> (Batch, Duration) {
-    let (overview, observed, policies) =
-        (host::overview(until), host::observed(until), Arc::default());
+    let (status, observed, policies) =
+        (host::status(until), host::observed(until), Arc::default());
     let (mut figures, started) = (Figures::default(), cpu_time());
     for _ in 0..SPAN {
         let observed = observed.clone();
-        changes.detect(&overview, &policies, until);
-        for status in &overview.clusters {
+        changes.detect(numasteer_controllers::facts(&status), &policies, until);
+        for status in &status.clusters {
             let moved = host::moved(until, status);
             let its = figures.0.entry(status.name.clone()).or_default();
             *its += &observed.0[&status.name];
             *its += &ClusterFigures::of_status(status, moved, 1.0);
         }
     }
-    let status = past::status_json(overview.clone()).unwrap();
+    let status = history::status_json(status.clone()).unwrap();
     let span = Span { since: until - SPAN, until };
     let (moments, events) = (vec![Record { span, figures, status }], host::decisions(span));
     // The first reading of a span begins in the one before.
@@ -127,7 +127,7 @@ fn main() -> ExitCode {
 
     let whole = Span { since, until: now };
     let spans = Reader::open(dir).unwrap().spans(whole).unwrap();
-    let is_whole = past::gaps(spans.clone(), whole).is_empty();
+    let is_whole = history::gaps(spans.clone(), whole).is_empty();
     println!("{} at most, for {} records; no gap: {is_whole}", size.human(), spans.len());
     for age in [1, 12, 48, 13 * 24] {
         let span = spans.iter().find(|span| span.until > now - age * HOUR).unwrap();

@@ -83,7 +83,7 @@ impl Spelling for History {
 
 impl Spelling for Keep {
     fn scalar(text: &str) -> Parsed<Self> {
-        let keep = crate::past::duration(text).filter(|keep| KEEPS.contains(&keep.as_secs()));
+        let keep = crate::history::duration(text).filter(|keep| KEEPS.contains(&keep.as_secs()));
         keep.map(Self)
             .ok_or_else(|| format!("`{text}` is not a time from a minute to 10 years, such as 14d"))
     }

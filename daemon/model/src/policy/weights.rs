@@ -15,6 +15,11 @@ impl Weights {
     pub fn is_on(self) -> bool {
         self == Self::On
     }
+
+    /// An error says why no weight is given.
+    pub fn permit(self) -> std::result::Result<(), String> {
+        self.is_on().then_some(()).ok_or_else(|| "the policy has `weights: off`".into())
+    }
 }
 
 impl PolicySection for Weights {

@@ -6,7 +6,7 @@ use numasteer_linux::steering::container::is_same_file;
 use numasteer_linux::tuning::Root;
 use numasteer_linux::tuning::policy_files::{Loader, Writers};
 use numasteer_model::policy::EngineMode;
-use numasteer_model::protocol::Status;
+use numasteer_model::status::Status;
 
 use crate::discover::Postmaster;
 use crate::launch;
@@ -42,7 +42,7 @@ pub fn policy_role(
         EngineMode::Launch => Some(launch::data_dir(&policy, state_dir)),
         _ => policy.engine.data_dir.clone(),
     };
-    let data_dir = daemon.and_then(|status| status.report.engine.data_dir.clone());
+    let data_dir = daemon.and_then(|status| status.first().engine.data_dir.clone());
     let is_meant =
         data_dir.or_else(in_policy).is_none_or(|dir| is_same_file(dir, &server.data_dir));
     policy.engine.sql_user.filter(|_| is_meant)

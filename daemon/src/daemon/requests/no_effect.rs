@@ -1,11 +1,11 @@
 //! When a key that `set` accepts does nothing, and what would make it act.
 
-use numasteer_controllers::clusters::Restraint;
+use numasteer_controllers::clusters::Switches;
 use numasteer_model::ClusterName;
 use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy, Strategy};
 
 /// Words to follow "this has no effect".
-pub fn why_no_effect(key: &str, policies: &Policy, restraint: Restraint) -> Option<&'static str> {
+pub fn why_no_effect(key: &str, policies: &Policy, switches: Switches) -> Option<&'static str> {
     let (clusters, key): (Vec<&ClusterPolicy>, _) = match ClusterName::split_key(key) {
         Some((name, key)) => (vec![policies.of(&name.parse().ok()?)?], key?),
         None => (policies.each().collect(), key),
@@ -21,11 +21,11 @@ pub fn why_no_effect(key: &str, policies: &Policy, restraint: Restraint) -> Opti
             "while the policy has `weights: off`; run `numasteerctl set weights on`"
         }
         "classes" | "neighbours" | "weights" | "pools" | "placement"
-            if restraint.is_rolled_back && !is_pooler =>
+            if switches.is_rolled_back && !is_pooler =>
         {
             "after a rollback, until `numasteerctl reload`"
         }
-        "neighbours" if restraint.has_no_host => "while the daemon runs with --no-host",
+        "neighbours" if switches.has_no_host => "while the daemon runs with --no-host",
         "classes" | "pools" | "placement" if all(|it| it.engine.mode == EngineMode::None) => {
             "while the policy names no server; run `numasteerctl set engine.mode attach`"
         }

@@ -8,11 +8,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use numasteer_linux::steering::process::Process;
+use numasteer_model::ClusterName;
 use numasteer_model::policy::{ClusterPolicy, EngineMode};
 use numasteer_model::status::{EngineState, EngineStatus};
-use numasteer_postgres::discover::{self, Phase};
-use numasteer_postgres::launch;
+use numasteer_postgres::discover::{self, Phase, Postmaster};
 use numasteer_postgres::lineup::Presence;
+use numasteer_postgres::{launch, vouch};
 
 use self::attached::Attached;
 use self::launched::Launched;
@@ -22,8 +24,8 @@ use crate::standby::server::{Copy, State, readers, retire};
 use crate::standby::supervisor::Standby;
 use crate::threads;
 
-/// Tells the steering loop that a server has come or gone.
-pub type Wake = Arc<dyn Fn() + Send + Sync>;
+/// Tells the runtime that a cluster's server has changed, or without a name that the host has.
+pub type Wake = Arc<dyn Fn(Option<ClusterName>) + Send + Sync>;
 
 type Reply = Sender<Result<(), String>>;
 
@@ -50,6 +52,8 @@ struct Supervisor {
     launched: Launched,
     attached: Attached,
     standby: Option<Standby>,
+    /// The server that the host was last found to vouch for.
+    vouched: Option<Process>,
     starting: Vec<Reply>,
     stopping: Vec<Reply>,
 }
@@ -58,13 +62,13 @@ impl Engine {
     pub fn supervise(cluster: Arc<Cluster>, wake: Wake) -> Self {
         let ((orders, inbox), its) = (mpsc::channel(), cluster.clone());
         threads::spawn("engine", move || {
-            let (launched, attached) = (Launched::new(its.clone()), Attached::new(&its));
             let supervisor = Supervisor {
+                launched: Launched::new(its.clone()),
+                attached: Attached::new(&its),
                 cluster: its,
                 wake,
-                launched,
-                attached,
                 standby: None,
+                vouched: None,
                 starting: Vec::new(),
                 stopping: Vec::new(),
             };
@@ -196,7 +200,7 @@ impl Supervisor {
         if self.standby.take().is_some() {
             self.launched = Launched::new(self.cluster.clone());
         }
-        self.cluster.standby.set(None);
+        self.cluster.status.with(|status| status.standby = None);
         retire(&self.cluster.state_dir).unwrap_or_else(|why| log::warn!("{why}"));
     }
 
@@ -212,7 +216,7 @@ impl Supervisor {
         })
     }
 
-    fn publish(&self, mode: EngineMode, observed: EngineObservation) {
+    fn publish(&mut self, mode: EngineMode, observed: EngineObservation) {
         let earlier = self.cluster.engine.get();
         let server = observed.server.as_ref();
         let known = server.is_some_and(|server| earlier.status.pid == Some(server.pid));
@@ -240,12 +244,24 @@ impl Supervisor {
         }
         let was_ready = known && earlier.server.is_some();
         let server = observed.server.filter(|server| was_ready || server.phase == Phase::Ready);
-        let changed = server.as_ref().map(|server| server.process)
-            != earlier.server.map(|server| server.process);
-        self.cluster.engine.set(EngineView { status, server, limitations: observed.limitations });
-        if changed {
-            (self.wake)();
+        let is_stranger = self.is_stranger(server.as_ref());
+        let outline =
+            |server: &Option<Postmaster>| server.as_ref().map(|it| (it.process, it.phase));
+        let has_changed =
+            (outline(&server), is_stranger) != (outline(&earlier.server), earlier.is_stranger);
+        let limitations = observed.limitations;
+        self.cluster.engine.set(EngineView { status, server, is_stranger, limitations });
+        if has_changed {
+            (self.wake)(Some(self.cluster.name.clone()));
         }
+    }
+
+    /// A stranger is judged again at each look: a unit that is starting can look like anybody's.
+    fn is_stranger(&mut self, server: Option<&Postmaster>) -> bool {
+        let is_named = self.cluster.is_named.get();
+        let is_vouched = |it: &&Postmaster| self.vouched == Some(it.process) || vouch::by_host(it);
+        self.vouched = server.filter(|_| !is_named).filter(is_vouched).map(|it| it.process);
+        !is_named && self.vouched.is_none()
     }
 }
 

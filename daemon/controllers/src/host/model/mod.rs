@@ -12,6 +12,7 @@ pub mod report;
 mod resize;
 mod salvage;
 pub(crate) mod server_settings;
+pub(crate) mod status;
 pub mod sysctls;
 mod target;
 pub mod tuned;

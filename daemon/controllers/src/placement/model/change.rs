@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::protocol::Backends;
+use super::Backends;
 use crate::{NodeId, NodeSet, PoolId, PoolSet};
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,6 +5,7 @@
 
 mod accesses;
 mod allocate;
+mod backends;
 mod benefit;
 mod change;
 mod cluster;
@@ -28,9 +29,12 @@ mod sampling;
 mod setting;
 mod situation;
 mod spreading;
+pub(crate) mod status;
 mod streak;
 mod tenants;
 mod widen;
+
+pub use self::backends::Backends;
 
 pub use accesses::{Accesses, Heat};
 pub use change::{Action, Change, ChangeKind, Reason};

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use anyhow::Result;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::sampler::Sample;
+use numasteer_model::history::{ClusterFigures, Mean, Reading};
 use numasteer_model::observation::Cluster;
-use numasteer_model::past::{ClusterFigures, Mean, Reading};
 use numasteer_model::placement::{Accesses, Activity, Relation, Subject, Touch};
 use numasteer_model::policy::{Assign, ClusterPolicy};
 use numasteer_model::status::Pace;
@@ -58,7 +58,7 @@ pub struct Observer {
 }
 
 /// What is known before a server is looked at.
-pub struct Surroundings<'a> {
+pub struct Inputs<'a> {
     pub machine: &'a Machine,
     pub policy: &'a ClusterPolicy,
     /// Backends that serve a pooler, by the pooler's node.
@@ -97,9 +97,9 @@ impl Observer {
         &mut self,
         segment: &Segment,
         samples: Vec<Sample>,
-        around: &Surroundings,
+        inputs: &Inputs,
     ) -> Result<Cluster> {
-        let (machine, now) = (around.machine, Instant::now());
+        let (machine, now) = (inputs.machine, Instant::now());
         let elapsed = now - std::mem::replace(&mut self.last_tick, now);
         if self.segment.as_ref() != Some(segment) {
             (self.map, self.page_nodes, self.ticks) =
@@ -109,15 +109,15 @@ impl Observer {
         self.take_answer(segment);
         let mut touches = self.touches(samples, segment, machine);
         // With no samples to point at them, backends that start to work have to be looked for.
-        let is_sampled = around.pace != Pace::Off && !self.activity.is_idle();
+        let is_sampled = inputs.pace != Pace::Off && !self.activity.is_idle();
         self.backends.refresh(machine, !is_sampled && !machine.is_quiet(), now)?;
         let (running, transient_load) = (self.backends.running(), self.backends.transient_load);
-        self.activity.observe(running, transient_load, around.at);
+        self.activity.observe(running, transient_load, inputs.at);
         let several_nodes = machine.topology.nodes.len() > 1;
         // Our own sessions are load too, and must not bring about more of them.
         let load = if self.activity.is_idle() { 0.0 } else { running + transient_load };
         let load_has_changed = self.sql.note_load(load);
-        self.ask(around.policy, load, load_has_changed);
+        self.ask(inputs.policy, load, load_has_changed);
         if load_has_changed {
             // Another load touches other pages.
             self.note_moves();
@@ -133,11 +133,11 @@ impl Observer {
             self.pages_failure =
                 self.page_nodes.advance(segment, &self.map).err().map(|why| why.to_string());
         }
-        let backends = self.backends.snapshot(around.pooled, self.sql.failure().is_none(), now);
+        let backends = self.backends.snapshot(inputs.pooled, self.sql.failure().is_none(), now);
         let placeable = |pid| backends.binary_search_by_key(&pid, |backend| backend.pid).is_ok();
         // Every new process reads the catalogs first, and so do autovacuum and our own sessions.
         touches.retain(|touch| placeable(touch.pid) || !touch.target.is_catalog());
-        self.accesses.add(&touches, elapsed, around.pace);
+        self.accesses.add(&touches, elapsed, inputs.pace);
         if self.activity.is_idle() {
             self.accesses = Accesses::default();
         }
@@ -151,7 +151,7 @@ impl Observer {
             self.private.advance(&backends, machine);
         }
         let wants_census = !self.is_steady || self.ticks.is_multiple_of(QUIET_PAGES_EVERY);
-        let client_of = self.clients.look(&backends, &around.policy.pools.clients);
+        let client_of = self.clients.look(&backends, &inputs.policy.pools.clients);
         self.ticks += 1;
         let nodes = machine.topology.nodes.iter();
         let seen = Cluster {

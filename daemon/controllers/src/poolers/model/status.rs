@@ -19,3 +19,9 @@ pub struct PoolSize {
     /// The server connections that its pooler may have for each database and role.
     pub backends: u32,
 }
+
+impl PoolerStatus {
+    pub fn is_accepting(&self) -> bool {
+        self.pid.is_some() && self.reason.is_none()
+    }
+}

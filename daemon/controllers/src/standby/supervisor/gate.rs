@@ -21,7 +21,7 @@ impl Gate {
     /// Makes the entrance for readers on the standby's node, once steering has given it one.
     pub fn make_entrance(&mut self, standby: &Cluster, source: &Cluster, primary: &Primary) {
         let node =
-            standby.steering.with(|it| it.segment.as_ref().and(it.pools.first()).map(|it| it.node));
+            standby.status.with(|it| it.segment.as_ref().and(it.pools.first()).map(|it| it.node));
         let Some(place) = node.map(|node| (node, primary.server.port)) else { return };
         if self.entrance.as_ref().is_none_or(|(known, _)| *known != place) {
             let made = readers::entrance(primary, &source.state_dir, &standby.state_dir, place.0);

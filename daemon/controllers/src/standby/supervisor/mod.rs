@@ -96,7 +96,11 @@ impl Standby {
     }
 
     fn publish(&self, status: StandbyStatus) {
-        let took = self.cluster.standby.get().is_some_and(|earlier| earlier.takes_readers);
+        let took = self
+            .cluster
+            .status
+            .with(|it| it.standby.clone())
+            .is_some_and(|earlier| earlier.takes_readers);
         match &status.reason {
             None if !took => log::info!("{}", self.cluster.says("the standby takes readers")),
             Some(why) if took => {
@@ -104,6 +108,6 @@ impl Standby {
             }
             _ => {}
         }
-        self.cluster.standby.set(Some(status));
+        self.cluster.status.with(|it| it.standby = Some(status));
     }
 }

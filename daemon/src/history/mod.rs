@@ -7,17 +7,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use numasteer_model::past::{
+use numasteer_model::history::{
     self, Batch, ChangeDetector, ClusterFigures, Event, EventKind, Figures, Reading, Record, Tick,
     Timeline,
 };
 use numasteer_model::policy::Policy;
-use numasteer_model::protocol::Overview;
+use numasteer_model::status::Status;
 use numasteer_model::{Bytes, ClusterName};
 
 pub use self::writing::{Outbox, store_standard_input};
 
-pub struct Past {
+pub struct HistoryRecorder {
     outbox: Arc<Outbox>,
     clock: Instant,
     /// `None` while `history` is off.
@@ -27,9 +27,9 @@ pub struct Past {
 
 /// The daemon at one instant.
 pub struct Present {
-    pub overview: Overview,
+    pub status: Status,
     pub policies: Arc<Policy>,
-    /// While steering is stuck, the overview has no figures.
+    /// While steering is stuck, the status has no figures.
     pub is_stuck: bool,
     /// Those that were taken since the last call.
     pub readings: Vec<(ClusterName, Reading)>,
@@ -46,7 +46,7 @@ struct OpenSpan {
     moved: BTreeMap<ClusterName, Bytes>,
 }
 
-impl Past {
+impl HistoryRecorder {
     pub fn new(state_dir: &Path) -> (Self, Arc<Outbox>) {
         let outbox = Outbox::start(state_dir);
         let past =
@@ -66,7 +66,7 @@ impl Past {
     }
 
     fn gather(&mut self, present: &Present, stop_event: Option<&str>) {
-        let Present { overview, policies, is_stuck, readings, decisions } = present;
+        let Present { status, policies, is_stuck, readings, decisions } = present;
         if self.has_ended {
             return;
         } else if !policies.history.is_on {
@@ -76,20 +76,20 @@ impl Past {
         let remark = |text: String| Event::new(wall.as_secs(), EventKind::Daemon, text);
         let mut events = Vec::new();
         let open = self.open.get_or_insert_with(|| {
-            events.push(remark(format!("numasteerd {} began recording", overview.status.version)));
-            OpenSpan::new(Timeline::new(at, wall), overview)
+            events.push(remark(format!("numasteerd {} began recording", status.version)));
+            OpenSpan::new(Timeline::new(at, wall), status)
         });
         open.readings.extend_from_slice(readings);
         match open.timeline.tick(at, wall) {
             Tick::After(passed) if *is_stuck || passed.is_zero() => {}
-            Tick::After(passed) => open.add(passed, overview),
+            Tick::After(passed) => open.add(passed, status),
             Tick::Stalled => open.discard_figures(),
             Tick::ClockStepped(by) => {
                 events.push(remark(format!("the clock was set by {by:+} s")));
                 open.discard_figures();
             }
         }
-        events.extend(open.changes.detect(overview, policies, wall.as_secs()));
+        events.extend(open.changes.detect(numasteer_controllers::facts(status), policies, wall.as_secs()));
         events.extend(stop_event.map(|text| remark(text.into())));
         // An operator may read the history right after a change, so that is written at once.
         // Engine events and decisions are frequent, and wait for the span to end.
@@ -98,31 +98,31 @@ impl Past {
         let (policy, steady_for) = (policies.history, open.timeline.steady_for());
         let mut batch = Batch { policy, steady_for, events, ..Batch::default() };
         if is_urgent || open.timeline.is_due() {
-            open.close_span(overview, &mut batch);
+            open.close_span(status, &mut batch);
         }
         self.outbox.add(batch);
     }
 }
 
 impl OpenSpan {
-    fn new(timeline: Timeline, overview: &Overview) -> Self {
+    fn new(timeline: Timeline, status: &Status) -> Self {
         Self {
             timeline,
             changes: ChangeDetector::default(),
             figures: Figures::default(),
             readings: Vec::new(),
-            moved: moved_so_far(overview),
+            moved: moved_so_far(status),
         }
     }
 
-    fn add(&mut self, passed: Duration, overview: &Overview) {
-        for status in &overview.clusters {
-            let before = self.moved.get(&status.name).copied().unwrap_or_default();
-            let moved = status.report.moved_bytes.saturating_sub(before);
-            *self.figures.0.entry(status.name.clone()).or_default() +=
-                &ClusterFigures::of_status(status, moved, passed.as_secs_f64());
+    fn add(&mut self, passed: Duration, status: &Status) {
+        for cluster in &status.clusters {
+            let before = self.moved.get(&cluster.name).copied().unwrap_or_default();
+            let moved = cluster.moved_bytes.saturating_sub(before);
+            *self.figures.0.entry(cluster.name.clone()).or_default() +=
+                &ClusterFigures::of_status(cluster, moved, passed.as_secs_f64());
         }
-        self.moved = moved_so_far(overview);
+        self.moved = moved_so_far(status);
     }
 
     fn discard_figures(&mut self) {
@@ -131,7 +131,7 @@ impl OpenSpan {
     }
 
     /// A reading may reach back into spans that are closed, and a little into the next one.
-    fn close_span(&mut self, overview: &Overview, batch: &mut Batch) {
+    fn close_span(&mut self, status: &Status, batch: &mut Batch) {
         let span = self.timeline.close();
         let mut figures = std::mem::take(&mut self.figures);
         figures.add_readings(&self.readings, span);
@@ -140,11 +140,11 @@ impl OpenSpan {
             batch.late.extend(part(0.0, span.since as f64));
             self.readings.extend(part(span.until as f64, f64::INFINITY));
         }
-        let status = past::status_json(overview.clone()).unwrap_or_default();
+        let status = history::status_json(status.clone()).unwrap_or_default();
         batch.moments.push(Record { span, figures, status });
     }
 }
 
-fn moved_so_far(overview: &Overview) -> BTreeMap<ClusterName, Bytes> {
-    overview.clusters.iter().map(|it| (it.name.clone(), it.report.moved_bytes)).collect()
+fn moved_so_far(status: &Status) -> BTreeMap<ClusterName, Bytes> {
+    status.clusters.iter().map(|it| (it.name.clone(), it.moved_bytes)).collect()
 }

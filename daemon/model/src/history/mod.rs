@@ -2,6 +2,7 @@
 //!
 //! Times are Unix seconds. Within a version of the store, fields and kinds are only ever added.
 
+mod event_kind;
 mod events;
 mod figures;
 mod status;
@@ -11,9 +12,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::events::{ChangeDetector, Event, EventKind};
+pub use self::event_kind::EventKind;
+pub use self::events::{Event, ChangeDetector};
 pub use self::figures::{ClusterFigures, Figures, Mean, Reading};
-pub use self::status::{compact_json, status_json};
+pub use self::status::{WITHHELD, compact_json, status_json, without_excerpt};
 pub use self::timeline::{LONGEST_SPAN, Span, Tick, Timeline, gaps};
 use crate::ClusterName;
 use crate::policy::HistoryPolicy;
@@ -23,7 +25,7 @@ use crate::policy::HistoryPolicy;
 pub struct Record {
     pub span: Span,
     pub figures: Figures,
-    /// The [`Overview`](crate::protocol::Overview) at its end, from [`status_json`].
+    /// The [`Status`](crate::status::Status) at its end, from [`status_json`].
     pub status: String,
 }
 

@@ -1,14 +1,11 @@
-//! Classes and neighbours, as `status` and `top` show them.
+//! Classes, as `status` and `top` show them.
 
 use numasteer_model::classes::{ClassStatus, Weighing};
-use numasteer_model::neighbours::NeighbourStatus;
-use numasteer_model::protocol::ClusterStatus;
-
-use super::wording::{cpus, known};
+use numasteer_model::status::{ClusterStatus, Status};
+use numasteer_model::text::{Block, cpus, known};
 
 pub const HEADINGS: [&str; 6] =
     ["CLASS", ">WEIGHT", ">BACKENDS", ">LIFTED", ">RUNNING", ">WAITING"];
-pub const NEIGHBOUR_HEADINGS: [&str; 4] = ["NEIGHBOUR", "STATE", ">WEIGHT", "CPUS"];
 
 pub fn row(class: &ClassStatus) -> [String; 6] {
     [
@@ -47,11 +44,13 @@ pub fn state(ClusterStatus { classes, weights, .. }: &ClusterStatus) -> Option<S
     })
 }
 
-pub fn neighbour_row(neighbour: &NeighbourStatus) -> [String; 4] {
-    [
-        neighbour.unit.clone(),
-        known(neighbour.is_running, |is| if is { "running" } else { "not running" }.into()),
-        known(neighbour.weight, |weight| weight.to_string()),
-        known(neighbour.cpus.as_ref(), ToString::to_string),
-    ]
+pub(super) fn blocks(status: &Status) -> Vec<Block> {
+    let line = |text| Block::Line { label: "Weights", text };
+    if let [only] = &status.clusters[..] {
+        let table = Block::table(HEADINGS, only.classes.iter().map(row));
+        return table.into_iter().chain(state(only).map(line)).collect();
+    }
+    let named = |it: &ClusterStatus| Some(line(format!("{}: {}", it.name, state(it)?)));
+    let table = Block::table(HEADINGS, rows_of_all(&status.clusters));
+    table.into_iter().chain(status.clusters.iter().filter_map(named)).collect()
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Gid;
 use numasteer_controllers::threads::{self, Shared};
-use numasteer_model::past::Batch;
+use numasteer_model::history::Batch;
 
 /// The most that is queued while the disk is slow. Beyond that the oldest are dropped.
 const MOST_MOMENTS: usize = 4;

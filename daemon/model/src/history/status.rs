@@ -6,20 +6,20 @@ use serde::Serialize;
 use serde_json::ser::{CompactFormatter, Formatter, Serializer};
 
 use crate::policy::may_hold_a_secret;
-use crate::protocol::Overview;
+use crate::status::Status;
 
-pub(super) const WITHHELD: &str = "(value withheld)";
+pub const WITHHELD: &str = "(value withheld)";
 
 /// The history outlives a `reset`, so it does not hold what may be a password.
-pub fn status_json(mut overview: Overview) -> serde_json::Result<String> {
-    let overrides = overview.status.overrides.iter_mut();
+pub fn status_json(mut status: Status) -> serde_json::Result<String> {
+    let overrides = status.overrides.iter_mut();
     overrides.filter(|(key, _)| may_hold_a_secret(key)).for_each(|(_, it)| *it = WITHHELD.into());
-    overview.status.last_reload_error = overview.status.last_reload_error.map(without_excerpt);
-    compact_json(&overview)
+    status.last_reload_error = status.last_reload_error.map(without_excerpt);
+    compact_json(&status)
 }
 
 /// The lines after the first quote the file.
-pub(super) fn without_excerpt(error: impl AsRef<str>) -> String {
+pub fn without_excerpt(error: impl AsRef<str>) -> String {
     error.as_ref().lines().next().unwrap_or_default().into()
 }
 
@@ -45,18 +45,18 @@ mod tests {
 
     #[test]
     fn a_stored_status_is_rounded_and_holds_no_password() {
-        let mut overview = Overview::default();
-        overview.status.report.remote_share = Some(0.123_456);
-        overview.status.last_reload_error = Some("p.yaml:3:1: bad\n3 | password=hunter2".into());
+        let mut status = Status::default();
+        status.first_mut().remote_share = Some(0.123_456);
+        status.last_reload_error = Some("p.yaml:3:1: bad\n3 | password=hunter2".into());
         for (key, value) in
             [("engine.settings.primary_conninfo", "hunter2"), ("pools.reserve", "1")]
         {
-            overview.status.overrides.insert(key.into(), value.into());
+            status.overrides.insert(key.into(), value.into());
         }
-        let json = status_json(overview).unwrap();
+        let json = status_json(status).unwrap();
         assert!(!json.contains("hunter2"), "{json}");
-        let status = serde_json::from_str::<Overview>(&json).unwrap().status;
-        assert_eq!(status.report.remote_share, Some(0.123));
+        let status = serde_json::from_str::<Status>(&json).unwrap();
+        assert_eq!(status.first().remote_share, Some(0.123));
         assert_eq!(status.overrides["pools.reserve"], "1");
     }
 }

@@ -9,7 +9,7 @@ use super::Span;
 use crate::classes::ClassStatus;
 use crate::observation;
 use crate::placement::Load;
-use crate::protocol::ClusterStatus;
+use crate::status::ClusterStatus;
 use crate::{Bytes, ClusterName};
 
 /// A figure's mean, its highest reading, and the seconds for which it was known.
@@ -116,7 +116,7 @@ impl ClusterFigures {
         let of = |reading: Option<f64>| Mean::of(reading, seconds);
         let class = |it: &ClassStatus| (it.name.clone(), [it.running, it.waiting].map(of));
         Self {
-            remote_share: of(status.report.remote_share),
+            remote_share: of(status.remote_share),
             moved: of(Some(moved.0 as f64 / seconds)),
             lag_seconds: of(status.standby.as_ref().and_then(|standby| standby.lag_seconds)),
             classes: status.classes.iter().map(class).collect(),

@@ -1,0 +1,82 @@
+//! What happened: decisions, and the facts that began or ceased to hold.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::event_kind::EventKind;
+use crate::ClusterName;
+use crate::facts::Fact;
+use crate::policy::Policy;
+use crate::status::Decision;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub unix_time: u64,
+    pub kind: EventKind,
+    /// `None` for what is about the whole host.
+    pub cluster: Option<ClusterName>,
+    pub text: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decision: Option<Decision>,
+}
+
+/// Each statement that is true now, with the text of the event for when it stops being true.
+type Facts = BTreeMap<(EventKind, Option<ClusterName>, String), Option<String>>;
+
+#[derive(Default)]
+pub struct ChangeDetector {
+    facts: Facts,
+    policies: Option<Arc<Policy>>,
+}
+
+impl Event {
+    pub fn new(unix_time: u64, kind: EventKind, text: String) -> Self {
+        Self { unix_time, kind, cluster: None, text, decision: None }
+    }
+
+    pub fn of_decision(cluster: ClusterName, decision: Decision) -> Self {
+        let (unix_time, text) = (decision.unix_time, decision.action.clone());
+        Self {
+            unix_time,
+            kind: EventKind::Decision,
+            cluster: Some(cluster),
+            text,
+            decision: Some(decision),
+        }
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        (self.unix_time, &self.cluster, &self.text)
+            == (other.unix_time, &other.cluster, &other.text)
+    }
+}
+
+impl ChangeDetector {
+    /// The events since the last call. The first call describes the whole present state.
+    pub fn detect(&mut self, facts: Vec<Fact>, policies: &Arc<Policy>, now: u64) -> Vec<Event> {
+        let facts =
+            facts.into_iter().map(|it| ((it.kind, it.cluster, it.text), it.ending)).collect();
+        let earlier = std::mem::replace(&mut self.facts, facts);
+        let is_ending = |text: &String| self.facts.values().flatten().all(|still| still != text);
+        let ended = earlier.iter().filter(|(fact, _)| !self.facts.contains_key(fact));
+        let ended = ended.filter_map(|((kind, cluster, _), ending)| {
+            // A value that replaces another ends nothing.
+            let ending = ending.as_ref().filter(|text| cluster.is_some() || is_ending(text))?;
+            Some((*kind, cluster.clone(), ending.clone()))
+        });
+        let begun = self.facts.keys().filter(|fact| !earlier.contains_key(fact)).cloned();
+        let mut found: Vec<_> = ended.chain(begun).collect();
+
+        let old = self.policies.replace(policies.clone()).filter(|old| !Arc::ptr_eq(old, policies));
+        // Values are left out: those who read the history may have no right to the files.
+        let sections = old.map(|old| policies.changed_sections(&old)).unwrap_or_default();
+        if !sections.is_empty() {
+            let text = format!("the running policy changed in {}", sections.join(", "));
+            found.push((EventKind::Policy, None, text));
+        }
+        let event = |(kind, cluster, text)| Event { cluster, ..Event::new(now, kind, text) };
+        found.into_iter().map(event).collect()
+    }
+}
