@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use numasteer_controllers::host::evidence;
+use numasteer_controllers::poolers::pgbouncer::{Orders, keeper};
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::{affinity, features};
 use numasteer_model::Bytes;
@@ -17,7 +18,6 @@ use numasteer_model::protocol::Request;
 use numasteer_model::status::Status;
 use numasteer_model::text::printable;
 use numasteer_postgres::discover::{self, Postmaster};
-use numasteer_controllers::poolers::pgbouncer::{Orders, keeper};
 use numasteer_postgres::sql::{self, Endpoint, policy_role};
 use numasteer_postgres::{activity, lineup};
 use postgres::Client;

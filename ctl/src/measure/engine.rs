@@ -34,7 +34,8 @@ impl<'a> Engine<'a> {
     /// Returns once the engine and the poolers take connections, with the status under `candidate`.
     pub fn prepare_for(&mut self, candidate: &Candidate) -> anyhow::Result<Status> {
         if let Some(key) = self
-            .wait_for_engine(&candidate.policies.defaults)?.first()
+            .wait_for_engine(&candidate.policies.defaults)?
+            .first()
             .engine
             .pending_restart
             .first()

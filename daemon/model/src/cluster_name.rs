@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::policy::ClusterPolicy;
+
 const LONGEST: usize = 63;
 /// In a dotted key, the first of these ends the name.
 const SECTIONS: [&str; 3] = ["engine", "pools", "placement"];
@@ -56,8 +58,8 @@ impl ClusterName {
                 rest[at + 1..].split('.').next().is_some_and(|part| sections.contains(&part))
             })
         };
-        // A name may have `classes` in it, so that one is looked for last.
-        let before_section = before(&SECTIONS).or_else(|| before(&["classes"]));
+        // A name may have the word for a later section in it, so those are looked for last.
+        let before_section = before(&SECTIONS).or_else(|| before(ClusterPolicy::SECTIONS));
         // A misspelt section is then reported as one.
         Some(match before_section.or(dots().next()) {
             Some(at) => (&rest[..at], Some(&rest[at + 1..])),

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use numasteer_model::analysis::stale::withdraw_figures;
 use numasteer_controllers::clusters::engine::Engine;
+use numasteer_model::analysis::stale::withdraw_figures;
 use numasteer_model::policy::{EngineMode, nearest};
 use numasteer_model::protocol::{History, Refusal, RefusalKind};
 use numasteer_model::status::{ClusterStatus, Status};

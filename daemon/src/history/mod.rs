@@ -89,7 +89,11 @@ impl HistoryRecorder {
                 open.discard_figures();
             }
         }
-        events.extend(open.changes.detect(numasteer_controllers::facts(status), policies, wall.as_secs()));
+        events.extend(open.changes.detect(
+            numasteer_controllers::facts(status),
+            policies,
+            wall.as_secs(),
+        ));
         events.extend(stop_event.map(|text| remark(text.into())));
         // An operator may read the history right after a change, so that is written at once.
         // Engine events and decisions are frequent, and wait for the span to end.
@@ -122,6 +126,7 @@ impl OpenSpan {
             *self.figures.0.entry(cluster.name.clone()).or_default() +=
                 &ClusterFigures::of_status(cluster, moved, passed.as_secs_f64());
         }
+        self.figures.add_series(numasteer_controllers::series(status), passed.as_secs_f64());
         self.moved = moved_so_far(status);
     }
 

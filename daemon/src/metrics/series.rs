@@ -105,7 +105,7 @@ mod tests {
     fn a_running_pooler_that_lets_nobody_in_is_up_but_not_accepting() {
         let mut status = Status::default();
         let (pid, reason) = (Some(numasteer_model::Pid(7)), Some("its rules are stale".into()));
-        status.first().poolers =
+        status.first_mut().poolers =
             vec![PoolerStatus { node: NodeId(0), port: 1, pid, reason, restarts: 0 }];
         let body = render(status, Format::Text).unwrap();
         for sample in ["pooler_up{node=\"0\"} 1.0", "pooler_accepting{node=\"0\"} 0.0"] {

@@ -119,7 +119,7 @@ pub fn a_standby_with_a_record_of_format_1_is_adopted_and_never_deleted() {
     let first = pid_of(&pair.serving());
     pair.site.stop(Signal::SIGTERM);
     let id = pair.primary.sql("SELECT system_identifier FROM pg_control_system()");
-    let record = include_str!("../../postgres/tests/fixtures/standby-v1.json")
+    let record = include_str!("../../controllers/tests/fixtures/standby-v1.json")
         .replace("/srv/pg/reads", pair.copy.to_str().unwrap())
         .replace("7589921480316104733", &id);
     pair.site.write("state/clusters/reads/standby.json", &record);

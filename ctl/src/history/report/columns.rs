@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use numasteer_model::ClusterName;
-use numasteer_model::history::{self, ClusterFigures, Span};
+use numasteer_model::history::{self, ClusterFigures, Figures, Span};
 
 use crate::history::Store;
 
@@ -15,6 +15,7 @@ pub struct Columns {
     pub width: u64,
     pub gaps: Vec<Span>,
     pub clusters: BTreeMap<ClusterName, Series>,
+    pub host: Option<Series>,
 }
 
 pub struct Series {
@@ -29,6 +30,7 @@ impl Columns {
         let column =
             |time: u64| ((time.saturating_sub(within.since) / width) as usize).min(count - 1);
         let (mut clusters, mut spans) = (BTreeMap::new(), Vec::new());
+        let host = Figures::host();
         store.reader.figures(within, |span, figures| {
             spans.push(span);
             let reached = column(span.since)..=column(span.until.saturating_sub(1).max(span.since));
@@ -39,7 +41,9 @@ impl Columns {
                     until.min(span.until).saturating_sub(since.max(span.since)) as f64 / all as f64
                 }
             };
-            for (name, figures) in figures.0.into_iter().filter(|(name, _)| store.is_about(name)) {
+            for (name, figures) in
+                figures.0.into_iter().filter(|(name, _)| *name == host || store.is_about(name))
+            {
                 let series = clusters.entry(name).or_insert_with(|| Series {
                     whole: ClusterFigures::default(),
                     columns: vec![ClusterFigures::default(); count],
@@ -51,7 +55,8 @@ impl Columns {
                 }
             }
         })?;
-        Ok(Self { within, width, gaps: history::gaps(spans, within), clusters })
+        let host = clusters.remove(&host);
+        Ok(Self { within, width, gaps: history::gaps(spans, within), clusters, host })
     }
 
     /// The points of each unbroken line: none is drawn over a gap, or where a figure is unknown.
@@ -85,7 +90,7 @@ mod tests {
     #[test]
     fn a_line_breaks_at_an_unknown_figure_and_at_a_gap_narrower_than_a_column() {
         let (within, gaps) = (Span { since: 0, until: 500 }, vec![Span { since: 398, until: 401 }]);
-        let columns = Columns { within, width: 100, gaps, clusters: BTreeMap::new() };
+        let columns = Columns { within, width: 100, gaps, clusters: BTreeMap::new(), host: None };
         let runs = columns.runs(&[Some(1.0), None, Some(2.0), Some(3.0), Some(4.0)]);
         let ends: Vec<_> = runs.iter().map(|run| (run[0], run[run.len() - 1])).collect();
         assert_eq!(

@@ -1,6 +1,7 @@
 //! The report's page.
 
 use numasteer_model::history::{ClusterFigures, Event, EventKind, Mean};
+use numasteer_model::status::Status;
 use numasteer_model::text::{cpus, percent};
 use numasteer_model::{Bytes, ClusterName};
 
@@ -20,13 +21,17 @@ const MOST_SHOWN: usize = 12;
 const MEGABYTE: f64 = (1 << 20) as f64;
 
 pub fn page(columns: &Columns, events: &[Event], is_damaged: bool) -> anyhow::Result<String> {
-    let Columns { within, gaps, clusters, width } = columns;
+    let Columns { within, gaps, clusters, width, host } = columns;
     let sections = clusters.iter().enumerate().map(|(number, (name, series))| {
         let title = format!(r#"<h2 id="c{number}">{}</h2>"#, page::name(name.as_str()));
         let its = events.iter().filter(|event| event.cluster.as_ref() == Some(name));
-        Ok(title + &plots(columns, name, series, events)? + &listed("Decisions and changes", its))
+        Ok(title
+            + &plots(columns, Some(name), series, events)?
+            + &listed("Decisions and changes", its))
     });
     let sections = sections.collect::<anyhow::Result<String>>()?;
+    let of_host = host.as_ref().map(|series| plots(columns, None, series, events));
+    let of_host = of_host.transpose()?.unwrap_or_default();
     let is_plotted = |name: &ClusterName| clusters.contains_key(name);
     let rest = events.iter().filter(|event| !event.cluster.as_ref().is_some_and(is_plotted));
     let gaps = gaps
@@ -41,7 +46,7 @@ pub fn page(columns: &Columns, events: &[Event], is_damaged: bool) -> anyhow::Re
 The remote share {REMOTE_CAVEAT}.{damage}</p>
 {summary}
 <p><span class="key decision">▼ a decision</span><span class="key change">▼ a change of policy, host or engine</span>{gap_key}<span class="key quiet">Point at a mark to read it.</span></p>
-{sections}<h2>The host</h2>{rest}{gaps}"#,
+{sections}<h2>The host</h2>{of_host}{rest}{gaps}"#,
         host = page::name(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy()),
         width = time::length(*width),
         summary = summary(columns, events),
@@ -49,6 +54,10 @@ The remote share {REMOTE_CAVEAT}.{damage}</p>
         rest = listed("Changes", rest),
     );
     Ok(page::document(&format!("numasteer: {since} to {until}"), &body))
+}
+
+fn size(bytes: f64) -> String {
+    Bytes(bytes.round() as u64).human()
 }
 
 fn unbroken(unix_time: u64) -> String {
@@ -69,7 +78,7 @@ fn summary(columns: &Columns, events: &[Event]) -> String {
             figure(whole.running.peak(), cpus),
             figure(whole.waiting.mean(), cpus),
             figure(whole.remote_share.mean(), percent),
-            figure(whole.moved.total(), |bytes| Bytes(bytes.round() as u64).human()),
+            figure(whole.moved.total(), size),
             decisions.filter(|event| event.cluster.as_ref() == Some(name)).count().to_string(),
         ]
     });
@@ -87,14 +96,16 @@ fn summary(columns: &Columns, events: &[Event]) -> String {
     )
 }
 
+/// One cluster's, or without a name the host's.
 fn plots(
     columns: &Columns,
-    name: &ClusterName,
+    name: Option<&ClusterName>,
     series: &Series,
     events: &[Event],
 ) -> anyhow::Result<String> {
     let is_marked = |event: &&Event| {
-        event.kind != EventKind::Daemon && event.cluster.as_ref().is_none_or(|its| its == name)
+        event.kind != EventKind::Daemon
+            && event.cluster.as_ref().is_none_or(|its| Some(its) == name)
     };
     let x = time_axis(columns, events.iter().filter(is_marked));
     let line = |name: &str, colour, read: &dyn Fn(&ClusterFigures) -> Option<f64>| Line {
@@ -131,6 +142,7 @@ fn plots(
         ("Transactions a second".into(), only(&|it| it.tps.mean()), plain(1.0)),
         ("Moves, in MB a second".into(), only(&|it| Some(it.moved.mean()? / MEGABYTE)), plain(0.1)),
     ];
+    plots.retain(|_| name.is_some());
     if !classes.is_empty() {
         plots.push((format!("{which}: CPUs running"), of_classes(0), plain(0.1)));
         plots.push((format!("{which}: CPUs waiting"), of_classes(1), plain(0.1)));
@@ -141,6 +153,20 @@ fn plots(
             only(&|it| it.lag_seconds.peak()),
             plain(1.0),
         ));
+    }
+    for declared in numasteer_controllers::series(&Status::default()) {
+        let Some((title, lines)) = declared.plot.zip(series.whole.series.get(declared.name)) else {
+            continue;
+        };
+        let one = |(label, colour): (&String, _)| {
+            line(label, colour, &|it| it.series.get(declared.name)?.get(label)?.mean())
+        };
+        let axis = match declared.name.rsplit('_').next() {
+            Some("ratio") => YAxis::FromZero { least_top: 1.0, label: percent },
+            Some("bytes") => YAxis::FromZero { least_top: MEGABYTE, label: size },
+            _ => plain(1.0),
+        };
+        plots.push((title.into(), lines.keys().zip(COLOURS).map(one).collect(), axis));
     }
     let section = |(title, mut lines, y): (String, Vec<Line>, YAxis)| {
         const NONE: &str =

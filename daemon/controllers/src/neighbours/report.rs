@@ -20,7 +20,8 @@ pub fn series(status: &Status) -> Vec<Series> {
     };
     vec![
         gauge("neighbour_limited", "Whether the unit has all that the policy gives it.")
-            .samples(each(|it| Some(it.reason.is_none().into()))),
+            .samples(each(|it| Some(it.reason.is_none().into())))
+            .plotted_as("Neighbours that had their limits"),
         gauge("neighbour_running", "Whether the unit runs.")
             .samples(each(|it| it.is_running.map(f64::from)))
             .plotted_as("Neighbours that ran"),

@@ -33,8 +33,7 @@ fn program(name: &str) -> PathBuf {
 
 /// What the daemon does in one span, beyond the reading of its own status, which it does anyway.
 fn batch(until: u64, changes: &mut ChangeDetector) -> (Batch, Duration) {
-    let (status, observed, policies) =
-        (host::status(until), host::observed(until), Arc::default());
+    let (status, observed, policies) = (host::status(until), host::observed(until), Arc::default());
     let (mut figures, started) = (Figures::default(), cpu_time());
     for _ in 0..SPAN {
         let observed = observed.clone();

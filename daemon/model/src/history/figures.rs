@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Span;
 use crate::classes::ClassStatus;
-use crate::observation;
 use crate::placement::Load;
+use crate::series::{Sample, Series};
 use crate::status::ClusterStatus;
-use crate::{Bytes, ClusterName};
+use crate::{Bytes, ClusterName, observation};
 
 /// A figure's mean, its highest reading, and the seconds for which it was known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,9 @@ pub struct ClusterFigures {
     pub lag_seconds: Mean,
     /// Each class's `running` and `waiting`.
     pub classes: BTreeMap<String, [Mean; 2]>,
+    /// The controllers' series that have a plot, by name and then by their labels' values.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub series: BTreeMap<String, BTreeMap<String, Mean>>,
 }
 
 /// Figures that were measured over a stretch of time, and are known only at its end.
@@ -87,6 +90,23 @@ impl AddAssign for Mean {
 }
 
 impl Figures {
+    /// Where the series of the whole host are kept.
+    pub fn host() -> ClusterName {
+        "(host)".parse().unwrap_or_default()
+    }
+
+    /// Adds `seconds` of each series that has a plot.
+    pub fn add_series(&mut self, all: Vec<Series>, seconds: f64) {
+        for series in all.into_iter().filter(|series| series.plot.is_some()) {
+            for Sample { cluster, labels, value } in series.samples {
+                let figures = self.0.entry(cluster.unwrap_or_else(Self::host)).or_default();
+                let line = Vec::from_iter(labels.into_iter().map(|(_, value)| value)).join(" ");
+                let lines = figures.series.entry(series.name.into()).or_default();
+                *lines.entry(line).or_default() += Mean::of(value, seconds);
+            }
+        }
+    }
+
     /// Adds the part of each reading that lies in `span`. Returns true if there was any.
     pub fn add_readings(&mut self, readings: &[(ClusterName, Reading)], span: Span) -> bool {
         let mut has_added = false;
@@ -135,13 +155,20 @@ impl ClusterFigures {
             moved: scale(self.moved),
             lag_seconds: scale(self.lag_seconds),
             classes: self.classes.iter().map(|(name, it)| (name.clone(), it.map(scale))).collect(),
+            series: (self.series.iter())
+                .map(|(name, lines)| {
+                    let lines = lines.iter().map(|(line, mean)| (line.clone(), scale(*mean)));
+                    (name.clone(), lines.collect())
+                })
+                .collect(),
         }
     }
 }
 
 impl AddAssign<&Self> for ClusterFigures {
     fn add_assign(&mut self, other: &Self) {
-        let Self { running, waiting, tps, remote_share, moved, lag_seconds, classes } = other;
+        let Self { running, waiting, tps, remote_share, moved, lag_seconds, classes, series } =
+            other;
         self.running += *running;
         self.waiting += *waiting;
         self.tps += *tps;
@@ -152,6 +179,10 @@ impl AddAssign<&Self> for ClusterFigures {
             let ours = self.classes.entry(name.clone()).or_default();
             ours[0] += *running;
             ours[1] += *waiting;
+        }
+        for (name, lines) in series {
+            let ours = self.series.entry(name.clone()).or_default();
+            lines.iter().for_each(|(line, mean)| *ours.entry(line.clone()).or_default() += *mean);
         }
     }
 }

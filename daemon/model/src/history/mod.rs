@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::event_kind::EventKind;
-pub use self::events::{Event, ChangeDetector};
+pub use self::events::{ChangeDetector, Event};
 pub use self::figures::{ClusterFigures, Figures, Mean, Reading};
 pub use self::status::{WITHHELD, compact_json, status_json, without_excerpt};
 pub use self::timeline::{LONGEST_SPAN, Span, Tick, Timeline, gaps};

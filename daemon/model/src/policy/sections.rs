@@ -67,6 +67,10 @@ macro_rules! sections {
             clusters: C,
         }
 
+        impl ClusterPolicy {
+            pub const SECTIONS: &[&str] = &[$(stringify!($cluster),)*];
+        }
+
         impl ClusterKeys {
             /// `node` is where they were written.
             pub fn merge(self, policy: &mut ClusterPolicy, node: &Node, facts: &Facts) -> Result<()> {
