@@ -61,6 +61,11 @@ impl Worker for Neighbours {
 
     fn let_go(&mut self, cause: Cause) -> Result<()> {
         self.last = None;
+        if cause == Cause::Stall {
+            // The next tick puts back whatever the watchdog has removed. Freeing the rest first
+            // would reload systemd twice more.
+            return Ok(());
+        }
         Ok(drop_ins::release(self.context.state_dir(), cause)?)
     }
 }
