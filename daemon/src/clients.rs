@@ -17,7 +17,7 @@ pub const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
 pub const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// A bounded number of threads.
-pub struct Crew {
+pub struct BoundedThreads {
     name: &'static str,
     most: usize,
     working: Arc<AtomicUsize>,
@@ -31,7 +31,7 @@ impl Drop for Place {
     }
 }
 
-impl Crew {
+impl BoundedThreads {
     pub fn new(name: &'static str, most: usize) -> Self {
         Self { name, most, working: Arc::default() }
     }
@@ -127,9 +127,9 @@ mod tests {
 
     #[test]
     fn a_full_crew_takes_no_more() {
-        let crew = Crew::new("test", 1);
+        let threads = BoundedThreads::new("test", 1);
         let (_release, held) = mpsc::channel::<()>();
-        assert!(crew.try_spawn(move || _ = held.recv()));
-        assert!(!crew.try_spawn(|| {}));
+        assert!(threads.try_spawn(move || _ = held.recv()));
+        assert!(!threads.try_spawn(|| {}));
     }
 }

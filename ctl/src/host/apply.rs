@@ -8,8 +8,8 @@ use numasteer_model::policy::shipped;
 use numasteer_model::protocol::{Applied, Request};
 
 use super::render::{self, NotedTable};
-use super::session::failure;
-use super::{Session, replacing};
+use super::replacing;
+use super::session::{Session, failure};
 use crate::live::client;
 use crate::output;
 

@@ -8,8 +8,8 @@ use numasteer_model::text::printable;
 use serde::Serialize;
 use serde_json::json;
 
-use super::session::failure;
-use super::{Session, render};
+use super::render;
+use super::session::{Session, failure};
 use crate::CommonOptions;
 use crate::failure::BadInput;
 use crate::output::{self, Table};

@@ -22,8 +22,8 @@ use numasteer_postgres::sql::{self, Endpoint, policy_role};
 use numasteer_postgres::{activity, lineup};
 use postgres::Client;
 
-use super::Session;
 use super::render::wrapped;
+use super::session::Session;
 use crate::live::client;
 use crate::output;
 

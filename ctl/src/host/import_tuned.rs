@@ -6,7 +6,7 @@ use anyhow::Result;
 use numasteer_controllers::host::tuned;
 use numasteer_model::text::printable;
 
-use super::Session;
+use super::session::Session;
 use crate::failure::BadInput;
 use crate::output;
 

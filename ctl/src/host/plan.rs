@@ -7,8 +7,8 @@ use numasteer_model::policy::{EngineMode, Policy, PoolsBy, Strategy};
 use numasteer_postgres::lineup::{self, Known, Member, Presence};
 
 use super::render::{self, NotedTable, wrapped};
-use super::session::failure;
-use super::{Session, replacing};
+use super::replacing;
+use super::session::{Session, failure};
 use crate::output;
 
 /// Whether an apply would go ahead.

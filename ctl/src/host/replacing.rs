@@ -5,7 +5,7 @@ use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::protocol::Request;
 use numasteer_model::status::Status;
 
-use super::Session;
+use super::session::Session;
 use crate::live::client;
 
 /// What the operator should know before `source` replaces the daemon's policy. Nothing if no

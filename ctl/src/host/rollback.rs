@@ -8,9 +8,8 @@ use numasteer_controllers::host::needs;
 use numasteer_model::host::RollbackReport;
 use numasteer_model::protocol::Request;
 
-use super::Session;
 use super::render::{self, NotedTable};
-use super::session::failure;
+use super::session::{Session, failure};
 use crate::live::client;
 use crate::output;
 

@@ -14,7 +14,7 @@ use numasteer_model::text::printable;
 use serde_json::json;
 use tar::{EntryType, Header};
 
-use super::Session;
+use super::session::Session;
 use crate::failure::BadInput;
 use crate::output;
 

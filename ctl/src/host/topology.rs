@@ -6,7 +6,8 @@ use numasteer_model::topology::{Node, Topology};
 use numasteer_model::{Bytes, CpuSet};
 use serde::Serialize;
 
-use super::{Session, render};
+use super::render;
+use super::session::Session;
 use crate::output::{self, Table};
 
 /// More columns than this would not fit a terminal.

@@ -4,9 +4,8 @@ use anyhow::Result;
 use numasteer_model::host::Verification;
 use numasteer_model::host::report::Verdict;
 
-use super::Session;
 use super::render::{self, NotedTable};
-use super::session::failure;
+use super::session::{Session, failure};
 use crate::output;
 
 const VERDICTS: [(Verdict, &str); 4] = [

@@ -107,13 +107,19 @@ fn replay(path: &Path, policy: Option<&str>) -> Result<Replayed> {
 }
 
 fn outcome(name: ClusterName, desired: Result<DesiredCluster, String>) -> Outcome {
-    let (shape, nodes, pinned_backends, limitations) = Default::default();
     match desired {
-        Err(reason) => Outcome { name, shape, nodes, pinned_backends, reason, limitations },
+        Err(reason) => Outcome {
+            name,
+            shape: Shape::default(),
+            nodes: NodeSet::default(),
+            pinned_backends: 0,
+            reason,
+            limitations: Vec::new(),
+        },
         Ok(DesiredCluster { plan, pins, limitations, .. }) => Outcome {
             name,
             shape: plan.shape,
-            nodes: plan.pages.map(|pages| NodeSet::clone(&pages.spread)).unwrap_or(nodes),
+            nodes: plan.pages.map(|pages| NodeSet::clone(&pages.spread)).unwrap_or_default(),
             pinned_backends: pins.members.len(),
             reason: plan.reason,
             limitations: limitations.iter().map(ToString::to_string).collect(),

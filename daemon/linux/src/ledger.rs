@@ -44,7 +44,7 @@ pub trait Record: Serialize + DeserializeOwned {
 
 /// Pids and start times mean nothing under another boot.
 #[derive(Serialize, Deserialize)]
-struct OfBoot<R> {
+struct WithBootId<R> {
     boot_id: String,
     #[serde(flatten)]
     record: R,
@@ -52,14 +52,14 @@ struct OfBoot<R> {
 
 /// Call this before making a change, and make none if it fails.
 pub fn write<R: Record>(state_dir: &Path, record: &R) -> Result<()> {
-    let stored = OfBoot { boot_id: boot_id()?, record };
+    let stored = WithBootId { boot_id: boot_id()?, record };
     durable::store_for_this_boot(&state_dir.join(R::FILE), R::VERSION, &stored)
 }
 
 /// Takes back what the record lists. It stays if that fails, for the next attempt.
 pub fn release<R: Record>(state_dir: &Path, cause: Cause) -> Result<()> {
     let (path, boot_id) = (state_dir.join(R::FILE), boot_id()?);
-    let stored = durable::load_from_this_boot::<OfBoot<R>>(&path, R::VERSION)?;
+    let stored = durable::load_from_this_boot::<WithBootId<R>>(&path, R::VERSION)?;
     if let Some(stored) = stored.filter(|it| it.boot_id == boot_id) {
         stored.record.restore()?;
     }

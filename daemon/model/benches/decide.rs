@@ -1,5 +1,7 @@
 //! How long one decision takes on a 16-node, 1 TB host, and how much memory it needs.
 
+#![expect(clippy::disallowed_methods, clippy::disallowed_types, reason = "it measures")]
+
 #[allow(dead_code)]
 #[path = "../tests/simulation/host.rs"]
 mod host;

@@ -5,11 +5,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::ClusterPolicy;
-
 const LONGEST: usize = 63;
 /// In a dotted key, the first of these ends the name.
-const SECTIONS: [&str; 3] = ["engine", "pools", "placement"];
+pub(crate) const SECTIONS: [&str; 3] = ["engine", "pools", "placement"];
 
 /// Any printable text of up to 63 bytes. It is the user's: escape it where it is shown.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -47,24 +45,6 @@ impl ClusterName {
     /// The dotted key of its own `key`.
     pub fn key(&self, key: &str) -> String {
         format!("clusters.{self}.{key}")
-    }
-
-    /// The name in a dotted key under `clusters`, and the rest of the key.
-    pub fn split_key(key: &str) -> Option<(&str, Option<&str>)> {
-        let rest = key.strip_prefix("clusters.")?;
-        let dots = || rest.match_indices('.').map(|(at, _)| at);
-        let before = |sections: &[&str]| {
-            dots().find(|at| {
-                rest[at + 1..].split('.').next().is_some_and(|part| sections.contains(&part))
-            })
-        };
-        // A name may have the word for a later section in it, so those are looked for last.
-        let before_section = before(&SECTIONS).or_else(|| before(ClusterPolicy::SECTIONS));
-        // A misspelt section is then reported as one.
-        Some(match before_section.or(dots().next()) {
-            Some(at) => (&rest[..at], Some(&rest[at + 1..])),
-            None => (rest, None),
-        })
     }
 }
 

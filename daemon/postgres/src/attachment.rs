@@ -58,7 +58,7 @@ impl Attachment {
     pub fn server(&self) -> Result<Option<Postmaster>> {
         let own = Postmaster::of(&self.data_dir)?;
         if !own.as_ref().is_some_and(vouch::by_host) && self.is_displaced() {
-            return discover::attachable(None);
+            return vouch::attachable(None);
         }
         // Anybody can put a socket in /tmp.
         let is_successor = |other: &Postmaster| {

@@ -11,8 +11,9 @@ use numasteer_linux::steering::process::{self, Process};
 use numasteer_model::Pid;
 
 use crate::account::Account;
+pub use crate::lock_file::Phase;
 use crate::lock_file::{self, LockFile, read_untrusted};
-use crate::{Error, Result, vouch};
+use crate::{Error, Result};
 
 pub(crate) const SERVER_NAMES: [&str; 2] = ["postgres", "postmaster"];
 
@@ -30,14 +31,6 @@ pub struct Postmaster {
     /// Empty if it has a root directory of its own, whose programs are not ours to run.
     pub bin_dir: PathBuf,
     pub phase: Phase,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Starting,
-    /// It takes connections, or is a standby that never will.
-    Ready,
-    Stopping,
 }
 
 impl Postmaster {
@@ -119,26 +112,6 @@ pub fn clusters_but(is_known: impl Fn(Pid) -> bool) -> Vec<Postmaster> {
         .filter(|&pid| !is_known(pid))
         .filter_map(cluster_of)
         .collect()
-}
-
-/// The cluster in `data_dir`, or else the only one that runs. Strangers count only among themselves.
-pub fn attachable(data_dir: Option<&Path>) -> Result<Option<Postmaster>> {
-    if let Some(dir) = data_dir {
-        return Postmaster::of(dir);
-    }
-    let (vouched, strangers): (Vec<_>, Vec<_>) =
-        running_clusters().into_iter().partition(vouch::by_host);
-    let mut clusters = if vouched.is_empty() { strangers } else { vouched };
-    if clusters.len() > 1 {
-        let describe =
-            |server: &Postmaster| format!("{} (port {})", server.data_dir.display(), server.port);
-        let listed: Vec<String> = clusters.iter().map(describe).collect();
-        return Err(Error::Refused(format!(
-            "several clusters are running; name one in engine.data_dir: {}",
-            listed.join(", ")
-        )));
-    }
-    Ok(clusters.pop())
 }
 
 /// The major version that wrote the cluster.

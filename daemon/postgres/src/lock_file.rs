@@ -10,7 +10,6 @@ use numasteer_linux::Context;
 use numasteer_linux::steering::process::Process;
 use numasteer_model::Pid;
 
-use crate::discover::Phase;
 use crate::{Error, Result};
 
 pub const NAME: &str = "postmaster.pid";
@@ -27,6 +26,14 @@ pub struct LockFile {
     pub socket_dir: PathBuf,
     pub interlock_id: Option<u64>,
     pub phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Starting,
+    /// It takes connections, or is a standby that never will.
+    Ready,
+    Stopping,
 }
 
 impl LockFile {

@@ -1,5 +1,6 @@
 //! Short SQL sessions, wherever the owner's psql would get in without asking for a password.
 
+mod endpoint;
 pub mod listeners;
 mod login;
 mod pgpass;
@@ -9,12 +10,11 @@ mod settings;
 mod verbatim;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
-use numasteer_linux::steering::{container, process};
 use numasteer_model::Pid;
 use postgres::Client;
 
+pub use self::endpoint::{APPLICATION, Endpoint};
 use self::listeners::Address;
 pub use self::login::Session;
 pub use self::policy_role::policy_role;
@@ -22,46 +22,6 @@ use self::settings::Purpose;
 pub(crate) use self::verbatim::Decoder;
 pub use self::verbatim::Verbatim;
 use crate::Result;
-use crate::account::Account;
-use crate::discover::Postmaster;
-
-/// The `application_name` of our own sessions.
-pub const APPLICATION: &str = "numasteer";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Endpoint {
-    /// Where to try first: a directory, or an abstract `@name`. A path under `/proc/PID` stands
-    /// for a server with no socket that this host can name, and the kernel is asked for the way.
-    pub socket_dir: PathBuf,
-    pub port: u16,
-    pub role: String,
-    /// Who the server sees at the other end of the socket.
-    pub account: Account,
-}
-
-impl Postmaster {
-    /// The way to it, as its owner.
-    pub fn endpoint(&self) -> Endpoint {
-        Endpoint {
-            socket_dir: self.named_socket_dir().unwrap_or_else(|| process::path(self.pid, "")),
-            port: self.port,
-            role: self.owner.name.clone(),
-            account: self.owner.clone(),
-        }
-    }
-
-    fn named_socket_dir(&self) -> Option<PathBuf> {
-        let dir = &self.socket_dir;
-        match dir.as_os_str().as_encoded_bytes().first()? {
-            b'/' => Some(dir.clone()),
-            b'@' => listeners::shares_our_network(self.pid).then(|| dir.clone()),
-            _ => {
-                let theirs = std::fs::read_link(process::path(self.pid, "cwd")).ok()?.join(dir);
-                Some(container::reach(self.pid, &theirs).ok()?.components().collect())
-            }
-        }
-    }
-}
 
 impl Endpoint {
     /// The same server as another role, if one is given.

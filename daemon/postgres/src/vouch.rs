@@ -11,7 +11,8 @@ use nix::unistd::{Uid, User};
 use numasteer_linux::steering::origin;
 use numasteer_model::policy::{ClusterPolicy, EngineMode};
 
-use crate::discover::Postmaster;
+use crate::discover::{Postmaster, running_clusters};
+use crate::{Error, Result};
 
 /// Completes "it ...".
 pub const WHY_STRANGER: &str =
@@ -50,6 +51,25 @@ fn first_ordinary_uid(login_defs: &str) -> u32 {
         _ => None,
     };
     login_defs.lines().rev().find_map(value).unwrap_or(USUAL_FIRST_ORDINARY_UID)
+}
+
+/// The cluster in `data_dir`, or else the only one that runs. Strangers count only among themselves.
+pub fn attachable(data_dir: Option<&Path>) -> Result<Option<Postmaster>> {
+    if let Some(dir) = data_dir {
+        return Postmaster::of(dir);
+    }
+    let (vouched, strangers): (Vec<_>, Vec<_>) = running_clusters().into_iter().partition(by_host);
+    let mut clusters = if vouched.is_empty() { strangers } else { vouched };
+    if clusters.len() > 1 {
+        let describe =
+            |server: &Postmaster| format!("{} (port {})", server.data_dir.display(), server.port);
+        let listed: Vec<String> = clusters.iter().map(describe).collect();
+        return Err(Error::Refused(format!(
+            "several clusters are running; name one in engine.data_dir: {}",
+            listed.join(", ")
+        )));
+    }
+    Ok(clusters.pop())
 }
 
 #[cfg(test)]

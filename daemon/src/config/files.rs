@@ -43,15 +43,14 @@ impl Sources {
 
 /// Watches directories, because editors replace a file rather than write it.
 pub struct FileWatch {
-    /// Without inotify, changes are still found by their fingerprint, only later.
-    watcher: Option<RecommendedWatcher>,
+    watcher: RecommendedWatcher,
     dirs: BTreeSet<PathBuf>,
     /// Files that were written to and not yet closed.
     open: Arc<Mutex<BTreeMap<PathBuf, Instant>>>,
 }
 
 impl FileWatch {
-    pub fn new(wake: impl Fn() + Send + 'static) -> Self {
+    pub fn new(wake: impl Fn() + Send + 'static) -> notify::Result<Self> {
         let open = Arc::<Mutex<BTreeMap<_, _>>>::default();
         let noted = open.clone();
         let handler = move |event: notify::Result<Event>| {
@@ -59,22 +58,19 @@ impl FileWatch {
                 wake();
             }
         };
-        let watcher = notify::recommended_watcher(handler)
-            .inspect_err(|error| log::warn!("cannot watch the policy files: {error}"));
-        Self { watcher: watcher.ok(), dirs: BTreeSet::new(), open }
+        Ok(Self { watcher: notify::recommended_watcher(handler)?, dirs: BTreeSet::new(), open })
     }
 
     pub fn follow(&mut self, sources: &Sources) {
-        let Some(watcher) = &mut self.watcher else { return };
         let parents =
             sources.paths().into_iter().filter_map(|path| path.parent().map(Path::to_owned));
         let dirs: BTreeSet<PathBuf> = parents.chain(sources.drop_in_dir.clone()).collect();
         for gone in self.dirs.difference(&dirs) {
-            let _ = watcher.unwatch(gone);
+            let _ = self.watcher.unwatch(gone);
         }
         // Every time, since a directory may have been made, or replaced, in the meantime.
         for dir in &dirs {
-            let _ = watcher.watch(dir, RecursiveMode::NonRecursive);
+            let _ = self.watcher.watch(dir, RecursiveMode::NonRecursive);
         }
         self.dirs = dirs;
     }

@@ -21,7 +21,7 @@ pub struct CheckedPolicy {
     /// An absolute path or a shipped name.
     pub source: String,
     pub adjustments: Adjustments,
-    pub policies: Policy,
+    pub policy: Policy,
     pub sources: Sources,
     pub fingerprint: Fingerprint,
 }
@@ -50,7 +50,7 @@ pub fn load_beside(
     let refuse =
         |why| RefusalKind::BadInput.because(format!("{source} cannot be tried live: {why}"));
     with_pins(CheckedPolicy {
-        policies: trial::fit(&loaded.policies, running).map_err(refuse)?,
+        policy: trial::fit(&loaded.policy, running).map_err(refuse)?,
         ..loaded
     })
 }
@@ -77,24 +77,24 @@ fn read(
     let mut loader = Loader::new(adjustments.overrides.clone(), Writers::Trusted);
     let loaded = loader.load(&source, &root);
     sought.append(&mut loader.sought);
-    let Loaded { policies, files, drop_in_dir } = loaded.map_err(refusal)?;
+    let Loaded { policies: policy, files, drop_in_dir } = loaded.map_err(refusal)?;
     let sources = Sources { files, drop_in_dir };
     let fingerprint = sources.fingerprint();
-    Ok(CheckedPolicy { source, adjustments, policies, sources, fingerprint })
+    Ok(CheckedPolicy { source, adjustments, policy, sources, fingerprint })
 }
 
 fn with_pins(mut loaded: CheckedPolicy) -> Result<CheckedPolicy, Refusal> {
-    let CheckedPolicy { adjustments, policies, .. } = &mut loaded;
+    let CheckedPolicy { adjustments, policy, .. } = &mut loaded;
     let topology =
         topology::read(&Root::live()).map_err(|error| refusal(error.into()))?.without_our_limits();
-    policies.neighbours_on(&topology).map_err(|error| refusal(error.into()))?;
+    policy.neighbours_on(&topology).map_err(|error| refusal(error.into()))?;
     for name in adjustments.cluster_pins.keys() {
-        policies.entry(name);
+        policy.entry(name);
     }
-    for (name, policy) in &mut policies.named {
+    for (name, policy) in &mut policy.named {
         merge_pins(policy, adjustments.pins_of(name), &topology)?;
     }
-    policies
+    policy
         .others
         .iter_mut()
         .try_for_each(|it| merge_pins(it, adjustments.pins.iter(), &topology))?;

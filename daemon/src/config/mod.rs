@@ -1,6 +1,7 @@
 //! The running policy, and every way of changing it: load, check, apply, and only then swap.
 
 pub mod files;
+mod lease;
 mod loading;
 pub mod saved;
 mod trial;
@@ -18,10 +19,10 @@ use numasteer_model::protocol::{Applied, Refusal, RefusalKind};
 use numasteer_model::status::{ClusterStatus, HostState, Status};
 
 use self::files::{Fingerprint, Sources};
+use self::lease::Trial;
 use self::loading::CheckedPolicy;
 pub use self::loading::load_plain;
 use self::saved::{Adjustments, LastApply, Saved};
-use self::trial::Trial;
 use crate::Cli;
 
 pub struct Config {
@@ -68,7 +69,7 @@ impl Config {
         };
         let mut host = HostKeeper::new(&cli.state_dir, state);
         if state == HostState::Failed {
-            match host.apply(&running.policies) {
+            match host.apply(&running.policy) {
                 Err(bad) if bad.kind == RefusalKind::BadInput && !running.is_adjusted() => {
                     return Err(bad);
                 }
@@ -151,13 +152,13 @@ impl Config {
         // Taken before the reading, so that no later change is missed. A file that this reload
         // is the first to name is not in it, which brings one more reload.
         self.tried = self.watched.fingerprint();
-        let before = self.running.policies.clone();
+        let before = self.running.policy.clone();
         let mut sought = self.running.sources.clone();
         let adjustments = self.running.adjustments.clone();
         let next = loading::load_noting(&self.running.source, adjustments, &mut sought.files);
         let outcome = next.and_then(|next| self.swap(next, tuning));
         match &outcome {
-            Ok(_) if before == self.running.policies => {}
+            Ok(_) if before == self.running.policy => {}
             Ok(_) => log::info!(event = "reload"; "reloaded {}", self.running.source),
             Err(why) => {
                 if tuning == Tuning::Ordered || self.last_reload_error != Some(why.to_string()) {
@@ -175,9 +176,9 @@ impl Config {
         self.end_trial();
         let previous_source = self.running.source.clone();
         let state = self.host.state();
-        let report = (state != HostState::Unmanaged).then(|| self.host.apply(&next.policies));
+        let report = (state != HostState::Unmanaged).then(|| self.host.apply(&next.policy));
         let report = report.transpose()?;
-        for loss in next.policies.drops_from(&self.running.policies) {
+        for loss in next.policy.drops_from(&self.running.policy) {
             log::warn!(event = "dropped"; "{} {loss}", next.source);
         }
         self.install(next);
@@ -215,19 +216,19 @@ impl Config {
 
     fn swap(&mut self, next: CheckedPolicy, tuning: Tuning) -> Result<Vec<String>, Refusal> {
         self.end_trial();
-        let is_change = tunes_differently(&self.running.policies, &next.policies);
+        let is_change = tunes_differently(&self.running.policy, &next.policy);
         let left_alone = |why: &str| Vec::from_iter(is_change.then(|| why.to_owned()));
         let mut notes = match (self.host.state(), tuning) {
             (HostState::Unmanaged, _) => left_alone("the daemon runs with --no-host"),
             (HostState::RolledBack, Tuning::IfChanged) => {
                 left_alone("the host stays rolled back until `numasteerctl reload`")
             }
-            _ if is_change => host_notes(&self.host.apply(&next.policies)?),
+            _ if is_change => host_notes(&self.host.apply(&next.policy)?),
             (_, Tuning::Ordered) => self.tune_again(),
             (_, Tuning::IfChanged) => Vec::new(),
         };
         let is_new = |it: &&ClusterPolicy| self.policy().each().all(|old| old.engine != it.engine);
-        notes.extend(next.policies.each().filter(is_new).find_map(|it| it.engine.idle_keys()));
+        notes.extend(next.policy.each().filter(is_new).find_map(|it| it.engine.idle_keys()));
         self.install(next);
         Ok(notes)
     }

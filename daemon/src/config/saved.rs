@@ -41,7 +41,7 @@ pub trait Saved: Serialize + DeserializeOwned + Default + PartialEq {
     }
 }
 
-/// What `set` and `pin` lay over the policy files.
+/// What `set` and `pin` override in the policy files.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Adjustments {

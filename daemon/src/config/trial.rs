@@ -1,4 +1,4 @@
-//! A policy in force on a lease. Nothing of it is saved, so no later daemon knows of it.
+//! Beginning, renewing and ending a trial of two policies.
 
 use std::time::{Instant, UNIX_EPOCH};
 
@@ -7,23 +7,9 @@ use numasteer_model::protocol::{Refusal, RefusalKind};
 use numasteer_model::status::HostState;
 use numasteer_model::trial::{Lease, Side, TERM};
 
-use super::loading::{self, CheckedPolicy};
+use super::lease::Trial;
 use super::saved::Adjustments;
-use super::{Config, tunes_differently};
-
-pub struct Trial {
-    lease: u64,
-    candidates: [CheckedPolicy; 2],
-    is_benchmark: bool,
-    side: Option<Side>,
-    until: Instant,
-}
-
-impl Trial {
-    pub fn in_force(&self) -> Option<&CheckedPolicy> {
-        Some(&self.candidates[self.side? as usize])
-    }
-}
+use super::{Config, loading, tunes_differently};
 
 impl Config {
     pub fn begin_trial(
@@ -40,18 +26,18 @@ impl Config {
         let load_both = |adjustments: &Adjustments| {
             let load = |source: &str| match is_benchmark {
                 true => loading::load(source, adjustments.clone()),
-                false => loading::load_beside(source, adjustments, &self.running.policies),
+                false => loading::load_beside(source, adjustments, &self.running.policy),
             };
             Ok::<_, Refusal>([load(&sources[0])?, load(&sources[1])?])
         };
         let candidates = load_both(&self.running.adjustments)?;
-        let [a, b] = [0, 1].map(|side| &candidates[side].policies);
+        let [a, b] = [0, 1].map(|side| &candidates[side].policy);
         let mut notes = Vec::new();
         let overridden =
             Vec::from_iter(self.running.adjustments.overrides.keys().cloned()).join(", ");
         if !overridden.is_empty() {
             let plain = load_both(&Adjustments::default());
-            if a == b && plain.is_ok_and(|[a, b]| a.policies != b.policies) {
+            if a == b && plain.is_ok_and(|[a, b]| a.policy != b.policy) {
                 return Err(RefusalKind::BadInput.because(format!(
                     "what `set` gave ({overridden}) holds under both policies, and leaves no \
                      difference; `numasteerctl reset` drops it"
@@ -85,8 +71,8 @@ impl Config {
         let trial = trial.ok_or_else(|| RefusalKind::Failed.because(ended))?;
         let (is_change, next) = (trial.side != Some(side), &trial.candidates[side as usize]);
         if is_change {
-            if self.tunes_host() && tunes_differently(self.policy(), &next.policies) {
-                self.host.apply(&next.policies)?;
+            if self.tunes_host() && tunes_differently(self.policy(), &next.policy) {
+                self.host.apply(&next.policy)?;
             }
             log::info!(event = "trial"; "{} is in force, on trial", next.source);
         }
@@ -128,7 +114,7 @@ impl Config {
     pub fn end_trial(&mut self) {
         let trial = self.trial.take();
         let Some(tried) = trial.as_ref().and_then(Trial::in_force) else { return };
-        if self.tunes_host() && tunes_differently(&tried.policies, &self.running.policies) {
+        if self.tunes_host() && tunes_differently(&tried.policy, &self.running.policy) {
             self.tune_again();
         }
         log::info!(event = "trial"; "the trial is over, and {} is in force", self.running.source);
@@ -136,7 +122,7 @@ impl Config {
 
     /// Those on trial, or else the running ones.
     pub fn policy(&self) -> &Policy {
-        &self.trial.as_ref().and_then(Trial::in_force).unwrap_or(&self.running).policies
+        &self.trial.as_ref().and_then(Trial::in_force).unwrap_or(&self.running).policy
     }
 
     pub(super) fn trial_notice(&self) -> Option<String> {

@@ -19,7 +19,7 @@ use serde_json::Value;
 
 pub use self::access::readers_group;
 use self::access::{Access, Peer, READERS};
-use crate::clients::{self, ACCEPT_RETRY, Crew};
+use crate::clients::{self, ACCEPT_RETRY, BoundedThreads};
 use crate::daemon::Daemon;
 
 const MOST_CLIENTS: usize = 32;
@@ -80,14 +80,15 @@ fn remove_stale(path: &Path) -> anyhow::Result<()> {
 
 fn accept_all(listener: &UnixListener, readers: Option<Gid>, daemon: &Arc<Daemon>) {
     // Two crews, so that readers can never crowd out an operator.
-    let [operators, watchers] = ["operator", "reader"].map(|name| Crew::new(name, MOST_CLIENTS));
+    let [operators, watchers] =
+        ["operator", "reader"].map(|name| BoundedThreads::new(name, MOST_CLIENTS));
     for accepted in listener.incoming() {
         let Ok(stream) = accepted.map(Arc::new) else {
             thread::sleep(ACCEPT_RETRY);
             continue;
         };
         let Ok(peer) = Peer::of(&stream, readers) else { continue };
-        let crew = match peer.access {
+        let threads = match peer.access {
             Access::Change => &operators,
             Access::Read => &watchers,
             Access::Nothing => {
@@ -97,7 +98,7 @@ fn accept_all(listener: &UnixListener, readers: Option<Gid>, daemon: &Arc<Daemon
             }
         };
         let (client, daemon) = (stream.clone(), daemon.clone());
-        if !crew.try_spawn(move || reply(&client, answer(&client, peer, &daemon))) {
+        if !threads.try_spawn(move || reply(&client, answer(&client, peer, &daemon))) {
             reply(&stream, Err(RefusalKind::Busy.because("too many clients; try again")));
         }
     }

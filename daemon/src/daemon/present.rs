@@ -50,7 +50,7 @@ impl Daemon {
         }
         Present {
             status: self.status(None),
-            policies: self.runtime.clusters.policy(),
+            policy: self.runtime.clusters.policy(),
             is_stuck: self.silence() > WORRYING_SILENCE,
             readings,
             decisions,

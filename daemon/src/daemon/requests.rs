@@ -131,13 +131,13 @@ impl Daemon {
 
     fn set(&self, key: &str, value: &str) -> Answer {
         let (_, mut notes) = self.change(|config| config.adjust(|all| all.set(key, value)))?;
-        let policies = self.runtime.clusters.policy();
-        let own = policies.overruling(key).filter(|_| policies.has_clusters);
+        let policy = self.runtime.clusters.policy();
+        let own = policy.overruling(key).filter(|_| policy.has_clusters);
         notes.extend(own.map(|name| {
             format!("the cluster {name} keeps its own value; set that with --cluster")
         }));
         let switches = self.runtime.clusters.switches.get();
-        let why = why_no_effect(key, &policies, switches);
+        let why = why_no_effect(key, &policy, switches);
         notes.extend(why.map(|why| format!("this has no effect {why}")));
         self.done_steering(&format!("{key} = {value}, until `numasteerctl reset`"), notes)
     }

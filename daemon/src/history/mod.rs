@@ -28,7 +28,7 @@ pub struct HistoryRecorder {
 /// The daemon at one instant.
 pub struct Present {
     pub status: Status,
-    pub policies: Arc<Policy>,
+    pub policy: Arc<Policy>,
     /// While steering is stuck, the status has no figures.
     pub is_stuck: bool,
     /// Those that were taken since the last call.
@@ -66,10 +66,10 @@ impl HistoryRecorder {
     }
 
     fn gather(&mut self, present: &Present, stop_event: Option<&str>) {
-        let Present { status, policies, is_stuck, readings, decisions } = present;
+        let Present { status, policy, is_stuck, readings, decisions } = present;
         if self.has_ended {
             return;
-        } else if !policies.history.is_on {
+        } else if !policy.history.is_on {
             return self.open.take().map_or((), |_| self.outbox.clear());
         }
         let (at, wall) = (self.clock.elapsed(), UNIX_EPOCH.elapsed().unwrap_or_default());
@@ -91,7 +91,7 @@ impl HistoryRecorder {
         }
         events.extend(open.changes.detect(
             numasteer_controllers::facts(status),
-            policies,
+            policy,
             wall.as_secs(),
         ));
         events.extend(stop_event.map(|text| remark(text.into())));
@@ -99,7 +99,7 @@ impl HistoryRecorder {
         // Engine events and decisions are frequent, and wait for the span to end.
         let is_urgent = events.iter().any(|event| event.kind != EventKind::Engine);
         events.extend_from_slice(decisions);
-        let (policy, steady_for) = (policies.history, open.timeline.steady_for());
+        let (policy, steady_for) = (policy.history, open.timeline.steady_for());
         let mut batch = Batch { policy, steady_for, events, ..Batch::default() };
         if is_urgent || open.timeline.is_due() {
             open.close_span(status, &mut batch);

@@ -14,7 +14,7 @@ use nix::sys::socket::{Shutdown, shutdown};
 use numasteer_model::status::Status;
 
 use self::series::Format;
-use crate::clients::{self, ACCEPT_RETRY, Crew};
+use crate::clients::{self, ACCEPT_RETRY, BoundedThreads};
 
 const MOST_SCRAPERS: usize = 16;
 const MOST_REQUEST_BYTES: usize = 8 * 1024;
@@ -85,12 +85,12 @@ impl Drop for Server {
 }
 
 fn accept_all(listener: &TcpListener, source: &Source) {
-    let crew = Crew::new("scrape", MOST_SCRAPERS);
+    let threads = BoundedThreads::new("scrape", MOST_SCRAPERS);
     for accepted in listener.incoming() {
         match accepted {
             Ok(stream) => {
                 let source = source.clone();
-                crew.try_spawn(move || _ = answer(&stream, &source));
+                threads.try_spawn(move || _ = answer(&stream, &source));
             }
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
             Err(_) => thread::sleep(ACCEPT_RETRY),

@@ -137,7 +137,11 @@ fn relay(
 
 /// Reloads and drift checks can take long, so they have a thread of their own.
 fn start_upkeep(daemon: Arc<Daemon>, wake: SyncSender<()>, woken: Receiver<()>) -> io::Result<()> {
-    let mut watch = FileWatch::new(move || _ = wake.try_send(()));
+    let mut watch = FileWatch::new(move || _ = wake.try_send(())).map_err(|why| {
+        io::Error::other(format!(
+            "watching the policy files (fs.inotify.max_user_instances?): {why}"
+        ))
+    })?;
     let work = move || {
         let mut next_check = Instant::now() + UPKEEP_INTERVAL;
         loop {

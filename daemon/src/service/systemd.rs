@@ -16,7 +16,7 @@ impl Notifier {
         Self { watchdog: sd_notify::watchdog_enabled(), line: String::new() }
     }
 
-    /// The watchdog is fed only while the steering loop turns: stuck, it would hold backends
+    /// The watchdog is fed only while no controller is stuck. One that is would hold backends
     /// in pools that nobody widens, and being killed frees them.
     pub fn report(&mut self, status: &Status, silence: Duration) {
         if self.watchdog.is_some_and(|limit| silence < limit / 2) {

@@ -37,3 +37,10 @@ pub fn assert_fails(output: &Output, status: i32, words: &str) {
     assert_eq!(output.status.code(), Some(status), "{}", complaint(output));
     assert!(complaint(output).contains(words), "no {words:?} in: {}", complaint(output));
 }
+
+/// Root may raise a priority, and the servers are to start from 0 however the tests were started.
+pub fn can_weigh() -> bool {
+    let mut renice = Command::new("renice");
+    let is_plain = renice.args(["0", "-p", &std::process::id().to_string()]).output();
+    nix::unistd::Uid::effective().is_root() && is_plain.is_ok_and(|it| it.status.success())
+}

@@ -9,7 +9,7 @@ mod site;
 mod wait;
 
 pub use cluster::{Cluster, Place, programs_of};
-pub use command::{assert_fails, complaint, program, run, send};
+pub use command::{assert_fails, can_weigh, complaint, program, run, send};
 pub use enclosure::Enclosure;
 pub use port::free_port;
 pub use site::{PLAIN, Site};

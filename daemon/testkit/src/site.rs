@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Output};
 
 use nix::sys::signal::Signal;
+use numasteer_linux::steering::process;
+use numasteer_model::Pid;
 use numasteer_postgres::discover::Postmaster;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -81,6 +83,19 @@ impl Site {
     pub fn stop(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
         self.daemon.take().unwrap().wait().unwrap()
+    }
+
+    /// Kills the daemon, and leaves nobody to clean up after it.
+    pub fn kill_with_watchdog(&mut self) {
+        let daemon = Pid(self.status()["daemon_pid"].as_u64().unwrap() as u32);
+        let is_its_watchdog = |pid: &Pid| {
+            process::stat(*pid).is_ok_and(|stat| stat.parent == daemon)
+                && process::arguments(*pid).is_ok_and(|it| it.contains(&"--watchdog".into()))
+        };
+        let watchdog = process::all().unwrap().into_iter().find(is_its_watchdog).unwrap();
+        self.signal(Signal::SIGSTOP);
+        send(watchdog.0.into(), Signal::SIGKILL);
+        self.stop(Signal::SIGKILL);
     }
 
     pub fn try_ctl(&self, arguments: &[&str]) -> Output {

@@ -10,16 +10,7 @@ use numasteer_model::Pid;
 use numasteer_testkit::{Cluster, PLAIN, Place, Site, assert_fails, run, send, wait_until};
 use serde_json::{Value, json};
 
-use crate::letting_go::kill_with_watchdog;
-
 pub const REPORTS: &str = "[{name: reports, application: reports, weight: 1}]";
-
-/// Root may raise a priority, and the servers are to start from 0 however the tests were started.
-pub fn can_weigh() -> bool {
-    let mut renice = Command::new("renice");
-    let is_plain = renice.args(["0", "-p", &std::process::id().to_string()]).output();
-    nix::unistd::Uid::effective().is_root() && is_plain.is_ok_and(|it| it.status.success())
-}
 
 /// A psql that stays connected.
 pub struct Session {
@@ -167,7 +158,7 @@ pub fn a_kill_is_made_good_and_the_operator_wins() {
 
     site.start();
     await_nice(ours.pid, 19);
-    kill_with_watchdog(&mut site);
+    site.kill_with_watchdog();
     assert_nice(ours.pid, 19);
     attach(&mut site, &cluster, "");
     await_nice(ours.pid, 0);

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use numasteer_linux::steering::{affinity, process};
+use numasteer_linux::steering::affinity;
 use numasteer_model::Pid;
-use numasteer_testkit::{Cluster, PLAIN, Place, Site, program, run, send, wait_for, wait_until};
+use numasteer_testkit::{Cluster, PLAIN, Place, Site, program, run, wait_for, wait_until};
 
 use crate::classes::{REPORTS, Session, assert_nice, attach, await_nice, nice_values, weights};
 
@@ -56,19 +56,6 @@ enum Way {
     Removal,
 }
 
-/// Leaves nobody to clean up.
-pub fn kill_with_watchdog(site: &mut Site) {
-    let daemon = Pid(site.status()["daemon_pid"].as_u64().unwrap() as u32);
-    let is_its_watchdog = |pid: &Pid| {
-        process::stat(*pid).is_ok_and(|stat| stat.parent == daemon)
-            && process::arguments(*pid).is_ok_and(|it| it.contains(&"--watchdog".into()))
-    };
-    let watchdog = process::all().unwrap().into_iter().find(is_its_watchdog).unwrap();
-    site.signal(Signal::SIGSTOP);
-    send(watchdog.0.into(), Signal::SIGKILL);
-    site.stop(Signal::SIGKILL);
-}
-
 pub fn every_way_frees_the_same_things_on_a_full_disk() {
     let (disk, mut site) = site_on_a_small_disk();
     let cluster = Cluster::running(&site, Place::Host);
@@ -94,7 +81,7 @@ pub fn every_way_frees_the_same_things_on_a_full_disk() {
         let pooler = await_all_held(&site);
         disk.fill();
         if matches!(way, Release | RollbackWithoutDaemon | Removal) {
-            kill_with_watchdog(&mut site);
+            site.kill_with_watchdog();
             assert_eq!(held(pooler)[..3], [true; 3]);
         }
         match way {

@@ -39,7 +39,7 @@ fn main() {
     let [has_14, has_18] = [14, 18].map(|major| programs_of(major).is_some());
     let io_uring = std::fs::read_to_string("/proc/sys/kernel/io_uring_disabled")
         .is_ok_and(|disabled| disabled.trim() == "0");
-    let root = classes::can_weigh();
+    let root = numasteer_testkit::can_weigh();
     let two_cores = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
     let trials = trials![
         classes::a_backend_and_its_workers_have_the_weight_of_its_names[Host] => root,

@@ -68,6 +68,22 @@ fn after_a_kill_the_earlier_load_is_shown_and_ten_seconds_at_most_are_lost() {
     assert_eq!(fs::metadata(site.path("page.html")).unwrap().mode() & 0o077, 0);
 }
 
+/// Nothing outside the controller's folder names its series.
+#[test]
+fn a_controllers_series_reach_the_history_and_the_report() {
+    let site = Site::running("version: 1\nneighbours: [{unit: backup, weight: 5}]");
+    wait_until("the neighbour is stored", || {
+        stored(&site, "now")["neighbours"][0]["unit"] == "backup.service"
+    });
+    wait_until("its series is plotted", || {
+        site.ctl(&["report", "--since", "1h", "--html", "page.html"]);
+        let page = fs::read_to_string(site.path("page.html")).unwrap();
+        fs::remove_file(site.path("page.html")).unwrap();
+        page.contains("Neighbours that had their limits")
+    });
+    assert!(site.ctl(&["status", "--at", "now"]).contains("NEIGHBOUR"));
+}
+
 #[test]
 fn changes_outlast_the_daemon_and_strangers_cannot_read_them() {
     let mut site = Site::running(PLAIN);

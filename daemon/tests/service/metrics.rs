@@ -59,11 +59,12 @@ fn promtool(arguments: &[&str], input: impl Into<Stdio>) {
 
 #[test]
 fn promtool_passes_the_metrics_and_the_alerts() {
-    let site = Site::running(PLAIN);
+    let site = Site::running("version: 1\nneighbours: [{unit: backup, weight: 5}]");
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     site.ctl(&["set", "metrics.listen", &address.to_string()]);
     let response = get(address, "/metrics").unwrap();
     let (head, body) = response.split_once("\r\n\r\n").unwrap();
+    assert!(body.contains("numasteer_neighbour_limited{unit=\"backup.service\"} 0"), "{body}");
     site.write("scraped", body);
     promtool(&["check", "metrics"], File::open(site.path("scraped")).unwrap());
     assert!(head.contains("text/plain; version=0.0.4"), "{head}");

@@ -7,6 +7,7 @@ mod no_daemon;
 mod operator;
 mod pair;
 mod primarys_safety;
+mod registry;
 mod small_disk;
 
 use std::process::Command;
@@ -34,9 +35,12 @@ fn trial(name: &'static str, test: fn(), can_run: bool) -> Trial {
 fn main() {
     let unshare = Command::new("unshare").args(["--mount", "true"]).output();
     let mounts = unshare.is_ok_and(|output| output.status.success());
+    let two_cores = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
+    let steers = two_cores && numasteer_testkit::can_weigh();
     // The longest come first.
     let trials = trials![
         operator::nothing_is_lost_and_no_reader_is_misled => mounts,
+        registry::a_pause_a_stop_a_stall_a_kill_and_a_rollback_release_every_controller => steers,
         faults::no_kill_or_restart_loses_a_commit_and_removal_leaves_no_slot => true,
         faults::one_that_lags_or_hangs_takes_no_readers_and_one_left_behind_is_copied_again => true,
         faults::it_gives_way_where_it_could_harm_the_primary => true,

@@ -1,31 +1,29 @@
 //! `top`: a live view in the terminal, or a stream of JSON lines.
 
 mod heat_map;
+mod screen;
 mod stored;
+mod terminal;
 mod view;
 
-use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use numasteer_model::analysis::stale;
 use numasteer_model::protocol::Request;
-use numasteer_model::status::{ClusterStatus, Status};
+use numasteer_model::status::Status;
 use ratatui::DefaultTerminal;
-use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use ratatui::crossterm::event::{self, Event};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use self::screen::Screen;
+use self::terminal::{SIGNAL_CHECK, print_line, quits};
 use super::client;
 use crate::failure::BadInput;
 use crate::history::{Store, time};
 use crate::{CommonOptions, output};
-
-/// More than any terminal has columns.
-const REMEMBERED: usize = 1024;
-const SIGNAL_CHECK: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 #[command(
@@ -52,54 +50,6 @@ fn interval(text: &str) -> Result<Duration, String> {
     sensible.contains(&interval).then_some(interval).ok_or_else(|| "give 100ms to 1h".into())
 }
 
-/// Everything that is drawn.
-struct Screen {
-    status: Status,
-    /// The remote share at each refresh, the oldest first.
-    trend: VecDeque<Option<f64>>,
-    interval: Duration,
-    /// Why `status` is out of date.
-    lost: Option<String>,
-    colour: bool,
-    /// The time that is shown, under `--at`.
-    at: Option<u64>,
-}
-
-impl Screen {
-    fn new(status: Status, interval: Duration, colour: bool) -> Self {
-        let mut screen = Self {
-            status: Status::default(),
-            trend: VecDeque::new(),
-            interval,
-            lost: None,
-            colour,
-            at: None,
-        };
-        screen.update(Ok(status));
-        screen
-    }
-
-    /// The clusters, where they are shown side by side.
-    fn several(&self) -> Option<&[ClusterStatus]> {
-        Some(&self.status.clusters[..]).filter(|it| self.status.has_clusters && it.len() != 1)
-    }
-
-    fn update(&mut self, reply: anyhow::Result<Status>) {
-        if self.trend.len() == REMEMBERED {
-            self.trend.pop_front();
-        }
-        self.trend.push_back(reply.as_ref().ok().and_then(|it| it.first().remote_share));
-        let show = |status| self.status = status;
-        self.lost = reply.map(show).err().map(|error| format!("{error:#}"));
-        if self.lost.is_some() {
-            const WHY: &str = "the daemon does not answer";
-            for cluster in self.status.clusters.iter_mut().chain([&mut self.status.no_cluster]) {
-                stale::withdraw_cluster_figures(cluster, WHY);
-            }
-        }
-    }
-}
-
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     let fetch = || client::ask::<Status>(options, Request::Status);
     if options.json {
@@ -115,7 +65,9 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     if let Some(at) = args.at {
         let store = Store::open(options)?;
         let screen = stored::screen(&store, at, colour)?;
-        return in_terminal(|terminal, stop| stored::show(terminal, screen, &store, args, stop));
+        return in_terminal(|terminal, stop| {
+            stored::show(terminal, screen, &store, args.count, stop)
+        });
     }
     let screen = Screen::new(fetch()?, args.interval, colour);
     in_terminal(|terminal, stop| show(terminal, screen, args, stop, fetch))
@@ -146,14 +98,6 @@ fn stream(args: &Args, fetch: impl Fn() -> anyhow::Result<Status>) -> anyhow::Re
     Ok(())
 }
 
-/// False once the reader has gone.
-fn print_line(status: &impl serde::Serialize) -> anyhow::Result<bool> {
-    match writeln!(io::stdout(), "{}", serde_json::to_string(status)?) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
-        written => Ok(written.map(|()| true)?),
-    }
-}
-
 fn show(
     mut terminal: DefaultTerminal,
     mut screen: Screen,
@@ -175,9 +119,4 @@ fn show(
         screen.update(fetch());
     }
     Ok(())
-}
-
-fn quits(key: KeyEvent) -> bool {
-    matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
-        || (key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL))
 }

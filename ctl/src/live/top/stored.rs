@@ -8,10 +8,11 @@ use numasteer_model::status::Status;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode};
 
-use super::{Args, SIGNAL_CHECK, Screen, print_line, quits, view};
+use super::screen::Screen;
+use super::terminal::{SIGNAL_CHECK, print_line, quits};
+use super::view;
 use crate::history::{Recorded, Store};
 
-pub const KEYS: &str = "←→ step  ↑↓ minute  PgUp PgDn hour  [ ] day  q quits";
 const TREND_COLUMNS: u64 = 256;
 
 pub fn stream(store: &Store, at: u64, count: Option<u64>) -> anyhow::Result<()> {
@@ -48,11 +49,11 @@ pub fn show(
     mut terminal: DefaultTerminal,
     mut shown: Screen,
     store: &Store,
-    args: &Args,
+    count: Option<u64>,
     stop: &AtomicBool,
 ) -> io::Result<()> {
     terminal.draw(|frame| view::draw(frame, &shown))?;
-    let mut left = args.count.unwrap_or(u64::MAX) - 1;
+    let mut left = count.unwrap_or(u64::MAX) - 1;
     while left > 0 && !stop.load(Ordering::Relaxed) {
         match event::poll(SIGNAL_CHECK)?.then(event::read).transpose()? {
             Some(Event::Key(key)) if quits(key) => break,

@@ -11,10 +11,12 @@ use ratatui::style::{Color, Modifier, Style};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
 
-use super::{Screen, heat_map, stored};
+use super::heat_map;
+use super::screen::Screen;
 use crate::history::time;
 use crate::live::{clusters, wording};
 
+const HISTORY_KEYS: &str = "←→ step  ↑↓ minute  PgUp PgDn hour  [ ] day  q quits";
 const LEAST_TREND_WIDTH: u16 = 30;
 const TREND_HEIGHT: u16 = 8;
 
@@ -37,7 +39,7 @@ fn hint(screen: &Screen, if_live: &str) -> Line<'static> {
     let Some(at) = screen.at else {
         return Line::styled(format!("q quits · {if_live}"), Modifier::DIM);
     };
-    let keys = Span::styled(format!("  {}", stored::KEYS), Modifier::DIM);
+    let keys = Span::styled(format!("  {HISTORY_KEYS}"), Modifier::DIM);
     Line::from(vec![Span::styled(time::shown(at), Modifier::REVERSED), keys])
 }
 

@@ -27,16 +27,15 @@ pub struct Family {
 impl Family {
     pub fn new(postmaster: Pid) -> Self {
         let in_namespace = process::own_pid(postmaster).is_ok_and(|own| own != postmaster);
-        let (members, processes, has_shrunk, own_pids, untitled, children) = Default::default();
         Self {
             postmaster,
             in_namespace,
-            members,
-            processes,
-            has_shrunk,
-            own_pids,
-            untitled,
-            children,
+            members: BTreeMap::new(),
+            processes: BTreeMap::new(),
+            has_shrunk: false,
+            own_pids: BTreeMap::new(),
+            untitled: BTreeSet::new(),
+            children: Vec::new(),
         }
     }
 

@@ -36,13 +36,12 @@ struct Totals {
 
 impl Usage {
     pub fn new(now: Instant) -> Self {
-        let (due, queued, last, elders, totals) = Default::default();
         Self {
-            due,
-            queued,
-            last,
-            elders,
-            totals,
+            due: VecDeque::new(),
+            queued: BTreeSet::new(),
+            last: BTreeMap::new(),
+            elders: None,
+            totals: BTreeMap::new(),
             counts_waiting: true,
             measured_at: now,
             window_began: now,

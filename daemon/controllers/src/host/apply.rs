@@ -15,7 +15,7 @@ use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::EngineNeeds;
 
 use super::journal::{Locked, STALE};
-use super::survey::{self, Survey};
+use super::survey::{self, HostReading};
 use super::{files, probe};
 
 /// One write can undo or uncover another: SMT brings CPUs, and THP moves `min_free_kbytes`.
@@ -53,7 +53,7 @@ impl<'a> Apply<'a> {
     }
 
     pub fn run(mut self) -> std::result::Result<ApplyReport, TuningError> {
-        let survey = Survey::take(self.root, self.policy, self.needs, &self.locked.journal)?;
+        let survey = HostReading::take(self.root, self.policy, self.needs, &self.locked.journal)?;
         if !survey.refusals.is_empty() {
             return Err(TuningError::Refused(survey.refusals.join("; ")));
         }
@@ -64,7 +64,7 @@ impl<'a> Apply<'a> {
     }
 
     /// Gives the knobs as they are afterwards.
-    fn change(&mut self, survey: &Survey) -> Result<Vec<Knob>> {
+    fn change(&mut self, survey: &HostReading) -> Result<Vec<Knob>> {
         if self.only.is_none() {
             self.restore_dropped(survey)?;
         }
@@ -108,7 +108,7 @@ impl<'a> Apply<'a> {
             && !self.report.skipped.iter().any(|row| row.key == knob.key)
     }
 
-    fn restore_dropped(&mut self, survey: &Survey) -> Result<()> {
+    fn restore_dropped(&mut self, survey: &HostReading) -> Result<()> {
         for resize in &survey.dropped_pools {
             // Pages in use stay in the pool, and on record: a server that restarts needs them.
             self.intend_pool(resize)?;

@@ -17,7 +17,7 @@ use super::{files, probe};
 
 pub(super) const DROPPED: &str = "The policy no longer sets it, so its first value comes back.";
 
-pub(super) struct Survey {
+pub(super) struct HostReading {
     pub layout: Layout,
     pub knobs: Vec<Knob>,
     pub pool: Option<Sizing>,
@@ -27,7 +27,7 @@ pub(super) struct Survey {
     pub refusals: Vec<String>,
 }
 
-impl Survey {
+impl HostReading {
     pub fn take(
         root: &Root,
         policy: &ClusterPolicy,

@@ -15,7 +15,7 @@ use super::files;
 use super::journal::Store;
 use super::rivals::Rivals;
 use super::rollback::{self, PoolUser};
-use super::survey::Survey;
+use super::survey::HostReading;
 
 /// `needs` matters only where `policy.host.depends_on_engine()`; otherwise its default will do.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ impl Tuner {
 
     /// Changes nothing, and needs no root. Fails on a policy that this host can never satisfy.
     pub fn plan(&self, policy: &ClusterPolicy, needs: &EngineNeeds) -> Result<Plan, TuningError> {
-        let survey = Survey::take(&self.root, policy, needs, &self.store.peek())?;
+        let survey = HostReading::take(&self.root, policy, needs, &self.store.peek())?;
         let settings = survey.knobs.iter().map(Knob::row);
         let rows = survey.dropped_rows().into_iter().chain(settings).chain(survey.pool_rows());
         let rivals = Rivals::find(&self.root);
@@ -60,7 +60,7 @@ impl Tuner {
     ) -> Result<ApplyReport, TuningError> {
         if !self.store.exists().unwrap_or(false) {
             // With nothing to write or to undo there is no need of a state directory.
-            let survey = Survey::take(&self.root, policy, needs, &Default::default())?;
+            let survey = HostReading::take(&self.root, policy, needs, &Default::default())?;
             let mut rows = survey.knobs.iter().map(Knob::row).chain(survey.pool_rows());
             let writes = rows.any(|row| matches!(row.effect, Effect::Live | Effect::NeedsRestart));
             if !writes && survey.refusals.is_empty() && !self.store.exists().unwrap_or(false) {
@@ -77,7 +77,7 @@ impl Tuner {
         needs: &EngineNeeds,
     ) -> Result<Verification, TuningError> {
         let journal = self.store.peek();
-        let survey = Survey::take(&self.root, policy, needs, &journal)?;
+        let survey = HostReading::take(&self.root, policy, needs, &journal)?;
         let rivals = Rivals::find(&self.root);
         let setting = |knob: &Knob| {
             let mut row = rivals.named_in(knob.row());

@@ -81,7 +81,7 @@ fn look(wanted: &[(Neighbour, Option<CpuSet>)]) -> Result<Vec<Found>> {
     names.iter().zip(units::show(&names)?).map(find).collect()
 }
 
-/// What is left of the policy's wishes for one unit once the operator's have had their way.
+/// The policy's limits for one unit, less those that the operator has set in its own files.
 struct Plan {
     unit: String,
     limits: Limits,

@@ -1,14 +1,14 @@
-//! Leaving out turns while nothing changes.
+//! While nothing changes, most ticks only check CPU load and the list of backends.
 //!
-//! A turn takes a CPU from the backends for a moment. The scheduler may answer by moving a local client
-//! to another node, which costs far more than the turn. So at rest most turns give way to a glance.
+//! A full tick takes a CPU from the backends for a moment. The scheduler may answer by moving a local
+//! client to another node, which costs far more than the tick.
 
 use std::time::Duration;
 
 const LONGEST: Duration = Duration::from_secs(10);
 /// The sampler holds this much at its full rate.
 const SAMPLES_HELD: Duration = Duration::from_millis(1400);
-/// Long enough after a change for whole turns to see it, and to name a new backend.
+/// Long enough after a change for full ticks to see it, and to name a new backend.
 const AWAKE: Duration = Duration::from_secs(6);
 /// A change in the share of a node's CPUs that idles.
 const IDLE_DRIFT: f64 = 0.15;
@@ -20,20 +20,20 @@ const FULL: f64 = 0.2;
 pub struct QuickCheck {
     /// The share of each node's CPUs, and of each cache's.
     pub idle: Vec<f64>,
-    /// Whether a server has a process that no turn has seen, or a CPU has come or gone.
+    /// Whether a server has a process that no tick has seen, or a CPU has come or gone.
     pub has_news: bool,
 }
 
 #[derive(Default)]
-pub struct Rest {
+pub struct TickSkipper {
     until: Duration,
     awake_until: Duration,
     idle: Vec<f64>,
 }
 
-impl Rest {
+impl TickSkipper {
     /// `sample_share` is that of the full rate, if every cluster is at rest.
-    pub fn after_round(&mut self, sample_share: Option<f64>, idle: Vec<f64>, now: Duration) {
+    pub fn after_tick(&mut self, sample_share: Option<f64>, idle: Vec<f64>, now: Duration) {
         let held = |share: f64| SAMPLES_HELD.div_f64(share.max(0.01)).min(LONGEST);
         let is_uneven = idle.iter().any(|it| *it < FULL) && idle.iter().any(|it| *it >= FULL);
         let length = sample_share.filter(|_| now >= self.awake_until && !is_uneven).map(held);
@@ -44,8 +44,8 @@ impl Rest {
         (self.until, self.awake_until) = (now, now + AWAKE);
     }
 
-    /// Whether the turn that is due may be left out. It may not if the rest ends before `next`.
-    pub fn goes_on(
+    /// Whether the tick that is due may be skipped. It may not if the rest ends before `next`.
+    pub fn may_skip(
         &mut self,
         quick_check: impl FnOnce() -> QuickCheck,
         now: Duration,
@@ -67,35 +67,35 @@ impl Rest {
 mod tests {
     use super::*;
 
-    /// The seconds in which a turn is made, beside a node that idles as `idle` says.
-    fn turns(share: Option<f64>, idle: impl Fn(u64) -> f64, news_at: u64) -> Vec<u64> {
-        let mut rest = Rest::default();
+    /// The seconds in which a full tick is made, beside a node that idles as `idle` says.
+    fn full_ticks(share: Option<f64>, idle: impl Fn(u64) -> f64, news_at: u64) -> Vec<u64> {
+        let mut rest = TickSkipper::default();
         let is_made = |&second: &u64| {
             let [now, next] = [second, second + 1].map(Duration::from_secs);
             let idle = vec![idle(second), 0.0];
             let quick_check = || QuickCheck { idle: idle.clone(), has_news: second == news_at };
-            let is_made = !rest.goes_on(quick_check, now, next);
-            is_made.then(|| rest.after_round(share, idle, now)).is_some()
+            let is_made = !rest.may_skip(quick_check, now, next);
+            is_made.then(|| rest.after_tick(share, idle, now)).is_some()
         };
         (0..22).filter(is_made).collect()
     }
 
     #[test]
     fn a_rest_lasts_as_long_as_the_sampler_holds_its_samples() {
-        assert_eq!(turns(Some(0.05), |_| 0.0, 99), [0, 10, 20]);
-        assert_eq!(turns(Some(0.25), |_| 0.0, 99), [0, 5, 10, 15, 20]);
-        assert_eq!([Some(1.0), None].map(|share| turns(share, |_| 0.0, 99).len()), [22, 22]);
+        assert_eq!(full_ticks(Some(0.05), |_| 0.0, 99), [0, 10, 20]);
+        assert_eq!(full_ticks(Some(0.25), |_| 0.0, 99), [0, 5, 10, 15, 20]);
+        assert_eq!([Some(1.0), None].map(|share| full_ticks(share, |_| 0.0, 99).len()), [22, 22]);
     }
 
     #[test]
     fn there_is_no_rest_while_one_node_is_full_and_another_idles() {
-        assert_eq!(turns(Some(0.05), |_| 0.5, 99).len(), 22);
+        assert_eq!(full_ticks(Some(0.05), |_| 0.5, 99).len(), 22);
     }
 
     #[test]
-    fn a_new_backend_or_another_load_brings_every_turn_back() {
+    fn a_new_backend_or_another_load_brings_every_tick_back() {
         let awake = [0, 3, 4, 5, 6, 7, 8, 9, 19];
-        assert_eq!(turns(Some(0.05), |_| 0.0, 3), awake);
-        assert_eq!(turns(Some(0.05), |second| if second < 3 { 0.0 } else { 0.18 }, 99), awake);
+        assert_eq!(full_ticks(Some(0.05), |_| 0.0, 3), awake);
+        assert_eq!(full_ticks(Some(0.05), |second| if second < 3 { 0.0 } else { 0.18 }, 99), awake);
     }
 }

@@ -15,7 +15,8 @@ use numasteer_model::text::printable;
 use numasteer_model::{Bytes, Pid, Rate, observation};
 use numasteer_postgres::discover::Postmaster;
 
-use super::apply::clients::{self, HeldClient};
+use super::apply::clients;
+use super::apply::held_client::HeldClient;
 use super::apply::mover::Mover;
 use super::apply::pins::Pinner;
 use super::apply::undo::Undo;
@@ -33,7 +34,7 @@ pub struct Server {
     pub postmaster: Postmaster,
     pub observer: Observer,
     pub pinner: Pinner,
-    /// What went wrong in this turn.
+    /// What went wrong in this tick.
     pub limitations: Vec<String>,
     undo: Undo,
     /// These two last as long as one segment does.
@@ -111,7 +112,7 @@ impl Server {
         })
     }
 
-    /// Pins now, and says which pages are to move until the next turn.
+    /// Pins now, and says which pages are to move until the next tick.
     pub fn apply(
         &mut self,
         desired: &DesiredCluster,
@@ -219,7 +220,7 @@ impl Server {
         moved
     }
 
-    /// Puts this turn's decisions into words, for the log and for `history`.
+    /// Puts this tick's decisions into words, for the log and for `history`.
     pub fn record(
         &mut self,
         cluster: &Cluster,

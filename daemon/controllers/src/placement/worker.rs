@@ -16,7 +16,7 @@ use super::observe::host::Machine;
 use super::observe::sampling::Sampling;
 use super::observe::server;
 use super::reconcile::allowance::Allowance;
-use super::rest::{QuickCheck, Rest};
+use super::rest::{QuickCheck, TickSkipper};
 use super::server::Server;
 use super::status::{self, HostView};
 use crate::clusters::cluster::Cluster;
@@ -39,7 +39,7 @@ struct Placement {
     decider: Decider,
     allowance: Allowance,
     move_budget: Rate,
-    rest: Rest,
+    rest: TickSkipper,
     steered: BTreeMap<ClusterName, Steered>,
 }
 
@@ -70,7 +70,7 @@ pub fn start(context: Context) -> Box<dyn Worker> {
         decider: Decider::default(),
         allowance: Allowance::default(),
         move_budget: Rate(Bytes::ZERO),
-        rest: Rest::default(),
+        rest: TickSkipper::default(),
         steered: BTreeMap::new(),
     })
 }
@@ -114,12 +114,12 @@ impl Worker for Placement {
 impl Placement {
     fn may_rest(&mut self) -> bool {
         let quick_check = || {
-            let has_same_cpus = self.machine.glance().unwrap_or(false);
+            let has_same_cpus = self.machine.has_same_cpus().unwrap_or(false);
             let has_news = !has_same_cpus || self.steered.values_mut().any(Steered::has_newcomer);
             QuickCheck { idle: self.machine.idle_shares(), has_news }
         };
         let now = self.clock.elapsed();
-        self.rest.goes_on(quick_check, now, now + ROUND_EVERY / 2)
+        self.rest.may_skip(quick_check, now, now + ROUND_EVERY / 2)
     }
 
     fn round(&mut self) {
@@ -142,7 +142,7 @@ impl Placement {
         self.publish(&desired, &observation);
         let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
         let share = servers.all(Server::is_at_rest).then_some(self.sampling.share);
-        self.rest.after_round(share, self.machine.idle_shares(), observation.at);
+        self.rest.after_tick(share, self.machine.idle_shares(), observation.at);
         let frame = Frame { observation, policy, decisions: Decided::all_in(&desired) };
         self.context.clusters.observations.with(|recorder| recorder.offer(frame, Instant::now()));
     }

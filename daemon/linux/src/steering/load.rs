@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use numasteer_model::{Bytes, CpuId, CpuSet, NodeId};
+use procfs_core::{FromRead, MemoryPressure};
 
 use crate::root::Root;
 use crate::{Error, Result};
@@ -74,8 +75,9 @@ pub(super) fn sizes<const N: usize>(file: &str, names: [&str; N]) -> Result<[Byt
 pub fn memory_stall() -> Result<Duration> {
     const PATH: &str = "/proc/pressure/memory";
     let text = Root::live().read(PATH)?;
-    let total = text.lines().next().and_then(|some| some.rsplit_once("total=")?.1.parse().ok());
-    total.map(Duration::from_micros).ok_or_else(|| Error::invalid(PATH, "no total"))
+    let pressure =
+        MemoryPressure::from_read(text.as_bytes()).map_err(|why| Error::invalid(PATH, why))?;
+    Ok(Duration::from_micros(pressure.some.total))
 }
 
 #[cfg(test)]

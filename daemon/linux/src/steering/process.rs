@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use nix::unistd::{SysconfVar, Uid, sysconf};
 use numasteer_model::{CpuId, Pid};
+use procfs_core::FromRead;
+use procfs_core::process::Schedstat;
 use serde::{Deserialize, Serialize};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -103,23 +105,22 @@ pub fn stat(pid: Pid) -> Result<Stat> {
 }
 
 fn parse_stat(pid: Pid, text: &str) -> Option<Stat> {
-    // The name may hold anything, brackets too. Fields are numbered as in proc(5).
-    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
-    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+    let stat = procfs_core::process::Stat::from_read(text.as_bytes()).ok()?;
     Some(Stat {
-        process: Process { pid, start_ticks: field(22)? },
-        parent: Pid(field(4)? as u32),
-        zombie: matches!(fields[0], "Z" | "X"),
-        cpu_time: ticks(field(14)? + field(15)?),
-        children_cpu_time: ticks(field(16)? + field(17)?),
-        last_cpu: CpuId(field(39)? as u32),
+        process: Process { pid, start_ticks: stat.starttime },
+        parent: Pid(stat.ppid.try_into().ok()?),
+        zombie: matches!(stat.state, 'Z' | 'X'),
+        cpu_time: ticks(stat.utime + stat.stime),
+        children_cpu_time: ticks((stat.cutime + stat.cstime).try_into().ok()?),
+        last_cpu: CpuId(stat.processor?.try_into().ok()?),
     })
 }
 
 pub fn cpu_times(pid: Pid) -> Result<CpuTimes> {
     let scheduled = read_short(pid, "schedstat").ok().and_then(|text| {
-        let mut times = text.split(' ').map(|field| field.parse().ok().map(Duration::from_nanos));
-        Some(CpuTimes { ran: times.next()??, waited: Some(times.next()??) })
+        let times = Schedstat::from_read(text.as_bytes()).ok()?;
+        let [ran, waited] = [times.sum_exec_runtime, times.run_delay].map(Duration::from_nanos);
+        Some(CpuTimes { ran, waited: Some(waited) })
     });
     match scheduled {
         Some(times) => Ok(times),

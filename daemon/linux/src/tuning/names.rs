@@ -30,7 +30,7 @@ fn sysctl_fault(root: &Root, target: &Target, path: &str) -> Option<String> {
         return None;
     }
     let name = target.to_string();
-    let mut real: Vec<String> = sysctls::known().map(|known| known.to_string()).collect();
+    let mut real: Vec<String> = Target::known_sysctls().map(|known| known.to_string()).collect();
     if !root.exists("proc/sys") {
         // Such a capture can show no name to be wrong, but a near miss is still a typo.
         real.retain(|known| known.len().abs_diff(name.len()) <= 1);

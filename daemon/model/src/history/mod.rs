@@ -2,6 +2,7 @@
 //!
 //! Times are Unix seconds. Within a version of the store, fields and kinds are only ever added.
 
+mod duration;
 mod event_kind;
 mod events;
 mod figures;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::duration::duration;
 pub use self::event_kind::EventKind;
 pub use self::events::{ChangeDetector, Event};
 pub use self::figures::{ClusterFigures, Figures, Mean, Reading};
@@ -40,10 +42,4 @@ pub struct Batch {
     pub late: Vec<(ClusterName, Reading)>,
     /// Each replaces an earlier one with the same time, cluster and text.
     pub events: Vec<Event>,
-}
-
-/// `14d`, `2 hours` or `1h30m`. Letter case counts only in `M`, which is a month.
-pub fn duration(text: &str) -> Option<Duration> {
-    let parse = |text: &str| humantime::parse_duration(text.trim()).ok();
-    parse(text).or_else(|| parse(&text.to_lowercase()))
 }

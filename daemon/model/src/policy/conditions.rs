@@ -6,7 +6,8 @@ use serde::de::MapAccess;
 
 use super::Facts;
 use super::key::{Key, Section, Spelling, or_scalar};
-use super::spelling::{Count, MISSING, Parsed, Size, choice};
+use super::spelling::{MISSING, Parsed, choice};
+use super::values::{Count, Size};
 
 const ARCHITECTURES: &[&str] = &[
     "x86_64",

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::key::{AnyKeys, Key, Layer, PolicySection, Section, Spelling};
 use super::server_settings;
 use super::spelling::Parsed;
+use super::values::Keyword;
 use crate::ClusterName;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -103,3 +104,5 @@ impl Spelling for ClusterName {
         text.parse()
     }
 }
+
+impl Keyword for EngineMode {}

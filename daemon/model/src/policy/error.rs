@@ -1,12 +1,10 @@
 //! What is wrong with a policy, and where.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
-use super::yaml::{Node, Value};
 use crate::text::printable;
 
 /// A bad policy: one that is malformed, or that this host can never satisfy.
@@ -33,10 +31,6 @@ pub struct Location {
     pub(crate) column: usize,
     pub(crate) width: usize,
 }
-
-/// Where each key was last set. Policies that differ only in this are equal.
-#[derive(Clone, Default)]
-pub struct Origins(BTreeMap<String, Location>);
 
 pub(crate) type Result<T> = std::result::Result<T, PolicyError>;
 
@@ -76,40 +70,6 @@ impl Location {
             .line_start(self.line)
             .annotation(AnnotationKind::Primary.span(span));
         Some(Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]))
-    }
-}
-
-impl Origins {
-    pub(crate) fn note(&mut self, key: impl Into<String>, at: &Location) {
-        self.0.insert(key.into(), at.clone());
-    }
-
-    /// Notes every key at and under `node`, whose own is `key`.
-    pub(crate) fn note_all(&mut self, key: &str, node: &Node) {
-        match &node.value {
-            Value::Null => return self.forget(key),
-            Value::Map(_) if key.ends_with(".rules") => self.note_all(&format!("{key}.0"), node),
-            Value::Map(entries) => {
-                entries.iter().for_each(|it| self.note_all(&format!("{key}.{}", it.key), &it.node))
-            }
-            Value::List(items) => (items.iter().enumerate())
-                .for_each(|(index, item)| self.note_all(&format!("{key}.{index}"), item)),
-            _ => {}
-        }
-        self.note(key, &node.at);
-    }
-
-    pub(crate) fn has(&self, key: &str) -> bool {
-        self.0.contains_key(key)
-    }
-
-    fn forget(&mut self, key: &str) {
-        self.0.remove(key);
-    }
-
-    /// An error that points at the line which set `key`, if a file did.
-    pub fn error(&self, key: &str, message: impl Into<String>) -> PolicyError {
-        PolicyError { message: message.into(), at: self.0.get(key).cloned() }
     }
 }
 
@@ -168,17 +128,5 @@ impl fmt::Debug for Location {
 impl PartialEq for Location {
     fn eq(&self, other: &Self) -> bool {
         self.to_string() == other.to_string()
-    }
-}
-
-impl fmt::Debug for Origins {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
-    }
-}
-
-impl PartialEq for Origins {
-    fn eq(&self, _: &Self) -> bool {
-        true
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod clusters;
 pub(crate) mod conditions;
+mod dotted_key;
 mod draft;
 mod drops;
 mod engine;
@@ -10,12 +11,14 @@ mod facts;
 mod history;
 pub(crate) mod key;
 mod metrics;
+mod origins;
 mod schema;
 pub(crate) mod sections;
 mod selection;
 mod server_settings;
 pub mod shipped;
 pub(crate) mod spelling;
+pub(crate) mod values;
 mod weights;
 pub(crate) mod yaml;
 
@@ -26,10 +29,11 @@ pub use clusters::MOST_CLUSTERS;
 pub use draft::{Document, Draft};
 pub use engine::{EngineMode, EnginePolicy};
 pub(crate) use error::Result;
-pub use error::{Location, Origins, PolicyError, nearest};
+pub use error::{Location, PolicyError, nearest};
 pub use facts::Facts;
 pub use history::HistoryPolicy;
 pub use metrics::MetricsPolicy;
+pub use origins::Origins;
 pub use schema::json_schema;
 pub use sections::{ClusterPolicy, Policy};
 pub use selection::Selection;

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::key::{Layer, Spelling};
-use super::spelling::{Size, switch_word, whole};
+use super::spelling::{switch_word, whole};
+use super::values::Size;
 use super::yaml::{Node, Value};
 use super::{Facts, Result};
 

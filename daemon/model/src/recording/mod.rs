@@ -188,7 +188,8 @@ impl<R: BufRead> Reader<R> {
             SurveyedLine::Frame { .. } if frame > MOST_FRAMES => Err(RecordingError::TooManyFrames),
             SurveyedLine::Frame { observation, policy, decisions, surveys } => {
                 let next = Frame { observation, policy, decisions };
-                plausible::check(&next, self.last_at).map_err(|why| damaged(&why))?;
+                plausible::check(&next.observation, &next.policy, self.last_at)
+                    .map_err(|why| damaged(&why))?;
                 (self.frames, self.last_at) = (frame, next.observation.at);
                 Ok(Some((next, surveys)))
             }

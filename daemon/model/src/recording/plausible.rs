@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Frame;
-use crate::observation::{Cluster, Host};
+use crate::observation::{Cluster, Host, Observation};
+use crate::placement::decide::SteeringPolicy;
 use crate::policy::MOST_CLUSTERS;
 use crate::{Bytes, CpuSet};
 
@@ -19,7 +19,7 @@ fn require(holds: bool, otherwise: &'static str) -> Verdict {
     if holds { Ok(()) } else { Err(otherwise) }
 }
 
-pub fn check(Frame { observation, policy, .. }: &Frame, last_at: Duration) -> Verdict {
+pub fn check(observation: &Observation, policy: &SteeringPolicy, last_at: Duration) -> Verdict {
     require((last_at..LONGEST_UPTIME).contains(&observation.at), "its time is out of order")?;
     require(observation.unix_time < 2 * LONGEST_UPTIME.as_secs(), "its date is impossible")?;
     require(observation.clusters.len() <= MOST_CLUSTERS, "it has too many clusters")?;

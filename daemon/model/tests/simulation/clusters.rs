@@ -48,16 +48,15 @@ impl Simulation {
             (name(at), Server { policy: ClusterPolicy::default(), demand, seen, desired: None })
         };
         let servers = demands.iter().enumerate().map(server).collect();
-        let (decider, second, changes, wasted, wake_up_delay) = Default::default();
         Self {
             topology,
             servers,
-            decider,
+            decider: Decider::default(),
             dice: Dice(seed),
-            second,
-            changes,
-            wasted,
-            wake_up_delay,
+            second: 0,
+            changes: 0,
+            wasted: 0.0,
+            wake_up_delay: 0.0,
         }
     }
 
@@ -117,9 +116,13 @@ impl Simulation {
             backends.iter().map(|(_, it)| it.waiting).sum::<f64>().min(idle.values().sum());
         idle.values_mut().take(CPUS_A_NODE as usize).for_each(|it| *it += self.wake_up_delay);
         for (server, own) in self.servers.values_mut().zip(backends.chunks(BACKENDS as usize)) {
-            let backend = |(pid, &(_, load))| {
-                let (identity, leader, pooler, born_on) = Default::default();
-                Backend { pid: Pid(pid), identity, leader, pooler, born_on, load }
+            let backend = |(pid, &(_, load))| Backend {
+                pid: Pid(pid),
+                identity: Default::default(),
+                leader: None,
+                pooler: None,
+                born_on: None,
+                load,
             };
             server.seen.backends = (0..).zip(own).map(backend).collect();
             server.seen.tps = Some(own.iter().map(|(_, load)| 1000.0 * load.running).sum());

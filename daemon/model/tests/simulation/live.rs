@@ -110,6 +110,7 @@ fn verdict(weather: Weather, seed: u64, b: (f64, f64), most: usize) -> (Verdict,
 /// `LIVE_SEEDS=2000 cargo test --test simulation live -- --nocapture` gives the manual's figures.
 #[test]
 fn a_policy_against_itself_is_better_or_worse_at_most_once_in_twenty() {
+    #[expect(clippy::disallowed_methods, reason = "a longer run can be asked for")]
     let seeds = std::env::var("LIVE_SEEDS").map_or(60, |count| count.parse().unwrap());
     for weather in [Weather::Ramp, Weather::Wander, Weather::Waves, Weather::Bursts, Weather::All] {
         for most in [4, 12] {

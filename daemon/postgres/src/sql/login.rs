@@ -25,10 +25,11 @@ use postgres::error::SqlState;
 use postgres::{Client, Config};
 use socket2::{SockAddr, Socket, Type};
 
+use super::endpoint::{APPLICATION, Endpoint};
 use super::listeners::{self, Address};
+use super::pgpass;
 use super::relay::{PATIENCE, Relay};
 use super::settings::{self, Purpose};
-use super::{APPLICATION, Endpoint, pgpass};
 use crate::account::Account;
 use crate::{Error, Result, discover};
 
@@ -47,12 +48,12 @@ pub struct Session {
 
 #[derive(Clone, Default)]
 struct Memory {
-    worked: Option<Way>,
+    worked: Option<LoginRoute>,
     searched_in_vain: Option<Instant>,
 }
 
 #[derive(Clone, PartialEq)]
-struct Way {
+struct LoginRoute {
     address: Address,
     /// Whose listener it is, where the kernel named the address.
     server: Option<Process>,
@@ -84,7 +85,7 @@ fn search(
     purpose: Purpose,
     memory: &mut Memory,
 ) -> Result<Session> {
-    let named = endpoint.named_process().is_none().then(|| Way {
+    let named = endpoint.named_process().is_none().then(|| LoginRoute {
         address: Address::Socket(endpoint.socket_dir.join(socket_name(endpoint))),
         server: None,
         database: b"postgres".into(),
@@ -145,7 +146,11 @@ fn socket_name(endpoint: &Endpoint) -> String {
     format!(".s.PGSQL.{}", endpoint.port)
 }
 
-fn all_ways(endpoint: &Endpoint, named: Option<Way>, database: Option<&[u8]>) -> Vec<Way> {
+fn all_ways(
+    endpoint: &Endpoint,
+    named: Option<LoginRoute>,
+    database: Option<&[u8]>,
+) -> Vec<LoginRoute> {
     let is_meant = |server: &discover::Postmaster| {
         server.port == endpoint.port && server.endpoint().socket_dir == endpoint.socket_dir
     };
@@ -162,7 +167,8 @@ fn all_ways(endpoint: &Endpoint, named: Option<Way>, database: Option<&[u8]>) ->
     let databases =
         database.map_or_else(|| likely_databases(endpoint, server), |it| vec![it.into()]);
     let ways_to = |database: Vec<u8>| {
-        let way = move |(address, server)| Way { address, server, database: database.clone() };
+        let way =
+            move |(address, server)| LoginRoute { address, server, database: database.clone() };
         addresses.clone().into_iter().map(way)
     };
     databases.into_iter().flat_map(ways_to).collect()
@@ -219,7 +225,7 @@ fn is_abstract(path: &Path) -> bool {
     path.as_os_str().as_bytes().starts_with(b"@")
 }
 
-impl Way {
+impl LoginRoute {
     fn log_in(&self, endpoint: &Endpoint, purpose: Purpose) -> Result<Session> {
         match self.log_in_with(endpoint, purpose, "UTF8") {
             // MULE_INTERNAL has no conversion to UTF-8.

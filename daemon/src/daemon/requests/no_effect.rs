@@ -5,10 +5,10 @@ use numasteer_model::ClusterName;
 use numasteer_model::policy::{ClusterPolicy, EngineMode, Policy, Strategy};
 
 /// Words to follow "this has no effect".
-pub fn why_no_effect(key: &str, policies: &Policy, switches: Switches) -> Option<&'static str> {
+pub fn why_no_effect(key: &str, policy: &Policy, switches: Switches) -> Option<&'static str> {
     let (clusters, key): (Vec<&ClusterPolicy>, _) = match ClusterName::split_key(key) {
-        Some((name, key)) => (vec![policies.of(&name.parse().ok()?)?], key?),
-        None => (policies.each().collect(), key),
+        Some((name, key)) => (vec![policy.of(&name.parse().ok()?)?], key?),
+        None => (policy.each().collect(), key),
     };
     let all = |holds: fn(&ClusterPolicy) -> bool| {
         !clusters.is_empty() && clusters.iter().all(|policy| holds(policy))
@@ -17,7 +17,7 @@ pub fn why_no_effect(key: &str, policies: &Policy, switches: Switches) -> Option
     // Poolers run through a rollback.
     let is_pooler = key.starts_with("pools.pooler");
     Some(match section {
-        "classes" | "neighbours" if !policies.weights.is_on() => {
+        "classes" | "neighbours" if !policy.weights.is_on() => {
             "while the policy has `weights: off`; run `numasteerctl set weights on`"
         }
         "classes" | "neighbours" | "weights" | "pools" | "placement"

@@ -11,6 +11,7 @@ use crate::classes::{BackendKind, Class, NO_CLASS, Weight};
 use crate::policy::error::{Location, hint};
 use crate::policy::key::{Key, Layer, PolicySection, Section, Spelling};
 use crate::policy::spelling::{Parsed, number};
+use crate::policy::values::Keyword;
 use crate::policy::yaml::Node;
 use crate::policy::{Policy, Result};
 
@@ -163,3 +164,5 @@ impl WeightOverride {
         }
     }
 }
+
+impl Keyword for BackendKind {}

@@ -4,6 +4,7 @@ mod activity;
 pub mod crowding;
 pub(crate) mod keys;
 mod names;
+mod pattern;
 mod status;
 mod weigher;
 mod weight;
@@ -13,8 +14,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 pub use self::activity::{Activity, Contest, State, Wait};
-use self::names::fits;
 pub use self::names::{Catalog, Names};
+use self::pattern::fits;
 pub use self::status::{ClassStatus, Weighing, WeightsStatus};
 pub use self::weigher::{Member, Weigher};
 pub use self::weight::{Nice, Weight};

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Class;
+use super::pattern::fits;
 use crate::policy::nearest;
 
 /// Clients choose their application names, so only this many are remembered.
@@ -101,17 +102,6 @@ impl Names {
         (!self.applications.iter().any(|name| fits(pattern, name)))
             .then(|| format!("no session has had the application `{pattern}`{}", hint(Some(near))))
     }
-}
-
-/// A `*` in `pattern` stands for any text.
-pub(super) fn fits(pattern: &str, text: &str) -> bool {
-    let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
-    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
-    let skip_parts = |inner| {
-        middle.split('*').try_fold(inner, |left: &str, part| Some(left.split_once(part)?.1))
-    };
-    inner.and_then(skip_parts).is_some()
 }
 
 #[cfg(test)]

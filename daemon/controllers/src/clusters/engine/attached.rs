@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use numasteer_model::status::EngineState;
 use numasteer_postgres::attachment::Attachment;
-use numasteer_postgres::discover::{self, Phase, Postmaster};
+use numasteer_postgres::discover::{Phase, Postmaster};
+use numasteer_postgres::vouch;
 
 use super::observation::{EngineObservation, refreshed};
 use crate::clusters::cluster::Cluster;
@@ -46,7 +47,7 @@ impl Attached {
         }
         let found = match (self.server.take().and_then(refreshed), last) {
             (None, Some(last)) => last.server(),
-            (None, None) => discover::attachable(named),
+            (None, None) => vouch::attachable(named),
             (alive, _) => Ok(alive),
         };
         let stopped =

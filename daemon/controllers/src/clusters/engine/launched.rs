@@ -39,7 +39,7 @@ struct Record {
     signature: Option<Signature>,
 }
 
-enum Life {
+enum ServerState {
     Down { why: Option<String> },
     Due,
     Launching(Started),
@@ -60,7 +60,7 @@ struct Up {
 pub struct Launched {
     cluster: Arc<Cluster>,
     record: Record,
-    life: Life,
+    life: ServerState,
     wanted: bool,
     /// Whether it is stopped only until something is out of the way.
     is_held_back: bool,
@@ -78,7 +78,7 @@ impl Launched {
         Self {
             cluster,
             record,
-            life: Life::Due,
+            life: ServerState::Due,
             wanted: true,
             is_held_back: false,
             back_off: BackOff::default(),
@@ -89,8 +89,8 @@ impl Launched {
 
     pub fn want(&mut self, run: bool) {
         (self.wanted, self.back_off) = (run, BackOff::default());
-        if matches!(self.life, Life::Down { .. }) {
-            self.life = Life::Due;
+        if matches!(self.life, ServerState::Down { .. }) {
+            self.life = ServerState::Due;
         }
     }
 
@@ -107,35 +107,37 @@ impl Launched {
     }
 
     pub fn look(&mut self, policy: &Arc<ClusterPolicy>) -> EngineObservation {
-        self.life = match std::mem::replace(&mut self.life, Life::Due) {
-            Life::Down { .. } if self.wanted && self.back_off.allows(self.created.elapsed()) => {
-                Life::Due
+        self.life = match std::mem::replace(&mut self.life, ServerState::Due) {
+            ServerState::Down { .. }
+                if self.wanted && self.back_off.allows(self.created.elapsed()) =>
+            {
+                ServerState::Due
             }
-            Life::Due => self.adopt_or_launch(policy).unwrap_or_else(|why| self.failed(why)),
-            Life::Launching(started) => self.await_lock_file(started),
-            Life::Up(up) => self.tend(up, policy),
+            ServerState::Due => self.adopt_or_launch(policy).unwrap_or_else(|why| self.failed(why)),
+            ServerState::Launching(started) => self.await_lock_file(started),
+            ServerState::Up(up) => self.tend(up, policy),
             down => down,
         };
         let observed = match &self.life {
-            Life::Down { why } if !self.wanted => EngineObservation {
+            ServerState::Down { why } if !self.wanted => EngineObservation {
                 state: EngineState::Stopped,
                 detail: why.clone(),
                 ..EngineObservation::default()
             },
-            Life::Down { why } => EngineObservation {
+            ServerState::Down { why } => EngineObservation {
                 state: EngineState::Failed,
                 detail: why.clone(),
                 ..EngineObservation::default()
             },
-            Life::Due | Life::Launching(_) => {
+            ServerState::Due | ServerState::Launching(_) => {
                 EngineObservation { state: EngineState::Starting, ..EngineObservation::default() }
             }
-            Life::Up(up) => up.observed(self.wanted),
+            ServerState::Up(up) => up.observed(self.wanted),
         };
         EngineObservation { restarts: self.restarts, ..observed }
     }
 
-    fn adopt_or_launch(&mut self, policy: &ClusterPolicy) -> Result<Life, String> {
+    fn adopt_or_launch(&mut self, policy: &ClusterPolicy) -> Result<ServerState, String> {
         let data_dir = launch::data_dir(policy, &self.cluster.state_dir);
         let recorded =
             self.record.data_dir.as_deref().and_then(|dir| Postmaster::of(dir).ok().flatten());
@@ -153,21 +155,24 @@ impl Launched {
                 if self.record.signature.is_none_or(|known| known.pid != server.pid) {
                     self.sign(server.data_dir.clone(), server.process);
                 }
-                Ok(Life::Up(Up::new(server, None)))
+                Ok(ServerState::Up(Up::new(server, None)))
             }
             Some(server) => Err(format!(
                 "process {} already runs {} and numasteer did not launch it; use engine.mode: attach",
                 server.pid,
                 data_dir.display()
             )),
-            None if !self.wanted => Ok(Life::Down { why: None }),
+            None if !self.wanted => Ok(ServerState::Down { why: None }),
             None => {
                 self.cluster.engine.with(|view| view.status.state = EngineState::Starting);
                 let launch =
                     Launch::plan(policy, &self.cluster.state_dir).map_err(|why| why.to_string())?;
                 let signature = self.record.signature;
                 self.store(Record { data_dir: Some(data_dir), prewarmed: None, signature });
-                launch.start_after(signature).map(Life::Launching).map_err(|why| why.to_string())
+                launch
+                    .start_after(signature)
+                    .map(ServerState::Launching)
+                    .map_err(|why| why.to_string())
             }
         }
     }
@@ -177,21 +182,21 @@ impl Launched {
         self.store(Record { data_dir: Some(data_dir), signature, ..self.record.clone() });
     }
 
-    fn await_lock_file(&mut self, started: Started) -> Life {
+    fn await_lock_file(&mut self, started: Started) -> ServerState {
         let server =
             self.record.data_dir.as_deref().and_then(|dir| Postmaster::of(dir).ok().flatten());
         match server.filter(launch::is_ours) {
             Some(server) => {
                 self.sign(server.data_dir.clone(), server.process);
                 self.cluster.launched.set(Some(server.process));
-                Life::Up(Up::new(server, Some(started)))
+                ServerState::Up(Up::new(server, Some(started)))
             }
-            None if started.is_alive() => Life::Launching(started),
+            None if started.is_alive() => ServerState::Launching(started),
             None => self.failed(format!("PostgreSQL did not start: {}", started.last_words())),
         }
     }
 
-    fn tend(&mut self, mut up: Box<Up>, policy: &Arc<ClusterPolicy>) -> Life {
+    fn tend(&mut self, mut up: Box<Up>, policy: &Arc<ClusterPolicy>) -> ServerState {
         let Some(server) = refreshed(up.server.clone()) else { return self.ended(&up) };
         up.server = server;
         if !self.wanted {
@@ -218,7 +223,7 @@ impl Launched {
             };
             up.pending_restart = Some((policy.clone(), keys));
         }
-        Life::Up(up)
+        ServerState::Up(up)
     }
 
     fn prewarm(&mut self, up: &mut Up, policy: &ClusterPolicy) {
@@ -247,9 +252,9 @@ impl Launched {
         }
     }
 
-    fn ended(&mut self, up: &Up) -> Life {
+    fn ended(&mut self, up: &Up) -> ServerState {
         if !self.wanted {
-            return Life::Down { why: None };
+            return ServerState::Down { why: None };
         }
         let last_words = up.started.as_ref().map(Started::last_words).unwrap_or_default();
         if up.ready_since.is_none() {
@@ -258,7 +263,7 @@ impl Launched {
         // Somebody meant that, be it a person with pg_ctl or systemd at power-off.
         if launch::was_shut_down(&up.server) {
             self.wanted = false;
-            return Life::Down {
+            return ServerState::Down {
                 why: Some("it was shut down from outside; `engine start` starts it".into()),
             };
         }
@@ -266,9 +271,9 @@ impl Launched {
         self.failed(format!("PostgreSQL died. {last_words}").trim_end().into())
     }
 
-    fn failed(&mut self, why: String) -> Life {
+    fn failed(&mut self, why: String) -> ServerState {
         self.back_off.fail(self.created.elapsed(), BACK_OFF);
-        Life::Down { why: Some(why) }
+        ServerState::Down { why: Some(why) }
     }
 
     /// A full disk must not keep the database down.

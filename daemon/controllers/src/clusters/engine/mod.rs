@@ -208,7 +208,7 @@ impl Supervisor {
     fn refusal_of_copy(&mut self, policy: &ClusterPolicy) -> Option<EngineObservation> {
         let copy = Copy::last(&self.cluster.state_dir).ok()??;
         let is_meant = copy.data_dir == launch::data_dir(policy, &self.cluster.state_dir);
-        (is_meant && matches!(copy.state(), State::Copied | State::Whole)).then(|| {
+        (is_meant && matches!(copy.state(), State::Copied | State::Complete)).then(|| {
             self.end_standby();
             let dir = copy.data_dir.display();
             let why = format!("{dir} holds a standby's copy; give engine.standby_of, or remove it");

@@ -1,15 +1,13 @@
 //! The settings that have a name under `host`. To add one, add a row.
 
-use super::Target;
-
 pub struct Setting {
     pub key: &'static str,
-    place: Place,
+    pub(super) place: Place,
     pub kind: Kind,
     pub why: &'static str,
 }
 
-enum Place {
+pub(super) enum Place {
     /// Under /proc/sys.
     Sysctl(&'static str),
     /// Under /sys.
@@ -239,27 +237,6 @@ pub const SETTINGS: &[Setting] = &[
         why: "Sibling threads add spinners to contended locks, and throughput to most other loads.",
     },
 ];
-
-impl Setting {
-    pub fn target(&self) -> Target {
-        match self.place {
-            Place::Sysctl(path) => Target::Sysctl(path.into()),
-            Place::Sysfs(path) => Target::Sysfs(path.into()),
-            Place::Disk(file) => Target::Disk(file),
-            Place::Irqs => Target::Irqs,
-        }
-    }
-
-    pub(super) fn sets(&self, target: &Target) -> bool {
-        match (&self.place, target) {
-            (Place::Sysctl(ours), Target::Sysctl(path))
-            | (Place::Sysfs(ours), Target::Sysfs(path)) => ours == path,
-            (Place::Disk(ours), Target::Disk(file)) => ours == file,
-            (Place::Irqs, Target::Irqs) => true,
-            _ => false,
-        }
-    }
-}
 
 impl Kind {
     /// Whether `at_least` makes sense.

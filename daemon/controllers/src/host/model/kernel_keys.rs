@@ -8,9 +8,8 @@ use crate::CpuId;
 use crate::host::catalog::{self, Kind};
 use crate::host::{Target, Wanted};
 use crate::policy::key::{Layer, SCALAR, Spelling, or_scalar, unknown_key};
-use crate::policy::spelling::{
-    MISSING, Parsed, Size, choice, ids, is_word, number, switch_word, whole,
-};
+use crate::policy::spelling::{MISSING, Parsed, choice, ids, is_word, number, switch_word, whole};
+use crate::policy::values::Size;
 use crate::policy::yaml::{Entry, Node, Value};
 use crate::policy::{Facts, Origins, Result};
 

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::kernel_keys;
 use crate::host::{Target, Wanted};
 use crate::policy::key::{AnyKeys, Key, Layer, PolicySection, Section, Spelling, or_scalar};
-use crate::policy::spelling::{Parsed, Size, is_word, switch};
+use crate::policy::spelling::{Parsed, is_word, switch};
+use crate::policy::values::{Keyword, Size};
 use crate::policy::{Facts, Selection};
 use crate::{Bytes, NodeSet};
 
@@ -205,3 +206,5 @@ impl Spelling for Option<Selection<Vec<String>>> {
         Vec::<Disk>::schema(generator)
     }
 }
+
+impl Keyword for Drift {}

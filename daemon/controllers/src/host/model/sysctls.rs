@@ -1,7 +1,6 @@
 //! What we know of sysctls beyond the catalogue, by their paths under /proc/sys.
 
-use super::Target;
-use super::catalog::{BYTES, KILOBYTES, Kind, SETTINGS};
+use super::catalog::{BYTES, KILOBYTES, Kind};
 
 /// Sysctls that database hosts commonly set and that some kernels or containers lack.
 const KNOWN: &str = "
@@ -68,12 +67,9 @@ const ONE_WAY: [(&str, Option<&str>); 6] = [
     ("sys/kernel/kexec_crash_size", None),
 ];
 
-/// Every sysctl that we know by name.
-pub fn known() -> impl Iterator<Item = Target> {
-    let listed = KNOWN.split_whitespace().chain(MOVED.iter().map(|(path, _)| *path));
-    let named = SETTINGS.iter().map(|setting| setting.target());
-    let named = named.filter(|target| matches!(target, Target::Sysctl(_)));
-    named.chain(listed.map(|path| Target::Sysctl(path.into())))
+/// The sysctls that we know by name, beside those of the catalogue.
+pub(super) fn listed() -> impl Iterator<Item = &'static str> {
+    KNOWN.split_whitespace().chain(MOVED.iter().map(|(path, _)| *path))
 }
 
 pub(super) fn is_known(path: &str) -> bool {

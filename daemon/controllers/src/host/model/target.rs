@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::catalog::{self, Kind, SETTINGS, Setting};
+use super::catalog::{self, Kind, Place, SETTINGS, Setting};
 use super::{Wanted, sysctls};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +42,12 @@ impl Target {
             return Err(format!("`{path}` is not a plain path under /sys"));
         }
         Ok(Self::Sysfs(inside.into()))
+    }
+
+    pub fn known_sysctls() -> impl Iterator<Item = Self> {
+        let named = SETTINGS.iter().map(Setting::target);
+        let named = named.filter(|target| matches!(target, Self::Sysctl(_)));
+        named.chain(sysctls::listed().map(|path| Self::Sysctl(path.into())))
     }
 
     /// Its row in the catalogue.
@@ -114,4 +120,25 @@ fn is_confined(path: &str) -> bool {
     path.len() < 1024
         && !path.contains(char::is_control)
         && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}
+
+impl Setting {
+    pub fn target(&self) -> Target {
+        match self.place {
+            Place::Sysctl(path) => Target::Sysctl(path.into()),
+            Place::Sysfs(path) => Target::Sysfs(path.into()),
+            Place::Disk(file) => Target::Disk(file),
+            Place::Irqs => Target::Irqs,
+        }
+    }
+
+    pub(super) fn sets(&self, target: &Target) -> bool {
+        match (&self.place, target) {
+            (Place::Sysctl(ours), Target::Sysctl(path))
+            | (Place::Sysfs(ours), Target::Sysfs(path)) => ours == path,
+            (Place::Disk(ours), Target::Disk(file)) => ours == file,
+            (Place::Irqs, Target::Irqs) => true,
+            _ => false,
+        }
+    }
 }

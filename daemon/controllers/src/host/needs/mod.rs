@@ -20,7 +20,7 @@ use numasteer_model::status::EngineNeeds;
 use numasteer_model::{Bytes, NodeSet, Pid};
 use numasteer_postgres::account::Account;
 use numasteer_postgres::attachment::Attachment;
-use numasteer_postgres::discover::{self, Postmaster, cluster_version};
+use numasteer_postgres::discover::{Postmaster, cluster_version};
 use numasteer_postgres::install::Installation;
 use numasteer_postgres::launch::{self, Launch};
 use numasteer_postgres::scratch::Scratch;
@@ -145,7 +145,7 @@ fn cluster(
         (_, named) => (named.clone(), None),
     };
     let server =
-        last.as_ref().map_or_else(|| discover::attachable(named.as_deref()), |it| it.server());
+        last.as_ref().map_or_else(|| vouch::attachable(named.as_deref()), |it| it.server());
     let found = server.as_ref().ok().and_then(|server| Some(server.as_ref()?.data_dir.clone()));
     let is_stranger = named.is_none()
         && match &server {

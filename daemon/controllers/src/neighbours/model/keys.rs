@@ -4,13 +4,12 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 use serde::de::{Error, MapAccess};
 
+use crate::NodeSet;
 use crate::classes::Weight;
 use crate::policy::key::{Key, Layer, PolicySection, Section, Spelling};
 use crate::policy::spelling::Parsed;
 use crate::policy::yaml::Node;
-use crate::policy::{Origins, Policy, Result, Selection};
-use crate::topology::Topology;
-use crate::{CpuSet, NodeSet};
+use crate::policy::{Origins, Result, Selection};
 
 const MOST_NEIGHBOURS: usize = 64;
 /// With `.d` it must still be the name of a directory.
@@ -101,22 +100,4 @@ fn check(neighbours: &[Neighbour], node: &Node, origins: &mut Origins) -> Result
         origins.note(format!("neighbours.{at}"), &item.at);
     }
     Ok(())
-}
-
-impl Policy {
-    /// Each neighbour, with the CPUs of its `nodes`.
-    pub fn neighbours_on(&self, topology: &Topology) -> Result<Vec<(Neighbour, Option<CpuSet>)>> {
-        let resolve = |(at, neighbour): (usize, &Neighbour)| {
-            let add = |cpus: CpuSet, id| match topology.node(id).filter(|it| !it.cpus.is_empty()) {
-                Some(node) => Ok(cpus.union(&node.cpus)),
-                None => Err(self.defaults.origins.error(
-                    &format!("neighbours.{at}"),
-                    format!("this host has no CPU on node {id}"),
-                )),
-            };
-            let cpus = neighbour.nodes.as_ref().map(|it| it.iter().try_fold(CpuSet::new(), add));
-            Ok((neighbour.clone(), cpus.transpose()?))
-        };
-        self.neighbours.iter().enumerate().map(resolve).collect()
-    }
 }

@@ -1,5 +1,6 @@
 //! Other systemd units on the host: their keys and their status.
 
+mod cpus;
 pub(crate) mod keys;
 mod status;
 

@@ -4,6 +4,7 @@ mod batch;
 pub mod clients;
 mod files;
 mod heaps;
+pub mod held_client;
 mod masks;
 pub mod mover;
 pub mod pages;

@@ -33,8 +33,14 @@ pub struct Mover {
 impl Mover {
     pub fn new(segment: Segment) -> Self {
         let pages = Pages { size: segment.page_size, segment };
-        let (sized_at, heaps, interleaved, failure) = Default::default();
-        Self { moves: Moves::new(pages.geometry()), pages, sized_at, heaps, interleaved, failure }
+        Self {
+            moves: Moves::new(pages.geometry()),
+            pages,
+            sized_at: None,
+            heaps: Heaps::default(),
+            interleaved: NodeSet::default(),
+            failure: None,
+        }
     }
 
     pub fn segment(&self) -> &Segment {

@@ -13,7 +13,7 @@ use numasteer_postgres::launch;
 use numasteer_postgres::title::{self, Kind};
 use serde::{Deserialize, Serialize};
 
-use super::clients::HeldClient;
+use super::held_client::HeldClient;
 use super::masks::Masks;
 use super::unpin;
 

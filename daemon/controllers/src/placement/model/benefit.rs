@@ -11,7 +11,7 @@ use crate::ids::Oid;
 use crate::tunables::TUNABLES;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Worth {
+pub(super) struct ExpectedGain {
     /// The databases in which only the relations that are `read` move.
     pub sifted: BTreeSet<Oid>,
     pub read: BTreeSet<Subject>,
@@ -19,7 +19,7 @@ pub(super) struct Worth {
     pub hottest: BTreeSet<Subject>,
 }
 
-impl Worth {
+impl ExpectedGain {
     /// Catalogs are small and read by every backend, if too briefly to be sampled.
     pub fn holds_for(&self, subject: Subject) -> bool {
         let is_sifted = subject.database().is_some_and(|database| self.sifted.contains(&database));
@@ -63,8 +63,8 @@ mod tests {
         Subject::Relation(Relation { database: Oid(1), file: Oid(20_000 + number) })
     }
 
-    fn after(samples: impl IntoIterator<Item = (u32, f64)>) -> Worth {
-        let mut worth = Worth { sifted: [Oid(1)].into(), ..Worth::default() };
+    fn after(samples: impl IntoIterator<Item = (u32, f64)>) -> ExpectedGain {
+        let mut worth = ExpectedGain { sifted: [Oid(1)].into(), ..ExpectedGain::default() };
         worth.note(&samples.into_iter().map(|(number, count)| (table(number), count)).collect());
         worth
     }
@@ -83,7 +83,7 @@ mod tests {
     #[test]
     fn an_index_goes_before_its_table_and_equals_go_together() {
         let hottest = |sizes: [u64; 2]| {
-            let mut worth = Worth::default();
+            let mut worth = ExpectedGain::default();
             let size_of = |subject| Bytes::mib(sizes[usize::from(subject == table(1))]);
             worth.rank(&[(table(0), 60.0), (table(1), 40.0)].into(), size_of);
             Vec::from_iter(worth.hottest)

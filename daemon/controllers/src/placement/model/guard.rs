@@ -22,7 +22,7 @@ pub struct Reading {
 }
 
 #[derive(Clone, Debug)]
-struct Trial<T> {
+struct Probation<T> {
     undo: T,
     deadline: Duration,
     before: Reading,
@@ -38,24 +38,24 @@ struct Trial<T> {
 #[derive(Clone, Debug)]
 pub struct Guard<T> {
     recent: VecDeque<Reading>,
-    trial: Option<Trial<T>>,
+    probation: Option<Probation<T>>,
     back_off: BackOff,
 }
 
 impl<T> Default for Guard<T> {
     fn default() -> Self {
-        Self { recent: VecDeque::new(), trial: None, back_off: BackOff::default() }
+        Self { recent: VecDeque::new(), probation: None, back_off: BackOff::default() }
     }
 }
 
 impl<T> Guard<T> {
     /// One change at a time, or none could be blamed.
     pub fn allows(&self, now: Duration) -> bool {
-        self.trial.is_none() && self.back_off.allows(now)
+        self.probation.is_none() && self.back_off.allows(now)
     }
 
     pub fn is_judging(&self) -> bool {
-        self.trial.is_some()
+        self.probation.is_some()
     }
 
     pub fn backing_off(&self, now: Duration) -> bool {
@@ -64,7 +64,7 @@ impl<T> Guard<T> {
 
     /// `whole_move` is how long the budget takes to move the segment.
     pub fn watch(&mut self, undo: T, now: Duration, whole_move: Duration) {
-        self.trial = Some(Trial {
+        self.probation = Some(Probation {
             undo,
             deadline: now
                 + TUNABLES.guard.longest_trial.0.max(TUNABLES.guard.longest_trial.1 * whole_move),
@@ -79,11 +79,13 @@ impl<T> Guard<T> {
 
     /// The share of the usual pace at which pages may move now.
     pub fn pace(&self) -> f64 {
-        self.trial.as_ref().map_or(1.0, |trial| if trial.holds_pages { 0.0 } else { trial.pace })
+        self.probation
+            .as_ref()
+            .map_or(1.0, |probation| if probation.holds_pages { 0.0 } else { probation.pace })
     }
 
     pub fn cancel(&mut self) {
-        self.trial = None;
+        self.probation = None;
     }
 
     /// Returns the way back, and the reason, if the change under trial has to go.
@@ -97,34 +99,34 @@ impl<T> Guard<T> {
             self.recent.pop_front();
         }
         self.recent.push_back(reading);
-        let trial = self.trial.as_mut()?;
-        let arrived = settled || now >= trial.deadline;
-        let moving = !arrived && !trial.holds_pages;
-        if std::mem::replace(&mut trial.moving, moving) != moving {
-            (trial.after, trial.was_worse) = (Vec::new(), false);
+        let probation = self.probation.as_mut()?;
+        let arrived = settled || now >= probation.deadline;
+        let moving = !arrived && !probation.holds_pages;
+        if std::mem::replace(&mut probation.moving, moving) != moving {
+            (probation.after, probation.was_worse) = (Vec::new(), false);
         }
-        trial.after.push(reading);
-        if trial.after.len() < TUNABLES.guard.window {
+        probation.after.push(reading);
+        if probation.after.len() < TUNABLES.guard.window {
             return None;
         }
-        let after = mean(&std::mem::take(&mut trial.after));
-        let harm = is_worse(&trial.before, &after).then_some(after);
-        let was_worse = std::mem::replace(&mut trial.was_worse, harm.is_some());
+        let after = mean(&std::mem::take(&mut probation.after));
+        let harm = is_worse(&probation.before, &after).then_some(after);
+        let was_worse = std::mem::replace(&mut probation.was_worse, harm.is_some());
         match harm {
             Some(_) if !was_worse => return None,
             Some(_) if moving => {
-                trial.holds_pages = true;
+                probation.holds_pages = true;
                 return None;
             }
             None if !arrived => {
-                if std::mem::take(&mut trial.holds_pages) {
-                    trial.pace = (trial.pace / 2.0).max(TUNABLES.guard.slowest);
+                if std::mem::take(&mut probation.holds_pages) {
+                    probation.pace = (probation.pace / 2.0).max(TUNABLES.guard.slowest);
                 }
                 return None;
             }
             _ => {}
         }
-        let (Trial { undo, before, .. }, after) = (self.trial.take()?, harm?);
+        let (Probation { undo, before, .. }, after) = (self.probation.take()?, harm?);
         let (tps, waiting) = (before.tps.zip(after.tps), (before.load.waiting, after.load.waiting));
         Some((
             undo,

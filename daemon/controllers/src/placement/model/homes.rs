@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::evidence::Evidence;
 use super::groups::Group;
-use super::pages::{Homeless, PagePlan};
+use super::pages::{PagePlan, UnownedPages};
 use super::plan::Reach;
 use super::samples::Subject;
 use super::situation::Situation;
@@ -93,7 +93,7 @@ impl Usage {
     /// What would be local if pages followed the backends, for when they are not made to.
     pub fn best_reach(&self, situation: &Situation) -> Option<Reach> {
         let spread = situation.setting.layout.memory_nodes.clone();
-        self.reach(&Homes::default().follow(situation, self, spread, Homeless::Stay))
+        self.reach(&Homes::default().follow(situation, self, spread, UnownedPages::Stay))
     }
 
     fn by_database(&self) -> BTreeMap<Oid, Users> {
@@ -115,7 +115,7 @@ impl Homes {
     }
 
     /// The plan in which nothing has a home of its own.
-    pub fn spread(&mut self, nodes: NodeSet, homeless: Homeless) -> Arc<PagePlan> {
+    pub fn spread(&mut self, nodes: NodeSet, homeless: UnownedPages) -> Arc<PagePlan> {
         self.last_used.clear();
         self.adopt(PagePlan { homeless, ..PagePlan::spread_over(nodes) })
     }
@@ -125,7 +125,7 @@ impl Homes {
         situation: &Situation,
         usage: &Usage,
         spread: NodeSet,
-        homeless: Homeless,
+        homeless: UnownedPages,
     ) -> Arc<PagePlan> {
         let mut plan = PagePlan::clone(&self.plan);
         if *plan.spread != spread {

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::Selection;
 use crate::policy::key::{Key, Layer, PolicySection, Section, Spelling};
-use crate::policy::spelling::{Count, Parsed};
+use crate::policy::spelling::Parsed;
+use crate::policy::values::{Count, Keyword};
 use crate::poolers::keys::{Pooler, PoolerPolicy};
 use crate::{Bytes, CpuSet, NodeId, NodeSet, Rate};
 
@@ -216,3 +217,7 @@ impl Spelling for Rules {
         schemars::json_schema!({"type": ["array", "null"], "items": Rule::schema(generator)})
     }
 }
+
+impl Keyword for Assign {}
+impl Keyword for PoolsBy {}
+impl Keyword for Strategy {}

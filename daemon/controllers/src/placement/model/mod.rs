@@ -43,7 +43,7 @@ pub use pacing::{BATCH_CAP, Pacing, default_budget};
 pub use pages::{Mixing, PageMove, PagePlan, claim, moves_in_slice, range_of};
 pub use passes::{Pass, Passes};
 pub use plan::{Plan, Reach, Tenant};
-pub(crate) use planner::{Allotment, Planner, Standing};
+pub(crate) use planner::{Allotment, ClusterDemand, Planner};
 pub use samples::{Backend, Buffer, Identity, Load, Relation, Subject, Target, Touch};
 pub use sampling::{Activity, SamplingPace, cpus_to_sample};
 pub use setting::{Pool, Setting};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::benefit::Worth;
+use super::benefit::ExpectedGain;
 use super::samples::{Buffer, Relation, Subject};
 use crate::ids::Oid;
 use crate::tunables::TUNABLES;
@@ -19,15 +19,15 @@ pub struct PagePlan {
     pub wal: Option<Arc<NodeSet>>,
     pub(super) databases: BTreeMap<Oid, Arc<NodeSet>>,
     pub(super) subjects: BTreeMap<Subject, Arc<NodeSet>>,
-    pub(super) homeless: Homeless,
-    pub(super) worth: Worth,
+    pub(super) homeless: UnownedPages,
+    pub(super) worth: ExpectedGain,
     /// Whether this is only the part of a plan that goes first.
     pub(super) is_first_part: bool,
 }
 
 /// What becomes of pages that are in memory already and have no home of their own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Homeless {
+pub(super) enum UnownedPages {
     #[default]
     EvenOut,
     /// Only those move that are on a node which the policy does not name.
@@ -90,15 +90,15 @@ impl PagePlan {
     pub fn lets_move(&self, from: Option<NodeId>, home: &NodeSet) -> bool {
         let Some(from) = from.filter(|_| *home == *self.spread) else { return true };
         match self.homeless {
-            Homeless::EvenOut => true,
-            Homeless::LeaveOtherNodes => !home.contains(from),
-            Homeless::Stay => false,
+            UnownedPages::EvenOut => true,
+            UnownedPages::LeaveOtherNodes => !home.contains(from),
+            UnownedPages::Stay => false,
         }
     }
 
     /// Whether it only says where new pages go.
     pub fn moves_nothing(&self) -> bool {
-        self.homeless == Homeless::Stay && !self.has_homes()
+        self.homeless == UnownedPages::Stay && !self.has_homes()
     }
 
     pub fn home_of(&self, subject: Subject) -> &Arc<NodeSet> {

@@ -12,7 +12,7 @@ use super::groups::{self, Group};
 use super::guard::{Guard, Reading};
 use super::homes::{Homes, Usage};
 use super::members;
-use super::pages::{Homeless, PagePlan};
+use super::pages::{PagePlan, UnownedPages};
 use super::partition::{self, Partitioning};
 use super::plan::Plan;
 use super::setting::Setting;
@@ -83,7 +83,7 @@ pub(crate) struct Allotment {
 
 /// What a cluster tells the host.
 #[derive(Clone, Debug)]
-pub(crate) struct Standing {
+pub(crate) struct ClusterDemand {
     pub pools: PoolSet,
     /// Whether the policy leaves the choice of nodes to us.
     pub is_movable: bool,
@@ -104,10 +104,10 @@ impl Planner {
     }
 
     /// As of the last decision, unless that was under another setting.
-    pub(crate) fn standing(&self, setting: &Setting, now: Duration) -> Standing {
+    pub(crate) fn standing(&self, setting: &Setting, now: Duration) -> ClusterDemand {
         let is_current = self.setting.as_ref() == Some(setting);
         let active = PoolSet::clone(&self.arrangement.active);
-        Standing {
+        ClusterDemand {
             pools: if is_current { active } else { setting.all_pools() },
             is_movable: is_current && pins(setting) && confines(setting),
             is_out_of_reach: self.is_out_of_reach,
@@ -301,7 +301,7 @@ impl Planner {
     }
 
     fn choose_spreading(&mut self, situation: &Situation, awaits_pools: bool) {
-        let may = self.homeless(situation.setting) != Homeless::EvenOut
+        let may = self.homeless(situation.setting) != UnownedPages::EvenOut
             && self.guard.allows(situation.now)
             && !(awaits_pools || self.confinement.is_near())
             && (self.arrangement.partitioned || !self.partitioning.is_near());
@@ -316,15 +316,15 @@ impl Planner {
         }
     }
 
-    fn homeless(&self, setting: &Setting) -> Homeless {
+    fn homeless(&self, setting: &Setting) -> UnownedPages {
         let confined = self.arrangement.active.len() < setting.pools.len();
         if confined || self.arrangement.spreads || setting.placement.strategy != Strategy::Adaptive
         {
-            Homeless::EvenOut
+            UnownedPages::EvenOut
         } else if setting.placement.nodes == Selection::All {
-            Homeless::Stay
+            UnownedPages::Stay
         } else {
-            Homeless::LeaveOtherNodes
+            UnownedPages::LeaveOtherNodes
         }
     }
 

@@ -19,7 +19,7 @@ use super::host::Machine;
 const INFANCY: Duration = Duration::from_millis(950);
 /// How long a backend waits for its names before it is placed without them.
 const NAMING: Duration = Duration::from_secs(5);
-/// Listing the children takes a microsecond for each, so a glance does it this seldom for each.
+/// Listing the children takes a microsecond for each, so a quick check does it this seldom for each.
 const LISTING_EACH: Duration = Duration::from_micros(1500);
 const BUSY_READS: usize = 1000;
 /// The second is for while something works and no samples say what.

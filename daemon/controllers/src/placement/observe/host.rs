@@ -59,7 +59,7 @@ impl Machine {
     }
 
     /// Reads only how busy the CPUs are. Returns whether they are still the same ones.
-    pub fn glance(&mut self) -> numasteer_linux::Result<bool> {
+    pub fn has_same_cpus(&mut self) -> numasteer_linux::Result<bool> {
         self.read_cpus()?;
         Ok(self.ticks.keys().copied().eq(self.online.iter()))
     }

@@ -50,15 +50,14 @@ pub fn segment_policy(plan: &Plan, has_huge_pages: bool) -> Option<&NodeSet> {
 
 impl Moves {
     pub fn new(geometry: Geometry) -> Self {
-        let (files, heaps, busy, next_batch) = Default::default();
         Self {
             sweep: Sweep::new(geometry),
-            files,
-            heaps,
-            busy,
+            files: Files::default(),
+            heaps: BTreeMap::new(),
+            busy: BTreeSet::new(),
             pace: 0.0,
             looks_right: false,
-            next_batch,
+            next_batch: Duration::ZERO,
         }
     }
 

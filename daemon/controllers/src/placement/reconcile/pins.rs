@@ -39,7 +39,7 @@ pub enum Command {
     Pin(Vec<(Pid, Place)>),
 }
 
-/// In the order in which they must be done. After one that fails, the rest wait for the next turn.
+/// In the order in which they must be done. After one that fails, the rest wait for the next tick.
 pub fn commands(wanted: &Pins, held: &Held, is_by_hand: impl Fn(Pid) -> bool) -> Vec<Command> {
     // Children inherit the limit, so another one starts from the operator's own masks again.
     let starts_over = held.has_begun && (wanted.is_empty() || held.limit != wanted.limit);

@@ -5,7 +5,8 @@ use serde::de::MapAccess;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::key::{Key, Section, Spelling, or_scalar};
-use crate::policy::spelling::{Count, Parsed};
+use crate::policy::spelling::Parsed;
+use crate::policy::values::Count;
 
 const PGBOUNCER_PORT: u16 = 6432;
 

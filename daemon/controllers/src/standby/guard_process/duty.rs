@@ -20,7 +20,9 @@ use numasteer_postgres::account::Account;
 use numasteer_postgres::discover::Phase;
 use numasteer_postgres::vacancy::Signature;
 
-use super::{Ending, Orders, Report, Task, recorded_copy, relay, session};
+use super::facts::{Facts, recorded_copy};
+use super::messages::{Ending, Orders, Report, Task};
+use super::{relay, session};
 use crate::standby::server::{Disks, State, guard};
 use crate::threads::{self, Shared};
 
@@ -30,23 +32,7 @@ const GRACE: Duration = Duration::from_secs(20);
 /// Often, since a busy primary and its standby fill a disk twice as fast as the primary alone.
 const TICK: Duration = Duration::from_millis(100);
 
-/// What the guard's threads know.
-#[derive(Clone)]
-pub struct Facts {
-    pub report: Report,
-    pub asked_at: Instant,
-    /// When the primary last answered, and why it has not since.
-    pub followed_at: Instant,
-    pub trouble: Option<String>,
-    pub max_wal_size: Bytes,
-    /// How far the copy has the WAL, and when a standby last said so.
-    pub received: Lsn,
-    pub heard_at: Option<Instant>,
-    /// Since when it has been asking for a stream in vain.
-    pub refused_since: Option<Instant>,
-}
-
-struct Duty {
+struct GuardProcess {
     state_dir: PathBuf,
     orders: Orders,
     owner: Account,
@@ -77,8 +63,14 @@ pub fn guard(state_dir: &Path, orders: Orders, owner: Account) -> anyhow::Result
     relay::start(listen(&guard::relay_socket(state_dir))?, orders.clone(), facts.clone());
     start_reporting(listen(&guard::report_socket(state_dir))?, facts.clone());
     session::start(state_dir.into(), orders.clone(), owner.clone(), facts.clone());
-    let mut duty =
-        Duty { state_dir: state_dir.into(), orders, owner, facts, is_dismissed, copier: None };
+    let mut duty = GuardProcess {
+        state_dir: state_dir.into(),
+        orders,
+        owner,
+        facts,
+        is_dismissed,
+        copier: None,
+    };
     let ending = duty.watch().unwrap_or_else(|why| Ending::Failed(format!("{why:#}")));
     duty.end(&ending);
     // The daemon is to learn why.
@@ -103,7 +95,7 @@ fn start_reporting(listener: UnixListener, facts: Arc<Shared<Facts>>) {
     });
 }
 
-impl Duty {
+impl GuardProcess {
     fn is_dismissed(&self) -> bool {
         self.is_dismissed.load(Ordering::Relaxed) || !guard::dir(&self.state_dir).exists()
     }

@@ -17,8 +17,8 @@ use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt};
 use nix::unistd::Uid;
 use numasteer_model::standby::Lsn;
 
-use super::Orders;
-use super::duty::Facts;
+use super::facts::Facts;
+use super::messages::Orders;
 use crate::threads::{self, Shared};
 
 const LONGEST_MESSAGE: usize = 1 << 16;

@@ -11,8 +11,8 @@ use numasteer_postgres::account::Account;
 use numasteer_postgres::discover::Phase;
 use numasteer_postgres::sql::Endpoint;
 
-use super::duty::Facts;
-use super::{Orders, recorded_copy};
+use super::facts::{Facts, recorded_copy};
+use super::messages::Orders;
 use crate::standby::server::{Slot, guard};
 use crate::threads::{self, Shared};
 

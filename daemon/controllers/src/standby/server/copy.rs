@@ -16,8 +16,9 @@ use numasteer_postgres::lock_file::read_untrusted;
 use numasteer_postgres::vacancy::{self, Signature};
 use numasteer_postgres::{Error, Result, launch, service};
 
-use super::config::{LIMITS, Limits};
+use super::config::Limits;
 use super::contents::{self, Entry, LABEL, MANIFEST, Progress, VERSION};
+use super::inherited::LIMITS;
 use super::record::{CONTROL, Identity, Record, Run, SIGNAL, Seal};
 use super::{Disks, Primary, guard, readers, wal};
 
@@ -37,7 +38,7 @@ pub enum State {
     Partial,
     /// pg_basebackup has finished, and [`Copy::seal`] has yet to be called.
     Copied,
-    Whole,
+    Complete,
     Promoted,
     /// Something other than our copy is there.
     Foreign,
@@ -71,12 +72,12 @@ impl Copy {
         match (record.directory, record.seal) {
             (None, _) if self.unguarded_copier().is_some() => State::Partial,
             (None, _) if self.has(SIGNAL) && self.has(CONTROL) && self.last_ran_as_ours() => {
-                State::Whole
+                State::Complete
             }
             (directory, _) if directory != Identity::of(&self.data_dir) => State::Foreign,
             (_, Some(seal)) if Some(seal) == Seal::of(&self.data_dir) => {
                 if self.has(VERSION) {
-                    State::Whole
+                    State::Complete
                 } else {
                     State::Partial
                 }
@@ -124,7 +125,7 @@ impl Copy {
     /// Takes over what a record of format 1 describes. It may run, but is never deleted.
     pub fn adopt(&mut self) -> Result<()> {
         let is_old = self.record.as_ref().is_some_and(|record| record.directory.is_none());
-        if !is_old || !matches!(self.state(), State::Whole | State::Partial) {
+        if !is_old || !matches!(self.state(), State::Complete | State::Partial) {
             return Ok(());
         }
         let (directory, seal) = (Identity::of(&self.data_dir), Seal::of(&self.data_dir));
@@ -201,7 +202,7 @@ impl Copy {
         let keep = |why: &str| Err(Error::Refused(why.into()));
         let record = match (self.state(), &self.record) {
             (State::Empty, _) => return Ok(Vec::new()),
-            (State::Partial | State::Copied | State::Whole, Some(record)) => record,
+            (State::Partial | State::Copied | State::Complete, Some(record)) => record,
             _ => return keep("it is not numasteer's copy, or has been promoted"),
         };
         match record.directory {
@@ -229,7 +230,7 @@ impl Copy {
     /// The server that runs in it as our standby.
     pub fn server(&self) -> Option<Postmaster> {
         let server = Postmaster::of(&self.data_dir).ok()??;
-        (self.state() == State::Whole && launch::is_ours(&server)).then_some(server)
+        (self.state() == State::Complete && launch::is_ours(&server)).then_some(server)
     }
 
     /// The limits of the primary as of the WAL that the copy has replayed.
@@ -310,7 +311,7 @@ mod tests {
         }
         fs::write(data.path().join(OPTIONS), "postgres \"-c\" \"numasteer.standby=on\"").unwrap();
         for _ in ["as it was stored", "once adopted"] {
-            assert_eq!(copy.state(), State::Whole);
+            assert_eq!(copy.state(), State::Complete);
             let refusal = copy.discard("/".as_ref(), None).unwrap_err().to_string();
             assert!(refusal.contains("earlier release"), "{refusal}");
             copy.adopt().unwrap();

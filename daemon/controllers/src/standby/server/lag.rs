@@ -7,7 +7,8 @@ use numasteer_model::standby::Lsn;
 use numasteer_postgres::Result;
 use postgres::Client;
 
-use super::config::{LIMITS, Limits};
+use super::config::Limits;
+use super::inherited::LIMITS;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reading {

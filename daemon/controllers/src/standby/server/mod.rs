@@ -8,6 +8,7 @@ mod contents;
 mod copy;
 mod disks;
 pub mod guard;
+mod inherited;
 mod lag;
 mod primary;
 pub mod readers;

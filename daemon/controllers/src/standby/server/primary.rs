@@ -14,7 +14,7 @@ use numasteer_postgres::settings::{Settings, on_command_line};
 use numasteer_postgres::{Error, Result};
 use postgres::Client;
 
-use super::config::{FILES, LIMITS};
+use super::inherited::{FILES, LIMITS};
 use super::{APPLICATION, contents, slot};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +38,7 @@ pub struct Primary {
 
 impl Primary {
     /// As the server's owner: copying and streaming take more than `sql_user` has.
-    pub fn survey(server: &Postmaster) -> Result<Self> {
+    pub fn primary_facts(server: &Postmaster) -> Result<Self> {
         let endpoint = server.endpoint();
         let host = endpoint.host_for_programs()?.filter(|_| server.bin_dir.is_absolute());
         let host = host.and_then(|host| host.into_string().ok()).ok_or_else(|| {

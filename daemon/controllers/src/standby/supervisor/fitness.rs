@@ -3,14 +3,25 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::watch::Seen;
-use crate::standby::server::{Limits, Primary};
+use crate::standby::server::{Limits, Primary, Reading};
 
 const MOST_LAG: Duration = Duration::from_secs(5);
 /// A reading that is older says nothing of now.
 const RECENT: Duration = Duration::from_secs(6);
 
 pub const NOT_STREAMING: &str = "it is not streaming from the primary";
+
+/// What was last read from the standby.
+#[derive(Clone)]
+pub struct Seen {
+    /// Those that it was started with.
+    pub limits: Limits,
+    pub reading: Reading,
+    pub lag: Option<Duration>,
+    /// Since when it has not been streaming.
+    pub cut_off: Option<Instant>,
+    pub unlogged: Vec<String>,
+}
 
 /// Each begins with stopping the standby.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -17,7 +17,7 @@ use crate::standby::server::{Copy, Primary, guard};
 const SILENCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug)]
-pub enum Duty {
+pub enum GuardState {
     Absent,
     Starting,
     Active(Report),
@@ -30,7 +30,7 @@ pub struct Guard {
     started: Option<Started>,
     process: Option<Process>,
     answered_at: Instant,
-    pub duty: Duty,
+    pub duty: GuardState,
 }
 
 impl Guard {
@@ -40,7 +40,7 @@ impl Guard {
             started: None,
             process: None,
             answered_at: Instant::now(),
-            duty: Duty::Absent,
+            duty: GuardState::Absent,
         }
     }
 
@@ -58,32 +58,38 @@ impl Guard {
             (Some(report), ..) => {
                 (self.answered_at, self.started) = (Instant::now(), None);
                 self.duty = match (report.ending.clone(), &self.duty) {
-                    (Some(ending), _) => Duty::Ending(ending),
-                    (None, Duty::Ending(ending)) if known.is_some() => Duty::Ending(ending.clone()),
-                    (None, _) if report.is_ready => Duty::Active(report),
-                    (None, _) => Duty::Starting,
+                    (Some(ending), _) => GuardState::Ending(ending),
+                    (None, GuardState::Ending(ending)) if known.is_some() => {
+                        GuardState::Ending(ending.clone())
+                    }
+                    (None, _) if report.is_ready => GuardState::Active(report),
+                    (None, _) => GuardState::Starting,
                 };
             }
             (None, Some(process), _) if self.answered_at.elapsed() > SILENCE => {
                 process.signal(Signal::SIGKILL).unwrap_or_else(|why| log::warn!("{why}"));
             }
-            (None, Some(_), _) if matches!(self.duty, Duty::Absent) => self.duty = Duty::Starting,
+            (None, Some(_), _) if matches!(self.duty, GuardState::Absent) => {
+                self.duty = GuardState::Starting
+            }
             (None, Some(_), _) => {}
             (None, None, Some(started)) if started.is_alive() => {}
             (None, None, Some(started)) => {
                 let why = format!("its guard did not start: {}", started.last_words());
-                (self.started, self.duty) = (None, Duty::Ending(Ending::Failed(why)));
+                (self.started, self.duty) = (None, GuardState::Ending(Ending::Failed(why)));
             }
-            (None, None, None) => (self.answered_at, self.duty) = (Instant::now(), Duty::Absent),
+            (None, None, None) => {
+                (self.answered_at, self.duty) = (Instant::now(), GuardState::Absent)
+            }
         }
     }
 
     pub fn report(&self) -> Option<&Report> {
-        if let Duty::Active(report) = &self.duty { Some(report) } else { None }
+        if let GuardState::Active(report) = &self.duty { Some(report) } else { None }
     }
 
     pub fn is_absent(&self) -> bool {
-        matches!(self.duty, Duty::Absent)
+        matches!(self.duty, GuardState::Absent)
     }
 
     pub fn start(&mut self, task: Task, primary: &Primary) -> anyhow::Result<()> {
@@ -99,7 +105,7 @@ impl Guard {
             log_file: self.state_dir.join("engine.log"),
         };
         self.started = Some(service.start()?);
-        (self.answered_at, self.duty) = (Instant::now(), Duty::Starting);
+        (self.answered_at, self.duty) = (Instant::now(), GuardState::Starting);
         Ok(())
     }
 
@@ -107,8 +113,8 @@ impl Guard {
     pub fn dismiss(&mut self) {
         if let Some(process) = self.process {
             process.signal(Signal::SIGTERM).unwrap_or_else(|why| log::warn!("{why}"));
-            if !matches!(self.duty, Duty::Ending(_)) {
-                self.duty = Duty::Ending(Ending::Dismissed);
+            if !matches!(self.duty, GuardState::Ending(_)) {
+                self.duty = GuardState::Ending(Ending::Dismissed);
             }
         }
     }

@@ -12,9 +12,8 @@ use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::EngineState;
 use numasteer_postgres::launch;
 
-use super::fitness::{self, Remedy};
-use super::guard::{Duty, Guard};
-use super::watch::Seen;
+use super::fitness::{self, Remedy, Seen};
+use super::guard::{Guard, GuardState};
 use crate::clusters::cluster::Cluster;
 use crate::clusters::engine::launched::Launched;
 use crate::clusters::engine::observation::EngineObservation;
@@ -40,7 +39,7 @@ pub struct Situation<'a> {
     pub no_entrance: Option<String>,
 }
 
-pub struct Life {
+pub struct Lifecycle {
     cluster: Arc<Cluster>,
     pub guard: Guard,
     /// False after `engine stop`, or a stop from outside, which then has a note.
@@ -63,7 +62,7 @@ pub struct Life {
     remedy: Option<Remedy>,
 }
 
-impl Life {
+impl Lifecycle {
     pub fn new(cluster: Arc<Cluster>) -> Self {
         Self {
             guard: Guard::new(&cluster.state_dir),
@@ -107,7 +106,9 @@ impl Life {
 
     pub fn step(&mut self, now: &Situation<'_>, launched: &mut Launched) -> EngineObservation {
         self.is_config_stale |= now.is_new_survey;
-        if let Duty::Ending(Ending::NoRoom(why) | Ending::Failed(why)) = self.guard.duty.clone() {
+        if let GuardState::Ending(Ending::NoRoom(why) | Ending::Failed(why)) =
+            self.guard.duty.clone()
+        {
             self.fail(why);
         }
         self.try_step(now, launched).unwrap_or_else(|why| {
@@ -137,7 +138,7 @@ impl Life {
         let is_copying = self.guard.report().is_some_and(|report| report.is_copying)
             || copy.unguarded_copier().is_some();
         let state = copy.state();
-        if state != State::Whole {
+        if state != State::Complete {
             self.remedy = None;
         }
         let left_alone = |what| failed(format!("{} {what}; it is left alone", data_dir.display()));
@@ -152,8 +153,8 @@ impl Life {
                     "is not empty, and is not the copy that numasteer made, or was promoted since",
                 ))
             }
-            (State::Whole, Ok(primary)) => self.run(&mut copy, primary, now, launched),
-            (State::Whole, Err(why)) => Ok(self.go_on_alone(&copy, why, now.policy, launched)),
+            (State::Complete, Ok(primary)) => self.run(&mut copy, primary, now, launched),
+            (State::Complete, Err(why)) => Ok(self.go_on_alone(&copy, why, now.policy, launched)),
             (_, Ok(primary)) if is_copying => {
                 if let Some(why) = primary.objection(false) {
                     self.fail(why);
@@ -171,7 +172,7 @@ impl Life {
             }
             (_, Ok(primary)) => self.make(&mut copy, primary, now, launched),
             (_, Err(why)) => {
-                if !self.wanted || !is_copying && !matches!(self.guard.duty, Duty::Starting) {
+                if !self.wanted || !is_copying && !matches!(self.guard.duty, GuardState::Starting) {
                     self.guard.dismiss();
                 }
                 Ok(EngineObservation::without_server(EngineState::Stopped, why))
@@ -187,8 +188,8 @@ impl Life {
         launched: &Launched,
     ) -> Result<EngineObservation> {
         match self.guard.duty {
-            Duty::Absent => {}
-            Duty::Starting => return Ok(starting("copying the primary")),
+            GuardState::Absent => {}
+            GuardState::Starting => return Ok(starting("copying the primary")),
             _ => {
                 self.guard.dismiss();
                 return Ok(starting("its last copy is being cleared away"));
@@ -227,7 +228,7 @@ impl Life {
         if self.guard.report().is_some_and(|report| !is_guards_primary(report.primary)) {
             self.guard.dismiss();
         }
-        if let Duty::Ending(why) = self.guard.duty.clone() {
+        if let GuardState::Ending(why) = self.guard.duty.clone() {
             return Ok(self.stop(now.policy, launched).unwrap_or_else(|| starting(why)));
         }
         if let Some(doubt) = self.doubt(copy, primary) {
@@ -305,9 +306,9 @@ impl Life {
         launched: &mut Launched,
     ) -> EngineObservation {
         let is_guarded = match self.guard.duty {
-            Duty::Absent => self.created.elapsed() < SETTLING,
-            Duty::Ending(_) => false,
-            Duty::Starting | Duty::Active(_) => true,
+            GuardState::Absent => self.created.elapsed() < SETTLING,
+            GuardState::Ending(_) => false,
+            GuardState::Starting | GuardState::Active(_) => true,
         };
         match copy.server().filter(|_| is_guarded && self.wanted) {
             Some(_) if self.launch.is_some() && self.guard.report().is_some() => {

@@ -4,7 +4,7 @@ mod fitness;
 mod gate;
 mod guard;
 mod life;
-mod survey;
+mod primary_facts;
 mod watch;
 
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use numasteer_model::status::EngineState;
 use numasteer_postgres::discover::Phase;
 
 use self::gate::Gate;
-use self::life::{Life, Situation};
-use self::survey::Survey;
+use self::life::{Lifecycle, Situation};
+use self::primary_facts::PrimaryFacts;
 use self::watch::Watch;
 use super::server::readers;
 use crate::clusters::cluster::Cluster;
@@ -26,8 +26,8 @@ use crate::clusters::engine::observation::EngineObservation;
 
 pub struct Standby {
     cluster: Arc<Cluster>,
-    survey: Survey,
-    life: Life,
+    primary_facts: PrimaryFacts,
+    life: Lifecycle,
     watch: Option<Watch>,
     gate: Gate,
 }
@@ -35,9 +35,9 @@ pub struct Standby {
 impl Standby {
     pub fn new(cluster: Arc<Cluster>) -> Self {
         Self {
-            life: Life::new(cluster.clone()),
+            life: Lifecycle::new(cluster.clone()),
             cluster,
-            survey: Survey::default(),
+            primary_facts: PrimaryFacts::default(),
             watch: None,
             gate: Gate::default(),
         }
@@ -46,7 +46,7 @@ impl Standby {
     /// For `engine start` and `engine stop`.
     pub fn want(&mut self, run: bool) {
         self.life.want(run);
-        self.survey = Survey::default();
+        self.primary_facts = PrimaryFacts::default();
     }
 
     pub fn look(
@@ -62,14 +62,14 @@ impl Standby {
         let is_well =
             !self.life.is_wanted() || self.watch.as_ref().is_some_and(Watch::is_streaming);
         let reloads = self.life.guard.report().map(|report| report.reloads);
-        let is_new_survey = self.survey.follow(server, reloads, is_well);
-        let primary = self.survey.primary().map_err(|why| format!("{of}: {why}"));
+        let is_new_survey = self.primary_facts.follow(server, reloads, is_well);
+        let primary = self.primary_facts.primary().map_err(|why| format!("{of}: {why}"));
         let both = source.as_deref().zip(primary.as_deref().ok());
         let situation = Situation {
             policy,
             primary: primary.as_deref(),
             is_new_survey,
-            surveyed_at: self.survey.taken_at(),
+            surveyed_at: self.primary_facts.taken_at(),
             seen: self.watch.as_ref().and_then(Watch::latest),
             no_entrance: both
                 .and_then(|(source, it)| readers::check_entrance(it, &source.state_dir).err())

@@ -7,24 +7,13 @@ use numasteer_linux::steering::process::Process;
 use numasteer_model::standby::StandbyStatus;
 use numasteer_postgres::discover::Postmaster;
 
-use super::fitness;
-use crate::standby::server::{Lag, Limits, Reading, Unlogged};
+use super::fitness::{self, Seen};
+use crate::standby::server::{Lag, Reading, Unlogged};
 use crate::threads::{self, Shared};
 
 const EVERY: Duration = Duration::from_secs(2);
 /// Listing the unlogged tables takes a session in each database that has some.
 const UNLOGGED_EVERY: Duration = Duration::from_secs(10);
-
-#[derive(Clone)]
-pub struct Seen {
-    /// Those that it was started with.
-    pub limits: Limits,
-    pub reading: Reading,
-    pub lag: Option<Duration>,
-    /// Since when it has not been streaming.
-    pub cut_off: Option<Instant>,
-    unlogged: Vec<String>,
-}
 
 type Latest = Shared<Option<Result<Seen, String>>>;
 

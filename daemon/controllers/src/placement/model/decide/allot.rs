@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use crate::back_off::BackOff;
 use crate::observation::{Cluster, Host};
-use crate::placement::{Allotment, NewPools, Reason, Setting, Standing, Streak};
+use crate::placement::{Allotment, ClusterDemand, NewPools, Reason, Setting, Streak};
 use crate::tunables::TUNABLES;
 use crate::{Bytes, ClusterName, CpuSet, NodeId, PoolId, PoolSet};
 
@@ -19,7 +19,7 @@ pub(super) struct Claim<'a> {
     pub name: &'a ClusterName,
     pub cluster: &'a Cluster,
     pub setting: &'a Setting,
-    pub standing: Standing,
+    pub standing: ClusterDemand,
     /// The pools that its standbys leave to it. It stays on those, and borrows what idles.
     pub beside_standby: Option<PoolSet>,
 }

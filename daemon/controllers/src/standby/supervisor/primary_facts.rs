@@ -13,14 +13,14 @@ const SOON: Duration = Duration::from_secs(5);
 const SELDOM: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Survey {
+pub struct PrimaryFacts {
     known: Option<(Result<Arc<Primary>, String>, Instant)>,
     /// The guard's count of the primary's reloads, as of what is known.
     reloads: Option<u64>,
     has_failed: bool,
 }
 
-impl Survey {
+impl PrimaryFacts {
     /// Returns true if the primary has been asked anew.
     pub fn follow(
         &mut self,
@@ -40,7 +40,7 @@ impl Survey {
         if !(is_replaced || has_reloaded && reloads.is_some() || age >= interval) {
             return false;
         }
-        let found = Primary::survey(&server).map(Arc::new).map_err(|why| why.to_string());
+        let found = Primary::primary_facts(&server).map(Arc::new).map_err(|why| why.to_string());
         self.has_failed = found.is_err();
         // A primary that is out of connections for a moment still needs its disk watched.
         self.known = Some((found.or_else(|why| earlier.ok_or(why)), Instant::now()));
