@@ -107,6 +107,8 @@ impl PagePlan {
 
     /// The home of a page that holds these buffers, each with its [`claim`] on the page: that of the
     /// majority. A page whose buffers are all unread, or about to be evicted, is not worth moving.
+    /// The first part counts the same majority as the whole plan, or it would take pages that the
+    /// rest then moves back.
     pub fn home_of_page(
         &self,
         buffers: impl Iterator<Item = (Option<Buffer>, u64)>,
@@ -114,12 +116,18 @@ impl PagePlan {
     ) -> Option<&Arc<NodeSet>> {
         let mut claims: Vec<(&Arc<NodeSet>, u64)> = Vec::new();
         let mut holds_data = false;
+        let mut due_now: Vec<&Arc<NodeSet>> = Vec::new();
         for (buffer, bytes) in buffers.filter_map(|(buffer, bytes)| Some((buffer?, bytes))) {
             holds_data = true;
             let subject = Subject::Relation(buffer.relation);
             let home = self.home_of(subject);
+            if !buffer.in_use || !self.worth.holds_for(subject) {
+                continue;
+            }
+            if self.is_worth_moving(subject) && !due_now.contains(&home) {
+                due_now.push(home);
+            }
             match claims.iter_mut().find(|(known, _)| *known == home) {
-                _ if !buffer.in_use || !self.is_worth_moving(subject) => {}
                 Some((_, total)) => *total += bytes,
                 None => claims.push((home, bytes)),
             }
@@ -130,6 +138,7 @@ impl PagePlan {
             *seen += bytes;
             *won += if Some(home) == winner { bytes } else { 0 };
         }
+        let winner = winner.filter(|home| due_now.contains(home));
         if holds_data || self.is_first_part { winner } else { Some(&self.spread) }
     }
 
@@ -251,6 +260,21 @@ mod tests {
             (mixing.share_at_home(&nodes("0")), mixing.share_at_home(&nodes("1"))),
             (1.0, 0.75)
         );
+    }
+
+    #[test]
+    fn the_first_part_takes_no_page_that_the_whole_plan_would_move_back() {
+        let (hot, other) = (buffer(1, true), buffer(2, true));
+        let mut plan = PagePlan::spread_over("0-1".parse().unwrap());
+        plan.databases = BTreeMap::from([(Oid(1), nodes("0")), (Oid(2), nodes("1"))]);
+        plan.worth.hottest.insert(Subject::Relation(hot.unwrap().relation));
+        let first = plan.first_part().unwrap();
+        let home = |plan: &PagePlan, claims: [u64; 2]| {
+            let buffers = [hot, other].into_iter().zip(claims);
+            plan.home_of_page(buffers, &mut Mixing::default()).cloned()
+        };
+        assert_eq!([home(&first, [10, 90]), home(&plan, [10, 90])], [None, Some(nodes("1"))]);
+        assert_eq!(home(&first, [90, 10]), Some(nodes("0")));
     }
 
     #[test]
