@@ -45,7 +45,6 @@ def upgrade_adopts_everything(guest: Guest) -> None:
     run("dpkg", "--purge", "numasteer")
     run("dpkg", "--install", released)
     untouched = host_settings()
-    # That release runs no pooler beside initdb's `ident` lines.
     rules = "local all all peer\nhost all all 127.0.0.1/32 scram-sha-256\n"
     (LAUNCH_DATA_DIR / "pg_hba.conf").write_text(rules)
     cluster = guest.daemon.launch(launch_policy(huge_pages=True, pools={"pooler": {"port": 6432}}))
@@ -63,7 +62,8 @@ def upgrade_adopts_everything(guest: Guest) -> None:
     with wait_until("a pooled client", lambda: cluster.connect("shop", **login)) as pooled:
         run("dpkg", "--install", PAYLOAD_DIR / PACKAGE_FILE)
         wait_for_new_daemon(guest, old_daemon)
-        expect("clusters" in guest.daemon.status(), "the old release still runs")
+        program = Path(f"/proc/{guest.daemon.pid()}/exe")
+        expect(program.samefile(program.resolve()), "the old release still runs")
         wait_pinned(guest)
         after = wait_until("the adoption", lambda: _what_must_last(guest), in_a_row=10)
         expect_equal(after, before, "the processes, overrides and pins")
