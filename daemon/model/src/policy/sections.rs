@@ -49,7 +49,7 @@ macro_rules! sections {
             $(#[doc = $cluster_doc] $cluster: Key<<$Cluster as PolicySection>::Keys>,)*
         }
 
-        /// The top level of a file. `C` is what `clusters` is read into.
+        // The top level of a file. `C` is what `clusters` is read into.
         #[derive(Deserialize, JsonSchema)]
         #[serde(deny_unknown_fields)]
         pub(crate) struct TopKeys<C: Default> {
