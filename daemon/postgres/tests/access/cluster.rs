@@ -5,7 +5,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use numasteer_model::policy::EnginePolicy;
@@ -13,6 +12,7 @@ use numasteer_postgres::account::Account;
 use numasteer_postgres::discover::{Phase, Postmaster};
 use numasteer_postgres::install::Installation;
 use numasteer_postgres::sql::Endpoint;
+use numasteer_testkit::{run, wait_until};
 use tempfile::TempDir;
 
 /// A server as its owner would start it. Dropping it ends the server.
@@ -38,13 +38,7 @@ impl Cluster {
         let bin_dir = bin_dir.unwrap_or_else(|| Installation::find(None, None).unwrap().bin_dir);
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let cluster = Self { dir, bin_dir, account, port };
-        succeed(cluster.program("initdb").args([
-            "-N",
-            "--auth=trust",
-            "--locale=C",
-            "-E",
-            encoding,
-        ]));
+        run(cluster.program("initdb").args(["-N", "--auth=trust", "--locale=C", "-E", encoding]));
         cluster
     }
 
@@ -115,7 +109,7 @@ impl Cluster {
         for statement in statements {
             psql.arg("-c").arg(OsStr::from_bytes(statement));
         }
-        succeed(&mut psql)
+        run(&mut psql)
     }
 
     pub fn log(&self) -> String {
@@ -137,20 +131,4 @@ pub fn assert_reaches(endpoint: &Endpoint, cluster: &Cluster) {
     let mut session = endpoint.connect_anywhere().unwrap();
     let row = session.query_one("SELECT current_setting('data_directory')", &[]).unwrap();
     assert_eq!(Path::new(row.get::<_, &str>(0)), cluster.data_dir());
-}
-
-#[track_caller]
-pub fn succeed(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).trim().into()
-}
-
-#[track_caller]
-pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !holds() {
-        assert!(Instant::now() < deadline, "waited in vain until: {what}");
-        std::thread::sleep(Duration::from_millis(20));
-    }
 }

@@ -8,8 +8,9 @@ use numasteer_linux::steering::process;
 use numasteer_model::ids::Oid;
 use numasteer_model::placement::Relation;
 use numasteer_postgres::{catalog, prewarm};
+use numasteer_testkit::wait_until;
 
-use crate::cluster::{Cluster, wait_until};
+use crate::cluster::Cluster;
 
 fn database_names(cluster: &Cluster) -> Vec<String> {
     let mut session = cluster.endpoint().connect_anywhere().unwrap();

@@ -7,9 +7,10 @@ use std::process::{Command, Stdio};
 use nix::sys::signal::Signal;
 use nix::unistd::Uid;
 use numasteer_postgres::catalog;
+use numasteer_testkit::wait_until;
 use postgres::NoTls;
 
-use crate::cluster::{Cluster, assert_reaches, wait_until};
+use crate::cluster::{Cluster, assert_reaches};
 
 const TCP: &str = "listen_addresses = '127.0.0.1'\n";
 
