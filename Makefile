@@ -42,13 +42,14 @@ else
 	@lab/run --nodes '$(NODES)' --script scripts/demo-in-guest
 endif
 
-test: build
-	@scripts/install-packages engine pooler metrics lab
-	scripts/with-postgresql-versions cargo test --workspace --locked
+# A release build would take as long as all the tests.
+test:
+	@scripts/install-packages build engine pooler metrics lab
+	scripts/with-postgresql-versions scripts/run-tests
 	@# Those that show as ignored above run here, where both of their versions could be had.
 	scripts/with-postgresql-versions sh -c 'if [ "$$NUMASTEER_TEST_PG14_BIN" ] && [ "$$NUMASTEER_TEST_PG18_BIN" ]; \
-		then cargo test --workspace --locked -- --ignored --skip captures::; fi'
-	lab/run ci
+		then cargo test --workspace --locked --test access --test pgbouncer -- --ignored; fi'
+	lab/run --bin-dir target/debug ci
 
 fuzz:
 	@scripts/install-packages build

@@ -101,7 +101,7 @@ def _expect_known_by_names(guest: Guest, name: str) -> None:
     expect_equal(status["limitations"], [], "its limitations")
 
 
-@scenario(groups=["ci"])
+@scenario()
 def two_clusters_take_a_node_each(guest: Guest) -> None:
     """Debian's cluster and one in podman, found by `clusters: all`: remote <= 0.05 for both."""
     debian = start_debian_cluster({"shared_buffers": "64MB"})

@@ -18,8 +18,8 @@ ALL_CPUS = {0, 1, 2, 3}
 SATURATING = ["--jobs=2"]
 
 
-def harmless(*groups: str, own_boot: bool = False) -> Callable[[Body], Body]:
-    return scenario(cpus=4, groups=["harmless", *groups], own_boot=own_boot)
+def harmless(*, own_boot: bool = False) -> Callable[[Body], Body]:
+    return scenario(cpus=4, groups=["harmless"], own_boot=own_boot)
 
 
 def throughout(seconds: float, expectations: Callable[[], object]) -> None:

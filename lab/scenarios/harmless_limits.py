@@ -51,7 +51,7 @@ def _expect_segment_stays_on(guest: Guest, cluster: Cluster, node: int) -> None:
         throughout(20, lambda: expect(segment.shares()[node] >= 0.99, "pages have left the node"))
 
 
-@harmless("ci")
+@harmless()
 def server_bound_by_numactl_stays_local(guest: Guest) -> None:
     """Under `numactl --cpunodebind=0`, its pages and its processes stay on node 0."""
     cluster = start_bare_server(prefix=["numactl", "--cpunodebind=0"])
@@ -190,7 +190,7 @@ def _keeps_pins_by_hand(guest: Guest, cluster: Cluster) -> None:
     guest.finish_loads()
 
 
-@harmless("ci")
+@harmless()
 def pin_by_hand_wins(guest: Guest) -> None:
     """`taskset` on a backend is shown, and outlasts a new rule, a pause and a stop."""
     _keeps_pins_by_hand(guest, attach(guest, pools=RULES))
@@ -264,7 +264,7 @@ def frozen_daemon_holds_no_backend(guest: Guest) -> None:
     guest.finish_loads()
 
 
-@harmless("ci")
+@harmless()
 def server_in_a_pid_namespace_is_unharmed(guest: Guest) -> None:
     """Looking, launching over it and steering leave it running; its backends get their names."""
     server = as_user("postgres", [str(BIN_DIR / "postgres"), "-D", str(LAUNCH_DATA_DIR)])

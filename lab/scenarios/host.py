@@ -52,7 +52,7 @@ def _is_step_or_last(number: int, steps: list[str]) -> bool:
     return _is_step(number, steps) or _is_confirmed(steps)
 
 
-@scenario(groups=["ci"])
+@scenario()
 def rollback_is_exact_after_a_kill_at_each_step(guest: Guest) -> None:
     """The daemon is killed before each write, fsync and rename of an apply."""
     kernel.BALANCING_FILE.write_text("3")

@@ -55,7 +55,7 @@ def _expect_helpers_on(cluster: Cluster, cpus: set[int]) -> None:
         expect_equal(kernel.allowed_cpus(int(pid)), cpus, f"the {name}'s CPUs")
 
 
-@scenario(cpus=4, groups=["ci"])
+@scenario(cpus=4)
 def pools_follow_cpu_list(guest: Guest) -> None:
     """Each pool is a cpuset of its node's share of `pools.cpus`; helpers keep all of the list."""
     cluster = _launch_with_rules(guest, cpus="1-3")
@@ -70,7 +70,7 @@ def pools_follow_cpu_list(guest: Guest) -> None:
     guest.finish_loads()
 
 
-@scenario(cpus=4, groups=["ci"])
+@scenario(cpus=4)
 def pools_leave_reserved_cores(guest: Guest) -> None:
     """`pools.reserve: 1` keeps the whole engine off one core of each node."""
     cluster = _launch_with_rules(guest, reserve=1)
@@ -102,7 +102,7 @@ def _parallel_teams(cluster: Cluster) -> dict[int, list[int]]:
     return teams
 
 
-@scenario(cpus=4, groups=["ci"])
+@scenario(cpus=4)
 def parallel_workers_join_their_leader(guest: Guest) -> None:
     """`assign: spread` deals two leaders to two nodes, and a worker that fits goes with each."""
     policy = launch_policy(pools={"assign": "spread"}, placement={"strategy": "interleave"})

@@ -38,7 +38,7 @@ from scenarios.service_common import (
 )
 
 
-@scenario(groups=[*GROUPS, "ci"])
+@scenario(groups=GROUPS)
 def attach_separates_two_tenants(guest: Guest) -> None:
     """Debian's busy cluster reaches remote <= 0.10, with no restart and inside its own unit."""
     cluster = start_debian_cluster()

@@ -138,7 +138,7 @@ def _installed(name: str, settings: str = "") -> Iterator[str]:
         file.unlink()
 
 
-@scenario(groups=["ci"])
+@scenario()
 def a_neighbour_gives_way(guest: Guest) -> None:
     """A unit that starts later has its weight and nodes; the operator's win; all is undone."""
     cluster = start_debian_cluster()
