@@ -95,6 +95,7 @@ def _expect_cancel_arrives(guest: Guest, cluster: Cluster, node: int) -> None:
 def poolers_serve_their_nodes(guest: Guest) -> None:
     """Poolers and their backends sit on one node, check passwords, cancel, and outlast trouble."""
     cluster = start_debian_cluster()
+    cluster.sql("DROP ROLE IF EXISTS app")
     cluster.sql("CREATE ROLE app LOGIN PASSWORD 'right'")
     guest.daemon.launch(_POLICY)
     poolers = _wait_for_poolers(guest)
@@ -147,6 +148,7 @@ def _expect_rules_followed(cluster: Cluster, password: str) -> None:
 def keeper_needs_no_daemon(guest: Guest) -> None:
     """The poolers' keeper outlasts the daemon and an upgrade, and its death is theirs."""
     cluster = start_debian_cluster()
+    cluster.sql("DROP ROLE IF EXISTS app")
     cluster.sql("CREATE ROLE app LOGIN PASSWORD 'right'")
     guest.daemon.launch(_POLICY)
     poolers = _wait_for_poolers(guest)

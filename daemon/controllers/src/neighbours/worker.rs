@@ -32,7 +32,10 @@ struct Wanted {
 }
 
 pub fn start(context: Context) -> Box<dyn Worker> {
-    Box::new(Neighbours { context, last: None, statuses: Vec::new(), known_units: Vec::new() })
+    // The JSON has the field even while the first tick waits for systemd.
+    let statuses = Vec::new();
+    context.publish(&statuses);
+    Box::new(Neighbours { context, last: None, statuses, known_units: Vec::new() })
 }
 
 impl Worker for Neighbours {
