@@ -4,4 +4,6 @@ engine:
   mode: attach
 placement:
   strategy: off
+memory:
+  huge_pages: off
 weights: off

@@ -7,6 +7,7 @@ pub mod classes;
 pub mod clusters;
 mod controller;
 pub mod host;
+pub mod huge_pages;
 pub mod neighbours;
 pub mod placement;
 pub mod poolers;

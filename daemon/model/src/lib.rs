@@ -31,6 +31,8 @@ mod tunables;
 pub mod classes;
 #[path = "../../controllers/src/host/model/mod.rs"]
 pub mod host;
+#[path = "../../controllers/src/huge_pages/model/mod.rs"]
+pub mod huge_pages;
 #[path = "../../controllers/src/neighbours/model/mod.rs"]
 pub mod neighbours;
 #[path = "../../controllers/src/placement/model/mod.rs"]

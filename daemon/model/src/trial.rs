@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::ClusterName;
-use crate::policy::{ClusterPolicy, EngineMode, EnginePolicy, Policy};
+use crate::policy::{ClusterPolicy, EngineMode, EnginePolicy, HugePages, Policy};
 
 /// How long a lease lasts unless it is renewed.
 pub const TERM: Duration = Duration::from_secs(8);
@@ -58,7 +58,10 @@ impl Lease {
 /// `candidate` for the servers that run under `running`, which it may neither stop nor swap. One
 /// without `clusters` is for each of them.
 pub fn fit(candidate: &Policy, running: &Policy) -> Result<Policy, String> {
-    if candidate.defaults.host.hugepages != running.defaults.host.hugepages {
+    // `transparent` asks nothing of a running server, so the running policy's choice can stay.
+    let pool =
+        |it: &Policy| it.defaults.host.hugepages.clone().filter(|it| *it != HugePages::Transparent);
+    if pool(candidate) != pool(running) {
         return Err(needs_restart("host.hugepages"));
     }
     let other_clusters = || "its `clusters` are not those of the running policy".to_owned();
@@ -84,6 +87,8 @@ pub fn fit(candidate: &Policy, running: &Policy) -> Result<Policy, String> {
     let others = |present| on_server_of(present, for_any.ok_or_else(other_clusters)?);
     fitted.others = running.others.as_ref().map(others).transpose()?;
     fitted.defaults.engine = running.defaults.engine.clone();
+    fitted.defaults.host.hugepages = running.defaults.host.hugepages.clone();
+    fitted.defaults.memory = running.defaults.memory.clone();
     fitted.metrics = running.metrics.clone();
     Ok(fitted)
 }
@@ -97,7 +102,12 @@ fn on_server_of(present: &ClusterPolicy, wanted: &ClusterPolicy) -> Result<Clust
                    connect elsewhere";
         return Err(why.into());
     }
-    Ok(ClusterPolicy { engine: present.engine.clone(), ..wanted.clone() })
+    // Huge pages cannot be switched back and forth, so both sides have the running policy's.
+    let mut fitted = wanted.clone();
+    fitted.engine = present.engine.clone();
+    fitted.memory = present.memory.clone();
+    fitted.host.hugepages = present.host.hugepages.clone();
+    Ok(fitted)
 }
 
 /// An engine that is only attached to, or not named at all, is whichever runs.
@@ -154,6 +164,12 @@ mod tests {
             assert!(fitted.each().all(|it| it.placement.strategy == Strategy::Confine));
             assert_eq!(fit(&running, &running), Ok(running));
         }
+    }
+
+    #[test]
+    fn a_comparison_leaves_transparent_huge_pages_as_they_are() {
+        let running = policies("memory: {huge_pages: off}");
+        assert_eq!(fit(&policies("host: {hugepages: transparent}"), &running), Ok(running));
     }
 
     #[test]

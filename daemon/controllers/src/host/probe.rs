@@ -6,11 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use nix::libc;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use numasteer_linux::tuning::{Root, disks};
-use numasteer_model::host::catalog::{PAGE_CACHE_SPREAD, SMT_CONTROL};
+use numasteer_model::host::catalog::{PAGE_CACHE_SPREAD, SHMEM_HUGE_PAGES, SMT_CONTROL};
 use numasteer_model::host::journal::Journal;
 use numasteer_model::host::knob::{Knob, Reading};
 use numasteer_model::host::{Target, Wanted, sysctls, value};
-use numasteer_model::policy::HostPolicy;
+use numasteer_model::policy::{HostPolicy, HugePages};
 use numasteer_model::status::EngineNeeds;
 
 use super::files::{self, DEBUGFS};
@@ -35,6 +35,10 @@ pub(super) fn knobs(
             Target::Irqs => knobs.extend(probe.interrupts(journal)),
         }
     }
+    let shmem = Target::Sysfs(SHMEM_HUGE_PAGES.into());
+    if policy.hugepages == Some(HugePages::Transparent) && !policy.settings.contains_key(&shmem) {
+        knobs.push(segment_alignment(root, &shmem, journal));
+    }
     // Where patterns overlap, a file goes by the most exact one.
     let is_pattern =
         |knob: &Knob| !matches!(&knob.target, Target::Sysfs(path) if !path.contains('*'));
@@ -46,6 +50,24 @@ pub(super) fn knobs(
     });
     knobs.sort_by_key(Knob::rank);
     knobs
+}
+
+/// Under `advise` the kernel aligns new shared memory, and gives huge pages only to programs that
+/// ask. It replaces nothing but the kernel's default: any other value is the operator's.
+fn segment_alignment(root: &Root, target: &Target, journal: &Journal) -> Knob {
+    let path = format!("sys/{SHMEM_HUGE_PAGES}");
+    let operators = files::state(root, &path).ok().map(|found| {
+        let ours = journal.entry(&path).filter(|entry| entry.accounts_for(&found));
+        ours.map_or(found.value, |entry| entry.original.value.clone())
+    });
+    let kept = operators.filter(|value| value != "never");
+    let wanted = Wanted::Exactly(kept.clone().unwrap_or("advise".into()));
+    let mut knob = Probe { root, target, wanted: &wanted }.file(target.to_string(), path);
+    knob.note = Some(match kept {
+        Some(value) => format!("`hugepages: transparent` keeps the host's own `{value}`"),
+        None => "for `hugepages: transparent`; it aligns the servers that start from now on".into(),
+    });
+    knob
 }
 
 struct Probe<'a> {

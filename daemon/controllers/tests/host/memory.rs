@@ -261,3 +261,39 @@ fn auto_gives_back_the_pages_of_a_server_that_will_not_use_them() {
     let fixed = fake.plan("host: {hugepages: 8MB}\nengine: {mode: attach}").hugepages.unwrap();
     assert_says(fixed.restart.unwrap(), &["huge_pages = off", "unused"]);
 }
+
+const SHMEM: &str = "sys/kernel/mm/transparent_hugepage/shmem_enabled";
+const TRANSPARENT: &str = "host: {hugepages: transparent}";
+
+#[test]
+fn transparent_replaces_only_the_kernels_default_and_is_rolled_back() {
+    for (found, wanted) in [("never", "advise"), ("deny", "deny"), ("always", "always")] {
+        let fake = Fake::new();
+        fake.put(SHMEM, found);
+        fake.pool(0, 2048, 300, 200);
+        for _ in 0..2 {
+            fake.apply(TRANSPARENT);
+            assert_eq!((&*fake.get(SHMEM), fake.pages(2048)), (wanted, [300, 0]));
+        }
+        fake.apply("host: {hugepages: transparent, transparent_hugepages_shmem: within_size}");
+        assert_eq!(fake.get(SHMEM), "within_size");
+        fake.apply(TRANSPARENT);
+        assert_eq!(fake.get(SHMEM), wanted);
+        fake.host().rollback(&[]).unwrap();
+        assert_eq!(fake.get(SHMEM), found);
+    }
+}
+
+#[test]
+fn a_shipped_policy_takes_no_pool_from_a_server() {
+    let fake = Fake::new();
+    fake.put("pool.yaml", AUTO);
+    let pool_first = format!("extends: [{}, postgres-oltp]", fake.path("pool.yaml").display());
+    for yaml in [pool_first, format!("extends: postgres-oltp\n{AUTO}")] {
+        assert!(fake.policy(&yaml).host.huge_pool().is_some(), "{yaml}");
+    }
+    let own_pool = fake.policy("extends: postgres-oltp\nengine: {settings: {huge_pages: on}}");
+    assert_eq!(own_pool.server_settings()["huge_pages"], "on");
+    assert!(fake.policy("extends: postgres-oltp").server_settings().is_empty());
+    assert_says(fake.bad_policy("host: {hugepages: transparant}"), &["mean `transparent`"]);
+}

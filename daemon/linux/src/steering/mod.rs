@@ -20,7 +20,7 @@ pub mod process;
 mod ring;
 pub mod sampler;
 pub mod shared_pages;
-mod transparent;
+pub mod transparent;
 pub mod weights;
 mod window;
 

@@ -134,6 +134,12 @@ pub(super) fn status_field(pid: Pid, name: &str) -> Result<Option<String>> {
     Ok(read(pid, "status")?.lines().find_map(value))
 }
 
+/// The memory that its page tables take. The kernel keeps the count, so no page is walked.
+pub fn page_tables(pid: Pid) -> Result<numasteer_model::Bytes> {
+    (status_field(pid, "VmPTE")?.and_then(|size| size.parse().ok()))
+        .ok_or_else(|| Error::invalid(path(pid, "status").display(), "no VmPTE line"))
+}
+
 /// The real user, which unlike the owner of /proc/PID holds for undumpable processes too.
 pub fn owner(pid: Pid) -> Result<Uid> {
     (status_field(pid, "Uid")?.and_then(|ids| ids.split_whitespace().next()?.parse().ok()))

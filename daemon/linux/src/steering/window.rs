@@ -52,17 +52,22 @@ impl Window {
         advised.doing("turning read-ahead off (madvise)")
     }
 
-    /// Maps the pages that are in memory. Untouched and swapped pages stay as they are.
-    pub fn populate_resident(&self) -> Result<()> {
+    /// Whether each page is in memory.
+    pub fn resident(&self) -> Result<Vec<bool>> {
         let mut flags = vec![0u8; (self.pages.end - self.pages.start) as usize];
         // SAFETY: the range is this mapping, and `flags` has a byte for each of its pages.
         let result = unsafe {
             libc::mincore(self.start.as_ptr(), self.length() as usize, flags.as_mut_ptr())
         };
         Errno::result(result).doing("asking which pages are in memory (mincore)")?;
+        Ok(flags.into_iter().map(|flag| flag & 1 == 1).collect())
+    }
+
+    /// Maps the pages that are in memory. Untouched and swapped pages stay as they are.
+    pub fn populate_resident(&self) -> Result<()> {
         let mut page = self.pages.start;
-        for run in flags.chunk_by(|a, b| a & 1 == b & 1) {
-            if run[0] & 1 == 1 {
+        for run in self.resident()?.chunk_by(|a, b| a == b) {
+            if run[0] {
                 let (start, length) =
                     (self.address_of(page) as *mut c_void, run.len() * self.page_size as usize);
                 // SAFETY: the run lies inside this mapping, and populating it changes no content.

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::ClusterName;
 use crate::classes::Class;
+use crate::huge_pages::MemoryPolicy;
 use crate::neighbours::Neighbour;
 
 /// Makes the policy's types, the structs that a file is read into, and the code that merges the
@@ -120,6 +121,8 @@ sections! {
         pools: PoolsPolicy,
         /// Where the shared segment lives.
         placement: PlacementPolicy,
+        /// The pages that the shared segment is on.
+        memory: MemoryPolicy,
         /// CPU weights for kinds of backend. The first match wins.
         classes: Vec<Class>,
     }

@@ -44,6 +44,7 @@ const PERCENT: Kind = Kind::Number { most: 100 };
 const COUNT: Kind = Kind::Number { most: u32::MAX as u64 };
 
 pub const SMT_CONTROL: &str = "devices/system/cpu/smt/control";
+pub const SHMEM_HUGE_PAGES: &str = "kernel/mm/transparent_hugepage/shmem_enabled";
 pub const CPU_LATENCY: &str = "devices/system/cpu/cpu*/power/pm_qos_resume_latency_us";
 pub const PAGE_CACHE_SPREAD: &str = "fs/cgroup/cpuset/cpuset.memory_spread_page";
 
@@ -76,7 +77,7 @@ pub const SETTINGS: &[Setting] = &[
     },
     Setting {
         key: "transparent_hugepages_shmem",
-        place: Place::Sysfs("kernel/mm/transparent_hugepage/shmem_enabled"),
+        place: Place::Sysfs(SHMEM_HUGE_PAGES),
         kind: Kind::Choice(&["always", "within_size", "advise", "never", "deny", "force"]),
         why: "Decides whether shared memory outside the huge page pool gets transparent huge pages.",
     },

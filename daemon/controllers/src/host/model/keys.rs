@@ -11,7 +11,7 @@ use crate::host::{Target, Wanted};
 use crate::policy::key::{AnyKeys, Key, Layer, PolicySection, Section, Spelling, or_scalar};
 use crate::policy::spelling::{Parsed, is_word, switch};
 use crate::policy::values::{Keyword, Size};
-use crate::policy::{Facts, Selection};
+use crate::policy::{Facts, Selection, nearest, shipped};
 use crate::{Bytes, NodeSet};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,6 +28,8 @@ pub struct HostPolicy {
 pub enum HugePages {
     /// The engine uses none; the pool is left alone.
     Off,
+    /// The kernel aligns new segments for transparent huge pages; the pool is left alone.
+    Transparent,
     /// The engine must get them.
     Pool(HugePool),
 }
@@ -59,6 +61,15 @@ impl HostPolicy {
         }
     }
 
+    /// What it says of a launched server's `huge_pages`: nothing, or whether that is on.
+    pub fn server_uses_pool(&self) -> Option<bool> {
+        match self.hugepages.as_ref()? {
+            HugePages::Off => Some(false),
+            HugePages::Transparent => None,
+            HugePages::Pool(_) => Some(true),
+        }
+    }
+
     /// Whether planning depends on the engine's segment or its data directory.
     pub fn depends_on_engine(&self) -> bool {
         let tunes_disks = self.settings.keys().any(|target| matches!(target, Target::Disk(_)));
@@ -71,7 +82,7 @@ impl HostPolicy {
 #[serde(default)]
 #[schemars(transform = kernel_keys::add_to_schema)]
 pub(crate) struct HostKeys {
-    /// The huge page pool: `auto` (what the engine needs), `off`, or a size.
+    /// `transparent` (no pool), `auto` (a pool of what the engine needs), a pool's size, or `off`.
     hugepages: Key<HugePagesKey>,
     /// Any sysctl, named as for sysctl(8).
     #[serde(rename = "sysctl")]
@@ -87,6 +98,7 @@ pub(crate) struct HostKeys {
 
 enum HugePagesKey {
     Off,
+    Transparent,
     Sized(PoolSize),
     Keys(HugePoolKeys),
 }
@@ -109,7 +121,11 @@ impl PolicySection for HostPolicy {
     type Keys = Section<HostKeys>;
 
     fn merge(&mut self, keys: Key<Self::Keys>, layer: Layer) -> crate::policy::Result<()> {
-        let Some(keys) = keys.keys() else { return Ok(()) };
+        let Some(mut keys) = keys.keys() else { return Ok(()) };
+        // A server may depend on the operator's pool, in whatever order the files are merged.
+        if self.hugepages.is_some() && shipped::text(&layer.node.at.source.name).is_some() {
+            keys.hugepages = Key::Absent;
+        }
         keys.merge(self, layer.facts).map_err(|why| layer.origins.error("host.hugepages", why))?;
         let schema = HostKeys::json_schema(&mut SchemaGenerator::default());
         kernel_keys::merge(&mut self.settings, layer, &schema)
@@ -126,6 +142,7 @@ impl HostKeys {
             Key::Absent => return Ok(()),
             Key::Null => None,
             Key::Given(HugePagesKey::Off) => Some(HugePages::Off),
+            Key::Given(HugePagesKey::Transparent) => Some(HugePages::Transparent),
             Key::Given(HugePagesKey::Sized(size)) => {
                 Some(HugePages::Pool(HugePool { size: bytes(size.0)?, ..HugePool::default() }))
             }
@@ -144,8 +161,15 @@ impl Spelling for HugePagesKey {
     fn scalar(text: &str) -> Parsed<Self> {
         if switch(text) == Some(false) {
             Ok(Self::Off)
+        } else if is_word(text, "transparent") {
+            Ok(Self::Transparent)
         } else {
-            PoolSize::scalar(text).map(Self::Sized)
+            let misspelt =
+                || nearest(text, ["transparent"]).map(|it| format!("did you mean `{it}`?"));
+            PoolSize::scalar(text).map(Self::Sized).map_err(|why| match misspelt() {
+                Some(hint) => format!("{why}; {hint}"),
+                None => why,
+            })
         }
     }
 

@@ -10,8 +10,8 @@ impl ClusterPolicy {
     /// What a launched server is given: `engine.settings`, and what `host.hugepages` implies.
     pub fn server_settings(&self) -> BTreeMap<String, String> {
         let mut settings = self.engine.settings.clone();
-        if let Some(hugepages) = &self.host.hugepages {
-            let wanted = if *hugepages == HugePages::Off { "off" } else { "on" };
+        if let Some(uses_pool) = self.host.server_uses_pool() {
+            let wanted = if uses_pool { "on" } else { "off" };
             settings.insert("huge_pages".into(), wanted.into());
         }
         if let Some(size) = self.host.huge_pool().and_then(|pool| pool.page_size) {
@@ -23,12 +23,13 @@ impl ClusterPolicy {
 
 pub(crate) fn agree_with_settings(policy: &mut ClusterPolicy) -> Result<()> {
     let ClusterPolicy { host, engine, origins, .. } = policy;
-    let Some(hugepages) = &mut host.hugepages else { return Ok(()) };
+    let (Some(wanted), Some(hugepages)) = (host.server_uses_pool(), &mut host.hugepages) else {
+        return Ok(());
+    };
     let contradiction = |name: &str, value: &str| -> PolicyError {
         let why = format!("`{name}: {value}` contradicts `host.hugepages`, which sets it");
         origins.error(&format!("engine.settings.{name}"), why)
     };
-    let wanted = *hugepages != HugePages::Off;
     if let Some(value) = engine.settings.get("huge_pages").filter(|v| switch(v) != Some(wanted)) {
         return Err(contradiction("huge_pages", value));
     }
