@@ -21,6 +21,7 @@ _SETTINGS = (
     "/proc/sys/vm/zone_reclaim_mode",
     "/proc/sys/vm/swappiness",
     "/sys/kernel/mm/transparent_hugepage/enabled",
+    "/sys/kernel/mm/transparent_hugepage/shmem_enabled",
 )
 _CONFIGURATION = (Path("/etc/numasteer"), Path("/etc/postgresql"))
 _SAVED_DIR = Path("/var/lib/lab/configuration")

@@ -94,7 +94,7 @@ def pages_that_moved_are_no_drift(guest: Guest) -> None:
 
 
 @contextmanager
-def _fragmented_memory(megabytes: int) -> Iterator[None]:
+def fragmented_memory(megabytes: int) -> Iterator[None]:
     """Leaves memory free but in pieces: a pipe holds one page in 64, which then cannot move."""
     size, stride = megabytes << 20, 64 * mmap.PAGESIZE
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -123,7 +123,7 @@ def a_short_pool_is_reported_by_node(guest: Guest) -> None:
     expect(starving.returncode == 1 and "would starve" in starving.stderr, "see above")
 
     policy = write_policy({"host": {"swappiness": 3, "hugepages": "1GB"}})
-    with _fragmented_memory(1400):
+    with fragmented_memory(1400):
         short = guest.daemon.ctl("apply", policy, check=False)
     print(short.stderr)
     expect(short.returncode == 1 and "node 0 has" in short.stderr, "see above")

@@ -26,6 +26,7 @@ def host_settings() -> dict[str, str]:
         kernel.BALANCING_FILE,
         Path("/proc/sys/kernel/sched_autogroup_enabled"),
         Path("/sys/kernel/mm/transparent_hugepage/enabled"),
+        Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled"),
         Path("/proc/sys/vm/nr_hugepages"),
         Path("/proc/sys/vm/swappiness"),
         *Path("/proc/sys/vm").glob("dirty_*"),

@@ -1,6 +1,7 @@
 //! `status`: one screen on the daemon, its engine and where things are.
 
 use numasteer_controllers::REGISTRY;
+use numasteer_controllers::huge_pages::report as huge_pages;
 use numasteer_model::Bytes;
 use numasteer_model::placement::Backends;
 use numasteer_model::protocol::Request;
@@ -107,7 +108,11 @@ fn summary(status: &Status) -> String {
             resident.filter(|parts| !parts.is_empty()).map_or_else(String::new, |parts| {
                 format!(", {} of it resident", parts.into_iter().sum::<Bytes>().human())
             });
-        let line = format!("{size} on {page} {kind}{resident}; {moved} moved so far");
+        // Those of a segment that is partly on transparent huge pages have a line of their own.
+        let is_mixed =
+            huge_pages::of(cluster).is_some_and(|it| !it.usage.is_reserved && it.share > Some(0.0));
+        let pages = if is_mixed { String::new() } else { format!(" on {page} {kind}") };
+        let line = format!("{size}{pages}{resident}; {moved} moved so far");
         text += &labelled("Segment", &line);
     }
     text + &locality(cluster)

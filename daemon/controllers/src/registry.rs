@@ -11,6 +11,7 @@ use crate::controller::Controller;
 pub static REGISTRY: &[Controller] = &[
     crate::host::CONTROLLER,
     crate::placement::CONTROLLER,
+    crate::huge_pages::CONTROLLER,
     crate::classes::CONTROLLER,
     crate::standby::CONTROLLER,
     crate::poolers::CONTROLLER,

@@ -122,6 +122,17 @@ impl BufferMap {
         index(offsets.start)..index(offsets.end)
     }
 
+    /// The sum of these buffers' usage counts, which rise with use and fall as the clock passes.
+    pub fn usage(&self, segment: &Segment, indexes: &[u64]) -> Result<u32> {
+        let state_at =
+            |index: &u64| self.descriptors + index * DESCRIPTOR_BYTES + DESCRIPTOR_HEAD as u64 - 4;
+        let states = segment.read_pieces(&Vec::from_iter(indexes.iter().map(state_at)), 4)?;
+        let count = |state: &[u8; 4]| {
+            (u32::from_ne_bytes(*state) & USAGE_COUNT) >> USAGE_COUNT.trailing_zeros()
+        };
+        Ok(states.as_chunks().0.iter().map(count).sum())
+    }
+
     /// What each buffer holds; `None` for an empty one. The read takes no lock, so a buffer that is
     /// changing hands may give a torn answer, which at worst misplaces one page.
     pub fn read(&self, segment: &Segment, indexes: &[u64]) -> Result<Vec<Option<Buffer>>> {

@@ -79,6 +79,10 @@ pub fn segment_layout(client: &mut Client) -> Result<SegmentLayout> {
     Ok(SegmentLayout { major, block_size, buffers, regions })
 }
 
+pub fn huge_pages(client: &mut Client) -> Result<String> {
+    Ok(client.query_one("SELECT current_setting('huge_pages')", &[])?.try_get(0)?)
+}
+
 /// Those of `pids` that serve a client.
 pub fn sessions(client: &mut Client, pids: &[Pid]) -> Result<BTreeMap<Pid, Session>> {
     let pids: Vec<i32> = pids.iter().map(|pid| pid.0 as i32).collect();

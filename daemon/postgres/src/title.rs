@@ -40,6 +40,11 @@ pub fn follows_the_wal(title: &str) -> bool {
     matches!(description.split(' ').next(), Some("walwriter" | "checkpointer"))
 }
 
+pub fn is_checkpointer(title: &str) -> bool {
+    let description = title.rsplit(": ").next().unwrap_or_default();
+    kind_of(title) == Some(Kind::Helper) && description.split(' ').next() == Some("checkpointer")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,6 +5,7 @@ mod attaching;
 mod classes;
 mod clusters;
 mod harmless;
+mod huge_pages;
 mod launching;
 mod letting_go;
 mod recording;
@@ -41,7 +42,11 @@ fn main() {
         .is_ok_and(|disabled| disabled.trim() == "0");
     let root = numasteer_testkit::can_weigh();
     let two_cores = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
+    let collapses = huge_pages::can_collapse();
     let trials = trials![
+        huge_pages::a_segment_is_collapsed_as_it_fills[Host] => collapses,
+        huge_pages::a_segment_is_collapsed_as_it_fills[Container] => collapses && unshare,
+        huge_pages::the_operator_wins_and_status_says_why => collapses,
         classes::a_backend_and_its_workers_have_the_weight_of_its_names[Host] => root,
         classes::a_backend_and_its_workers_have_the_weight_of_its_names[Container] => root && unshare,
         classes::a_kill_is_made_good_and_the_operator_wins => root,

@@ -1,6 +1,7 @@
 //! Laying out one screen. Everything fits in 80×24 for up to four nodes.
 
 use numasteer_controllers::classes::text as classes;
+use numasteer_controllers::huge_pages::report as huge_pages;
 use numasteer_model::Bytes;
 use numasteer_model::status::{ClusterStatus, Pinning, Status};
 use numasteer_model::text::{UNKNOWN, cpus, known, percent, printable};
@@ -172,7 +173,10 @@ fn memory(cluster: &ClusterStatus) -> String {
     let (size, page) = (segment.size_bytes.human(), segment.page_size_bytes);
     let private = cluster.private_local_share.map(percent);
     let private = private.map_or_else(String::new, |share| format!(", private {share} local"));
-    format!("{size} shared on {page} pages, {} moved{private}", cluster.moved_bytes.human())
+    let huge =
+        huge_pages::of(cluster).map(|it| huge_pages::summary(&it)).filter(|it| !it.is_empty());
+    let pages = huge.map_or(format!(" on {page} pages"), |huge| format!(", {huge}"));
+    format!("{size} shared{pages}, {} moved{private}", cluster.moved_bytes.human())
 }
 
 fn draw_trend(frame: &mut Frame, area: Rect, screen: &Screen) {

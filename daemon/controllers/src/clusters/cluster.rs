@@ -12,6 +12,7 @@ use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::lineup::Presence;
 
 use super::decisions::History;
+use crate::placement::view::SegmentView;
 use crate::threads::Shared;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,6 +45,10 @@ pub struct Cluster {
     pub pooled: Shared<BTreeMap<Pid, NodeId>>,
     /// The backend through which the daemon watches the server.
     pub own_backend: Shared<Option<Pid>>,
+    /// What placement saw of the segment in its last round.
+    pub segment: Shared<Option<Arc<SegmentView>>>,
+    /// Whether another controller's guard needs placement to measure each second.
+    pub wants_throughput: Shared<bool>,
     /// Each controller writes its own part.
     pub status: Shared<ClusterStatus>,
     /// By controller.
@@ -84,6 +89,8 @@ impl Cluster {
             is_named: Shared::default(),
             pooled: Shared::default(),
             own_backend: Shared::default(),
+            segment: Shared::default(),
+            wants_throughput: Shared::default(),
             status: Shared::new(status),
             limitations: Shared::default(),
             history: Shared::default(),

@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use numasteer_linux::tuning::{Root, topology};
+use numasteer_model::placement::SharedBudget;
 use numasteer_model::policy::Policy;
 use numasteer_model::status::Status;
 use numasteer_model::topology::Topology;
@@ -44,6 +45,9 @@ pub struct Clusters {
     pub status: Shared<Status>,
     /// For `numasteerctl record`.
     pub observations: Shared<Recorder>,
+    /// For all that copies pages, on the clock of [`Self::uptime`].
+    pub budget: Shared<SharedBudget>,
+    started: Instant,
     topology: Shared<Option<Arc<Topology>>>,
     claims: Shared<BTreeMap<Pid, Weak<Claim>>>,
     policies: Shared<Arc<Policy>>,
@@ -107,6 +111,8 @@ impl Clusters {
             switches: Shared::new(switches),
             status: Shared::default(),
             observations: Shared::default(),
+            budget: Shared::default(),
+            started: Instant::now(),
             topology: Shared::default(),
             claims: Shared::default(),
             policies: Shared::default(),
@@ -120,6 +126,10 @@ impl Clusters {
         threads::spawn("search", move || keep_searching(&its, search, &asked));
         clusters.set_policy(policies);
         clusters
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.started.elapsed()
     }
 
     pub fn policy(&self) -> Arc<Policy> {

@@ -7,38 +7,35 @@ use numasteer_model::huge_pages::{Chunk, Kernel, Usage};
 use numasteer_model::{Bytes, Pid};
 
 /// A larger segment is judged by an even sample.
-const MOST_PROBES: u64 = 2048;
+const MOST_PROBES: u64 = 512;
 
 /// The share on huge pages takes root. The rest any user can see who can see the segment.
 pub fn inspect(postmaster: Pid) -> Result<Usage> {
-    let (segment, kernel) = (Segment::find(postmaster)?, transparent::kernel());
-    let mut usage = outline(&segment, &kernel);
+    let (segment, mut usage) = (Segment::find(postmaster)?, Usage::default());
+    outline(&mut usage, &segment, &transparent::kernel());
     count_page_tables(&mut usage, postmaster);
-    match kernel.page_size {
-        _ if usage.is_reserved => {}
-        None => usage.unavailable_reason = usage.obstacle.map(|why| why.to_string()),
-        Some(size) => match sample(&segment, size) {
-            Ok((used, huge)) => (usage.used_bytes, usage.huge_bytes) = (Some(used), Some(huge)),
-            Err(why) => usage.unavailable_reason = Some(why.to_string()),
-        },
-    }
+    count_huge_pages(&mut usage, &segment);
     Ok(usage)
 }
 
 /// All that takes no look at pages or backends.
-pub(super) fn outline(segment: &Segment, kernel: &Kernel) -> Usage {
-    let is_reserved = segment.has_huge_pages();
-    let is_aligned = is_reserved || kernel.page_size.is_some_and(|it| segment.is_aligned_to(it));
+pub(super) fn outline(usage: &mut Usage, segment: &Segment, kernel: &Kernel) {
     let is_disabled = transparent::is_disabled_for(segment.postmaster);
-    Usage {
-        segment_bytes: segment.size(),
-        is_reserved,
-        is_aligned,
-        used_bytes: is_reserved.then(|| segment.size()),
-        huge_bytes: is_reserved.then(|| segment.size()),
-        obstacle: kernel.obstacle(is_aligned, is_disabled).filter(|_| !is_reserved),
-        ..Usage::default()
-    }
+    usage.segment_bytes = segment.size();
+    usage.is_reserved = segment.has_huge_pages();
+    usage.is_aligned =
+        usage.is_reserved || kernel.page_size.is_some_and(|it| segment.is_aligned_to(it));
+    usage.obstacle = kernel.obstacle(usage.is_aligned, is_disabled).filter(|_| !usage.is_reserved);
+}
+
+pub(super) fn count_huge_pages(usage: &mut Usage, segment: &Segment) {
+    let counted = match transparent::page_size() {
+        _ if segment.has_huge_pages() => Ok((segment.size(), segment.size())),
+        Some(size) => sample(segment, size).map_err(|why| why.to_string()),
+        None => Err("this kernel has no transparent huge pages".into()),
+    };
+    usage.unavailable_reason = counted.as_ref().err().cloned();
+    (usage.used_bytes, usage.huge_bytes) = counted.ok().unzip();
 }
 
 pub(super) fn count_page_tables(usage: &mut Usage, postmaster: Pid) {

@@ -10,6 +10,7 @@ mod rest;
 mod server;
 mod status;
 pub mod survey;
+pub mod view;
 mod worker;
 
 use crate::controller::{Controller, Start};

@@ -19,6 +19,7 @@ use super::reconcile::allowance::Allowance;
 use super::rest::{QuickCheck, TickSkipper};
 use super::server::Server;
 use super::status::{self, HostView};
+use super::view::SegmentView;
 use crate::clusters::cluster::Cluster;
 use crate::clusters::{Claim, ROLLED_BACK};
 use crate::controller::{Cause, Wake, Worker};
@@ -113,6 +114,9 @@ impl Worker for Placement {
 
 impl Placement {
     fn may_rest(&mut self) -> bool {
+        if self.steered.values().any(|it| it.cluster.wants_throughput.get()) {
+            return false;
+        }
         let quick_check = || {
             let has_same_cpus = self.machine.has_same_cpus().unwrap_or(false);
             let has_news = !has_same_cpus || self.steered.values_mut().any(Steered::has_newcomer);
@@ -160,7 +164,10 @@ impl Placement {
         let ((due, job), server, moved) = waiting.min_by_key(|((due, _), ..)| *due)?;
         let due = self.clock + due.max(self.allowance.rests_until);
         if due <= Instant::now() {
-            *moved += server.move_pages(job, &mut self.allowance, self.move_budget, self.clock);
+            let batch = server.move_pages(job, &mut self.allowance, self.move_budget, self.clock);
+            let clusters = &self.context.clusters;
+            clusters.budget.with(|budget| budget.spend(batch, clusters.uptime()));
+            *moved += batch;
         }
         Some(due)
     }
@@ -225,7 +232,8 @@ impl Placement {
         let mut clusters = BTreeMap::new();
         for (steered, samples) in running.into_iter().zip(samples) {
             let (policy, pooled) = (&steered.policy.clone(), &steered.cluster.pooled.get());
-            let inputs = server::Inputs { machine, policy, pooled, pace, at };
+            let wants_throughput = steered.cluster.wants_throughput.get();
+            let inputs = server::Inputs { machine, policy, pooled, pace, at, wants_throughput };
             if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &inputs)) {
                 seen.is_paused = steered.is_paused;
                 seen.is_stranger = steered.is_stranger;
@@ -239,6 +247,7 @@ impl Placement {
 
     fn apply(&mut self, desired: &Desired, observation: &Observation) {
         self.move_budget = desired.move_budget;
+        self.context.clusters.budget.with(|budget| budget.set_rate(desired.move_budget));
         self.allowance.set_room(observation.host.room.clone());
         let mut sampling = Vec::new();
         for (name, steered) in &mut self.steered {
@@ -274,6 +283,10 @@ impl Placement {
         for (name, Steered { cluster, policy, server, trouble, moved, .. }) in &self.steered {
             let desired = desired.clusters.get(name).and_then(|desired| desired.as_ref().ok());
             let steered = server.as_ref().zip(desired).zip(observation.clusters.get(name));
+            let view = steered.and_then(|((server, desired), seen)| {
+                SegmentView::of(server, policy.placement.strategy, desired, seen, observation.at)
+            });
+            cluster.segment.set(view.map(Arc::new));
             let clients = server.as_ref().map(Server::clients).unwrap_or_default();
             cluster.status.with(|it| {
                 match steered {

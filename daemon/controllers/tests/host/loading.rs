@@ -31,7 +31,7 @@ fn later_layers_win_key_by_key() {
         Loader::default().load(fake.path("policy.yaml").to_str().unwrap(), &fake.root()).unwrap();
     assert_eq!(loaded.files.len(), 6);
     let flat = "host: {numa_balancing: 0, transparent_hugepages: never, zone_reclaim: 0, swappiness: 2, \
-                dirty_bytes: 1GB}\nengine: {settings: {work_mem: 8MB}, prewarm: [c]}";
+                hugepages: transparent, dirty_bytes: 1GB}\nengine: {settings: {work_mem: 8MB}, prewarm: [c]}";
     assert_eq!(loaded.policies.defaults, Fake::new().policy(flat));
 }
 

@@ -120,7 +120,11 @@ fn a_forbidden_setting_is_named_and_the_rest_goes_on() {
     assert_eq!((report.changed.len(), fake.host().drift(&report)), (3, vec![]));
     let verified = fake.host().verify(&fake.policy("extends: postgres-oltp"), &fake.needs).unwrap();
     let verdicts: Vec<Verdict> = verified.rows.iter().map(|row| row.verdict).collect();
-    assert_eq!(verdicts, [Verdict::Ok, Verdict::Ok, Verdict::Differs, Verdict::Ok]);
+    // This host has no shmem_enabled.
+    assert_eq!(
+        verdicts,
+        [Verdict::Ok, Verdict::Ok, Verdict::Differs, Verdict::Unsupported, Verdict::Ok]
+    );
 }
 
 #[test]

@@ -2,10 +2,12 @@
 
 pub mod affinity;
 pub mod cgroup_masks;
+pub mod collapse;
 pub mod container;
 pub mod cpuset;
 pub mod features;
 pub mod file_pages;
+pub mod headroom;
 pub mod identity;
 pub mod limits;
 pub mod load;

@@ -81,9 +81,14 @@ impl Segment {
 }
 
 impl Prober<'_> {
+    pub fn is_huge(&self, chunk: u64) -> Result<bool> {
+        let whole = Bytes(self.pages_a_chunk * self.segment.page_size.0);
+        Ok(self.size_at(chunk * self.pages_a_chunk)? == Some(whole))
+    }
+
     pub fn chunk(&self, chunk: u64) -> Result<Chunk> {
         let (first, page_size) = (chunk * self.pages_a_chunk, self.segment.page_size.0);
-        if self.size_at(first)? == Some(Bytes(self.pages_a_chunk * page_size)) {
+        if self.is_huge(chunk)? {
             return Ok(Chunk::Huge);
         }
         let window = Window::map(&self.file, first..first + self.pages_a_chunk, page_size)?;
@@ -92,7 +97,7 @@ impl Prober<'_> {
     }
 
     /// The true size of the page that this small one is part of; `None` if it is not in memory.
-    pub fn size_at(&self, page: u64) -> Result<Option<Bytes>> {
+    fn size_at(&self, page: u64) -> Result<Option<Bytes>> {
         const PRESENT: u64 = 1 << 63;
         const FRAME: u64 = (1 << 55) - 1;
         const COMPOUND_TAIL: u64 = 1 << 16;

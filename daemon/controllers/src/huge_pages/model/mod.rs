@@ -1,17 +1,17 @@
 //! Transparent huge pages for a running server: the keys, the decisions and the status.
 
+mod chunks;
 mod keys;
+mod nodes;
+mod room;
+mod status;
+mod throttle;
 mod usage;
 
+pub use self::chunks::{Chunk, Chunks, Margin, Signs};
 pub use self::keys::{HugePagesMode, MemoryPolicy};
+pub use self::nodes::{Placement, node_for};
+pub use self::room::{NodeRoom, Room};
+pub use self::status::{Hold, HugePagesStatus, State, Wait};
+pub use self::throttle::{Attempt, Outcome, Throttle, duty};
 pub use self::usage::{Kernel, Obstacle, Usage};
-
-/// A part of the segment that is, or could be, one transparent huge page.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chunk {
-    Huge,
-    /// `missing` is untouched or swapped out.
-    Small {
-        missing: crate::Bytes,
-    },
-}

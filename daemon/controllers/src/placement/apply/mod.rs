@@ -5,6 +5,7 @@ pub mod clients;
 mod files;
 mod heaps;
 pub mod held_client;
+mod huge;
 mod masks;
 pub mod mover;
 pub mod pages;

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use numasteer_linux::steering::maps::Segment;
-use numasteer_linux::steering::{Moved, load};
+use numasteer_linux::steering::{Moved, load, transparent};
 use numasteer_model::{Bytes, NodeId, NodeSet, Rate};
 
 use super::batch::Batch;
 use super::files;
 use super::heaps::Heaps;
+use super::huge;
 use super::pages::Pages;
 use super::undo::Undo;
 use crate::placement::observe::touches::SegmentMap;
@@ -23,6 +24,10 @@ const SIZE_AGAIN: Duration = Duration::from_secs(60);
 pub struct Mover {
     pub moves: Moves,
     pages: Pages,
+    /// Where the segment may have transparent huge pages among its small ones.
+    huge: Option<Pages>,
+    /// That of most of its pages.
+    usual_size: Bytes,
     sized_at: Option<Instant>,
     heaps: Heaps,
     /// The nodes of the segment's memory policy, as last set.
@@ -32,10 +37,14 @@ pub struct Mover {
 
 impl Mover {
     pub fn new(segment: Segment) -> Self {
+        let huge_size = transparent::page_size().filter(|_| !segment.has_huge_pages());
+        let huge = huge_size.map(|size| Pages { size, segment: segment.clone() });
         let pages = Pages { size: segment.page_size, segment };
         Self {
             moves: Moves::new(pages.geometry()),
+            usual_size: pages.size,
             pages,
+            huge,
             sized_at: None,
             heaps: Heaps::default(),
             interleaved: NodeSet::default(),
@@ -47,9 +56,9 @@ impl Mover {
         &self.pages.segment
     }
 
-    /// Larger than the segment's own where that is on transparent huge pages.
+    /// Larger than the segment's own where most of that is on transparent huge pages.
     pub fn page_size(&self) -> Bytes {
-        self.pages.size
+        self.usual_size
     }
 
     /// Has the pages that nobody has touched yet land on these nodes in turn.
@@ -104,25 +113,25 @@ impl Mover {
             let has_none_spare = |node: &NodeId| {
                 load::free_huge_pages(*node, self.segment().page_size).is_ok_and(|free| free == 0)
             };
-            Some(refusal(self.pages.size, nodes, &nodes.iter().filter(has_none_spare).collect()))
+            Some(refusal(self.usual_size, nodes, &nodes.iter().filter(has_none_spare).collect()))
         })
     }
 
-    /// The kernel can gather small pages into transparent huge ones at any time. Once it has, they
-    /// are all moved as such.
+    /// The kernel can gather small pages into larger ones at any time. Those of the largest size are
+    /// found one by one; one of the sizes between holds for the whole segment.
     pub fn learn_page_size(&mut self) {
-        let small = self.pages.size == self.segment().page_size;
-        if !small || self.sized_at.is_some_and(|at| at.elapsed() < SIZE_AGAIN) {
+        let Some(huge) = &self.huge else { return };
+        if self.sized_at.is_some_and(|at| at.elapsed() < SIZE_AGAIN) {
             return;
         }
         self.sized_at = Some(Instant::now());
         match self.segment().moving_size() {
-            Ok(size) if size != self.pages.size => {
-                self.pages.size = size;
-                self.moves.sweep = Sweep::new(self.pages.geometry());
-            }
-            Ok(_) => {}
+            Ok(size) => self.usual_size = size,
             Err(why) => log::debug!("cannot look for transparent huge pages: {why}"),
+        }
+        if self.usual_size > self.pages.size && self.usual_size < huge.size {
+            self.pages.size = self.usual_size;
+            self.moves.sweep = Sweep::new(self.pages.geometry());
         }
     }
 
@@ -140,7 +149,17 @@ impl Mover {
         {
             match step {
                 Step::Look(slice) => {
-                    let homes = pages.homes(slice.clone(), &plan, map, &mut sweep.found.mixing)?;
+                    let small = match &self.huge {
+                        Some(huge) => huge::look(huge, pages, &slice, &plan, map, sweep)?,
+                        None => vec![slice.clone()],
+                    };
+                    let mut homes = vec![None; (slice.end - slice.start) as usize];
+                    for run in small {
+                        let places =
+                            (run.start - slice.start) as usize..(run.end - slice.start) as usize;
+                        homes
+                            .splice(places, pages.homes(run, &plan, map, &mut sweep.found.mixing)?);
+                    }
                     if homes.iter().any(Option::is_some) {
                         sweep.saw(slice.start, &pages.nodes(slice, map)?, homes);
                     }
@@ -148,6 +167,16 @@ impl Mover {
                 Step::Allocate((page, node)) => {
                     let allocate = || pages.segment.allocate_huge_pages(&[page], node);
                     batch.call(1, pages.size, || allocate().map(|()| Moved::default()))?;
+                }
+                Step::MoveHuge => {
+                    let huge = self.huge.as_ref().unwrap_or(pages);
+                    let (found, parts) = (&mut sweep.found, huge.size.0 / pages.size.0);
+                    let migrate = |moves: &[_]| {
+                        huge.migrate(moves)
+                            .inspect(|moved| found.refused(moved.refused * parts, moves))
+                    };
+                    let left_behind = batch.run(&mut sweep.huge_queue, huge.size, migrate)?;
+                    found.left_behind += left_behind * parts;
                 }
                 Step::Move => {
                     let found = &mut sweep.found;

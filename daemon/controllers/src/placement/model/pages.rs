@@ -142,7 +142,7 @@ impl PagePlan {
         if holds_data || self.is_first_part { winner } else { Some(&self.spread) }
     }
 
-    pub(super) fn set_home(&mut self, subject: Subject, home: Arc<NodeSet>) {
+    pub(crate) fn set_home(&mut self, subject: Subject, home: Arc<NodeSet>) {
         if home == *self.inherited_home(subject) {
             self.subjects.remove(&subject);
         } else {

@@ -66,6 +66,7 @@ pub struct Inputs<'a> {
     /// The sampler's, since the last observation.
     pub pace: Pace,
     pub at: Duration,
+    pub wants_throughput: bool,
 }
 
 impl Observer {
@@ -117,7 +118,7 @@ impl Observer {
         // Our own sessions are load too, and must not bring about more of them.
         let load = if self.activity.is_idle() { 0.0 } else { running + transient_load };
         let load_has_changed = self.sql.note_load(load);
-        self.ask(inputs.policy, load, load_has_changed);
+        self.ask(inputs.policy, load, load_has_changed || inputs.wants_throughput);
         if load_has_changed {
             // Another load touches other pages.
             self.note_moves();
@@ -252,7 +253,7 @@ impl Observer {
         self.map = map;
     }
 
-    fn ask(&mut self, policy: &ClusterPolicy, load: f64, load_has_changed: bool) {
+    fn ask(&mut self, policy: &ClusterPolicy, load: f64, wants_tps: bool) {
         let pools = &policy.pools;
         // A session can change its application name at any time; its other names it cannot.
         let by_application = pools.assign == Assign::Application
@@ -280,7 +281,7 @@ impl Observer {
             relations,
         };
         let guarding = !self.is_steady && !self.activity.is_idle();
-        self.rename_all &= !self.sql.offer(question, load, guarding || load_has_changed);
+        self.rename_all &= !self.sql.offer(question, load, guarding || wants_tps);
     }
 }
 

@@ -41,6 +41,7 @@ pub struct Answer {
     pub layout: Option<Result<SegmentLayout, String>>,
     pub asked: Vec<Pid>,
     pub sessions: BTreeMap<Pid, Session>,
+    huge_pages: Option<String>,
     databases: Databases,
     blocks: Blocks,
     /// `None` for one that has no name to be had, so that it is not asked about at once again.
@@ -56,6 +57,8 @@ pub struct Sql {
     failure: Option<String>,
     failures: u32,
     pub databases: BTreeMap<Oid, String>,
+    /// The server's setting.
+    pub huge_pages: Option<String>,
     relations: RelationNames,
     clock: Instant,
     throughput: Throughput,
@@ -82,6 +85,7 @@ impl Sql {
             failure: None,
             failures: 0,
             databases: BTreeMap::new(),
+            huge_pages: None,
             relations: RelationNames::new(Instant::now()),
             clock: Instant::now(),
             throughput: Throughput::default(),
@@ -134,6 +138,7 @@ impl Sql {
         {
             self.reads_files = share > if self.reads_files { MISSES.1 } else { MISSES.0 };
         }
+        self.huge_pages = answer.huge_pages.take().or(self.huge_pages.take());
         self.databases = std::mem::take(&mut answer.databases.names);
         self.relations.learn(std::mem::take(&mut answer.relations), answer.at);
         Some(answer)
@@ -178,6 +183,7 @@ fn ask(question: Question) -> numasteer_postgres::Result<Answer> {
     let layout = question
         .wants_layout
         .then(|| catalog::segment_layout(&mut client).map_err(|why| why.to_string()));
+    let huge_pages = question.wants_layout.then(|| catalog::huge_pages(&mut client)).transpose()?;
     let sessions = match question.pids.is_empty() {
         true => BTreeMap::new(),
         false => catalog::sessions(&mut client, &question.pids)?,
@@ -188,5 +194,14 @@ fn ask(question: Question) -> numasteer_postgres::Result<Answer> {
         true => Vec::new(),
         false => catalog::name_relations(&question.endpoint, client, &question.relations)?,
     };
-    Ok(Answer { layout, asked: question.pids, sessions, databases, blocks, relations, at })
+    Ok(Answer {
+        layout,
+        huge_pages,
+        asked: question.pids,
+        sessions,
+        databases,
+        blocks,
+        relations,
+        at,
+    })
 }

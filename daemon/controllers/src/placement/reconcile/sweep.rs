@@ -28,6 +28,8 @@ pub enum Step {
     Allocate(PageMove),
     /// Work through [`Sweep::queue`].
     Move,
+    /// Work through [`Sweep::huge_queue`].
+    MoveHuge,
 }
 
 pub struct Sweep {
@@ -41,6 +43,8 @@ pub struct Sweep {
     /// Whether single relations have changed homes since this pass began.
     refined: bool,
     pub queue: VecDeque<PageMove>,
+    /// Transparent huge pages among the small ones, numbered in their own size.
+    pub huge_queue: VecDeque<PageMove>,
     untouched: VecDeque<PageMove>,
     pub found: Findings,
     /// As of the last whole pass under this plan.
@@ -87,6 +91,7 @@ impl Sweep {
             to_visit: 0,
             refined: false,
             queue: VecDeque::new(),
+            huge_queue: VecDeque::new(),
             untouched: VecDeque::new(),
             found: Findings::default(),
             mixing: None,
@@ -133,7 +138,8 @@ impl Sweep {
     }
 
     pub fn has_work(&self) -> bool {
-        self.to_visit > 0 || !self.queue.is_empty() || !self.untouched.is_empty()
+        self.to_visit > 0
+            || [&self.queue, &self.huge_queue, &self.untouched].iter().any(|it| !it.is_empty())
     }
 
     pub fn is_hurrying(&self) -> bool {
@@ -155,6 +161,8 @@ impl Sweep {
             return Some(Step::Allocate(untouched));
         } else if !self.queue.is_empty() {
             return Some(Step::Move);
+        } else if !self.huge_queue.is_empty() {
+            return Some(Step::MoveHuge);
         }
         // The same bounds in every pass, and a whole number of turns round the nodes.
         let length = self.geometry.pages_a_slice.next_multiple_of(plan.spread.len().max(1) as u64);
@@ -180,6 +188,24 @@ impl Sweep {
                 self.found.out_of_place += 1;
                 let queue = if one.from.is_some() { &mut self.queue } else { &mut self.untouched };
                 queue.push_back((one.page, one.to));
+            }
+        }
+    }
+
+    /// The same for transparent huge pages of `parts` pages each. What has no home is not one.
+    pub fn saw_huge(
+        &mut self,
+        start: u64,
+        parts: u64,
+        nodes: &[Option<NodeId>],
+        homes: &[Option<&Arc<NodeSet>>],
+    ) {
+        let Some(plan) = &self.plan else { return };
+        for one in moves_in_slice(start, homes, nodes) {
+            let home = homes[(one.page - start) as usize];
+            if one.from.is_some() && home.is_some_and(|home| plan.lets_move(one.from, home)) {
+                self.found.out_of_place += parts;
+                self.huge_queue.push_back((one.page, one.to));
             }
         }
     }
