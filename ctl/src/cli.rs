@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand};
 use numasteer_model::ClusterName;
 
-use crate::{failure, host, live, measure, recording};
+use crate::{failure, host, live, measure, recording, tune};
 
 /// Plan, inspect and adjust numasteer, which tunes a Linux host for PostgreSQL.
 #[derive(Parser)]
@@ -60,6 +60,10 @@ impl Deref for CommonOptions {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Watch for a minute, and list what would make the server faster or safer; changes nothing
+    ///
+    /// With --apply it then tries each action under the server's own load, and saves those that won.
+    Tune(tune::Args),
     #[command(flatten)]
     Host(host::Command),
     #[command(flatten)]
@@ -73,6 +77,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let Cli { options, command } = Cli::parse();
     let outcome = match command {
+        Command::Tune(args) => tune::run(&args, &options),
         Command::Host(command) => host::run(command, &options),
         Command::Live(command) => live::run(command, &options),
         Command::Measure(command) => measure::run(command, &options),

@@ -9,7 +9,9 @@ mod measure;
 pub mod output;
 mod page;
 mod recording;
+mod review;
 mod save;
+mod tune;
 mod wrap;
 
 use cli::CommonOptions;

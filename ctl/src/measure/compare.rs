@@ -6,6 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::bail;
 use numasteer_model::analysis::comparison::{Comparison, Design};
+use numasteer_model::analysis::live::{FEWEST_BLOCKS, Verdict as LiveVerdict};
 use numasteer_model::analysis::ratio::Verdict;
 use numasteer_model::analysis::sweep::{Environment, Route, Sweep};
 use numasteer_model::policy::shipped;
@@ -35,9 +36,9 @@ const WARM_UP: Duration = Duration::from_secs(30);
 #[command(mut_arg("runs", |runs| runs.default_value_if("live", "true", "12")))]
 pub struct Args {
     /// A saved sweep, a policy file or a shipped policy's name
-    pub(super) before: String,
+    before: String,
     /// The same kind of thing as BEFORE
-    pub(super) after: String,
+    after: String,
     /// For policies: start no load, and compare what the running server does under each
     #[arg(long, conflicts_with_all = [
         "clients", "allow_restart", "workload", "script", "init", "protocol", "scale",
@@ -45,27 +46,27 @@ pub struct Args {
     live: bool,
     /// Changes smaller than this count as no difference
     #[arg(long, value_name = "PERCENT", default_value_t = 2, value_parser = clap::value_parser!(u8).range(..100))]
-    pub(super) threshold: u8,
+    threshold: u8,
     /// For policies: client counts [default: twice the cores]
     #[arg(long, short, value_name = "N,N,…", value_delimiter = ',', value_parser = load::client_count())]
     clients: Vec<u32>,
     /// For policies: unmeasured load after each switch, while placement settles [default: 30s; with
     /// --live, 20s after pages have stopped moving, or 2s where placement is the same]
     #[arg(long, value_name = "TIME", value_parser = load::seconds)]
-    pub(super) warm_up: Option<Duration>,
+    warm_up: Option<Duration>,
     #[command(flatten)]
-    pub(super) trial: TrialArgs,
+    trial: TrialArgs,
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
-    pub(super) runs: RunArgs,
+    runs: RunArgs,
     #[command(flatten)]
-    pub(super) server: ServerArgs,
+    server: ServerArgs,
 }
 
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     if args.live {
-        return live::run(args, options);
+        return run_live(args, options);
     }
     let saved = |source: &str| match shipped::text(source) {
         Some(_) => Ok(None),
@@ -83,6 +84,31 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
         Verdict::Improvement | Verdict::NoDifference => 0,
         Verdict::Regression => 1,
         Verdict::Inconclusive => 3,
+    }))
+}
+
+fn run_live(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
+    let sources = [Candidate::load(&args.before)?.source, Candidate::load(&args.after)?.source];
+    if (args.runs.runs as usize) < FEWEST_BLOCKS {
+        bail!(BadInput(format!("a live comparison needs --runs {FEWEST_BLOCKS} or more")));
+    }
+    let schedule = live::Schedule {
+        blocks: args.runs.runs,
+        turn: args.runs.duration,
+        warm_up: args.warm_up,
+        threshold: f64::from(args.threshold) / 100.0,
+        ends_if_idle: false,
+    };
+    let (target, interrupt) = (Target::to_watch(&args.server, options)?, Interrupt::watch()?);
+    let daemon = live::daemon_for(&target, args.trial.no_host, options, &interrupt)?;
+    let outcome = live::compare(&schedule, &daemon, &interrupt, &target, sources.clone(), &sources);
+    let (outcome, undone) = with_cleanup(outcome, daemon.finish())?;
+    output::show(options, &outcome, render::live::text)?;
+    undone?;
+    Ok(ExitCode::from(match outcome.findings.verdict {
+        LiveVerdict::Better | LiveVerdict::NoDifference => 0,
+        LiveVerdict::Worse => 1,
+        LiveVerdict::Inconclusive => 3,
     }))
 }
 

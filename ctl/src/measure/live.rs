@@ -1,7 +1,6 @@
 //! `bench compare --live`: two policies in turns, under the server's own load.
 
 use std::hash::{BuildHasher, RandomState};
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -15,18 +14,15 @@ use numasteer_model::trial::Side;
 use serde::Serialize;
 use serde_json::json;
 
-use super::candidate::Candidate;
-use super::compare::Args;
+use super::candidate::TrialArgs;
 use super::counter::Counter;
 use super::interrupt::Interrupt;
 use super::own_daemon::OwnDaemon;
 use super::progress::Progress;
-use super::render;
 use super::target::Target;
-use super::trial::{Daemon, Trial, with_cleanup};
-use crate::failure::BadInput;
+use super::trial::{Daemon, Trial};
+use crate::CommonOptions;
 use crate::live::client;
-use crate::{CommonOptions, output};
 
 /// A backend reports its transactions up to a second late.
 const BRIEF_QUIET: Duration = Duration::from_secs(2);
@@ -36,6 +32,18 @@ const PLACING_QUIET: Duration = Duration::from_secs(20);
 const LONGEST_MOVE: Duration = Duration::from_secs(900);
 const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub struct Schedule {
+    pub blocks: u32,
+    pub turn: Duration,
+    /// Unmeasured time after a switch; by default it depends on whether pages move.
+    pub warm_up: Option<Duration>,
+    /// Changes within this share count as no difference.
+    pub threshold: f64,
+    /// Whether to give up on a server that does no work in the first blocks.
+    pub ends_if_idle: bool,
+}
 
 #[derive(Serialize)]
 pub struct Outcome {
@@ -50,6 +58,9 @@ pub struct Outcome {
     /// Why fewer blocks ran than were asked for.
     pub stopped_early: Option<String>,
     pub notes: Vec<String>,
+    /// Whether an error or an interruption stopped it.
+    #[serde(skip)]
+    pub was_cut_short: bool,
 }
 
 /// The measured server, as the daemon sees it.
@@ -64,7 +75,7 @@ struct LiveRun<'a> {
     interrupt: &'a Interrupt,
     counter: Counter<'a>,
     progress: Progress,
-    sources: &'a [String; 2],
+    names: &'a [String; 2],
     quiet: Duration,
     length: Duration,
     blocks: Vec<Block>,
@@ -74,42 +85,36 @@ struct LiveRun<'a> {
     withheld: [Option<String>; 2],
 }
 
-pub fn run(args: &Args, options: &CommonOptions) -> Result<ExitCode> {
-    let sources = [Candidate::load(&args.before)?.source, Candidate::load(&args.after)?.source];
-    if (args.runs.runs as usize) < FEWEST_BLOCKS {
-        bail!(BadInput(format!("a live comparison needs --runs {FEWEST_BLOCKS} or more")));
+/// The daemon that runs, or else one of our own that attaches to `target`.
+pub fn daemon_for(
+    target: &Target,
+    no_host: bool,
+    options: &CommonOptions,
+    interrupt: &Interrupt,
+) -> Result<Daemon> {
+    if let Some(status) = client::call_if_running::<Status>(&options.socket, &Request::Status)? {
+        TrialArgs { allow_restart: false, no_host }.check(&status)?;
+        return Ok(Daemon::Running(options.socket.clone()));
     }
-    let (target, interrupt) = (Target::to_watch(&args.server, options)?, Interrupt::watch()?);
-    let daemon = match client::call_if_running::<Status>(&options.socket, &Request::Status)? {
-        Some(status) => {
-            args.trial.check(&status).map(|()| Daemon::Running(options.socket.clone()))?
-        }
-        None => {
-            let engine = json!({
-                "mode": "attach", "data_dir": target.server.data_dir, "sql_user": target.endpoint.role,
-            });
-            let policy = json!({"version": 1, "engine": engine, "placement": {"strategy": "off"}});
-            let (dir, no_host) = (Daemon::own_dir(options)?, args.trial.no_host);
-            Daemon::Own(OwnDaemon::start(dir, &policy.to_string(), no_host, &interrupt)?)
-        }
-    };
-    let outcome = compare(args, &daemon, &interrupt, &target, sources);
-    let (outcome, undone) = with_cleanup(outcome, daemon.finish())?;
-    output::show(options, &outcome, render::live::text)?;
-    undone?;
-    Ok(ExitCode::from(match outcome.findings.verdict {
-        Verdict::Better | Verdict::NoDifference => 0,
-        Verdict::Worse => 1,
-        Verdict::Inconclusive => 3,
-    }))
+    let engine = json!({
+        "mode": "attach", "data_dir": target.server.data_dir, "sql_user": target.endpoint.role,
+    });
+    let policy = json!({
+        "version": 1, "engine": engine, "placement": {"strategy": "off"},
+        "memory": {"huge_pages": "off"},
+    });
+    let dir = Daemon::own_dir(options)?;
+    Ok(Daemon::Own(OwnDaemon::start(dir, &policy.to_string(), no_host, interrupt)?))
 }
 
-fn compare(
-    args: &Args,
+/// `names` are what the progress line calls the two `sources`.
+pub fn compare(
+    schedule: &Schedule,
     daemon: &Daemon,
     interrupt: &Interrupt,
     target: &Target,
     sources: [String; 2],
+    names: &[String; 2],
 ) -> Result<Outcome> {
     let server = Server { daemon, postmaster: target.server.pid };
     let Some(cluster) = interrupt.wait_for(ATTACH_PATIENCE, || server.find())? else {
@@ -118,15 +123,15 @@ fn compare(
     let trial = Trial::begin(daemon, sources.clone(), false)?;
     let has_places = cluster.nodes.len() > 1 || has_several_caches();
     let places = trial.lease.changes_placement && has_places;
-    let quiet = args.warm_up.unwrap_or(if places { PLACING_QUIET } else { BRIEF_QUIET });
-    let (runs, length, mut notes) = (args.runs.runs, args.runs.duration, trial.lease.notes.clone());
+    let quiet = schedule.warm_up.unwrap_or(if places { PLACING_QUIET } else { BRIEF_QUIET });
+    let (runs, length, mut notes) = (schedule.blocks, schedule.turn, trial.lease.notes.clone());
     let mut run = LiveRun {
         counter: Counter::open(target)?,
         progress: Progress::new((quiet + length) * 2 * runs),
         trial,
         server,
         interrupt,
-        sources: &sources,
+        names,
         quiet,
         length,
         blocks: Vec::new(),
@@ -134,7 +139,8 @@ fn compare(
         withheld: [None, None],
     };
     let began = Instant::now();
-    let taken = run.take(runs);
+    let taken = run.take(runs, schedule.ends_if_idle);
+    let was_cut_short = taken.is_err();
     let (blocks, unsettled) = (std::mem::take(&mut run.blocks), run.unsettled);
     let seconds = began.elapsed().as_secs_f64();
     for (side, why) in ["A", "B"].into_iter().zip(&run.withheld) {
@@ -149,13 +155,23 @@ fn compare(
     notes.extend(
         (unsettled > 0).then(|| format!("{unsettled} turns began while pages still moved")),
     );
-    let threshold = f64::from(args.threshold) / 100.0;
+    let threshold = schedule.threshold;
     let findings = Findings::of(&blocks, threshold);
     let is_open = findings.verdict == Verdict::Inconclusive && !findings.is_trade_off();
     let runs_needed = is_open.then(|| live::blocks_needed(&blocks, threshold)).flatten();
     let seconds_needed = runs_needed.map(|runs| f64::from(runs) * seconds / findings.blocks as f64);
     let [a, b] = sources;
-    Ok(Outcome { a, b, findings, seconds, runs_needed, seconds_needed, stopped_early, notes })
+    Ok(Outcome {
+        a,
+        b,
+        findings,
+        seconds,
+        runs_needed,
+        seconds_needed,
+        stopped_early,
+        notes,
+        was_cut_short,
+    })
 }
 
 fn has_several_caches() -> bool {
@@ -181,15 +197,14 @@ impl Server<'_> {
 
 impl LiveRun<'_> {
     /// Says why it took fewer, if it did.
-    fn take(&mut self, runs: u32) -> Result<Option<String>> {
+    fn take(&mut self, runs: u32, ends_if_idle: bool) -> Result<Option<String>> {
         let random = RandomState::new();
         for number in 0..runs {
             let is_mirror = number % 2 == 1;
             let order = live::order(random.hash_one(number / 2) & 1 == 0)[usize::from(is_mirror)];
             let mut block = [None, None];
             for side in order {
-                let what =
-                    format!("block {} of {runs}, {}", number + 1, self.sources[side as usize]);
+                let what = format!("block {} of {runs}, {}", number + 1, self.names[side as usize]);
                 self.progress.step(&what, self.quiet + self.length);
                 block[side as usize] = self.turn(side)?;
             }
@@ -198,6 +213,8 @@ impl LiveRun<'_> {
             }
             if is_mirror && number + 1 < runs && live::one_side_hurts(&self.blocks) {
                 return Ok(Some("one side clearly hurts".into()));
+            } else if is_mirror && ends_if_idle && !live::has_any_work(&self.blocks) {
+                return Ok(Some("the server is idle".into()));
             }
         }
         Ok(None)

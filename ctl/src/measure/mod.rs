@@ -1,7 +1,7 @@
 //! Commands that measure PostgreSQL: benchmarks and waits.
 
 mod bench_database;
-mod candidate;
+pub(crate) mod candidate;
 mod capacity;
 mod commit;
 mod compare;
@@ -10,19 +10,19 @@ mod engine;
 mod environment;
 mod flush;
 pub(crate) mod interrupt;
-mod live;
-mod load;
+pub(crate) mod live;
+pub(crate) mod load;
 pub(crate) mod own_daemon;
 mod pgbench;
 pub(crate) mod progress;
-mod render;
+pub(crate) mod render;
 mod results;
 mod sampler;
 mod scratch;
 mod series;
 mod sweep;
-mod target;
-mod trial;
+pub(crate) mod target;
+pub(crate) mod trial;
 mod waits;
 pub(crate) mod worker;
 

@@ -20,7 +20,7 @@ use super::progress::warn;
 use crate::failure::BadInput;
 use crate::live::client;
 
-pub const IDLE_POLICY: &str = "version: 1\nplacement: {strategy: off}\n";
+pub const IDLE_POLICY: &str = "version: 1\nplacement: {strategy: off}\nmemory: {huge_pages: off}\n";
 const START_PATIENCE: Duration = Duration::from_secs(60);
 
 const POLICY_FILE: &str = "idle.yaml";

@@ -23,13 +23,13 @@ use crate::live::client;
 pub struct ServerArgs {
     /// The data directory of a running cluster
     #[arg(long, short = 'D', value_name = "DIR")]
-    data_dir: Option<PathBuf>,
+    pub data_dir: Option<PathBuf>,
     /// The port of a running cluster
     #[arg(long, short, conflicts_with = "data_dir")]
-    port: Option<u16>,
+    pub port: Option<u16>,
     /// The role to connect as [default: engine.sql_user, or the cluster's owner]
     #[arg(long, short = 'U')]
-    role: Option<String>,
+    pub role: Option<String>,
 }
 
 pub struct Target {

@@ -20,7 +20,7 @@ use super::watch::{self, Watch};
 use crate::live::client;
 use crate::live::wording::labelled;
 use crate::measure::progress::{self, Progress};
-use crate::{CommonOptions, output};
+use crate::{CommonOptions, output, review};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 const NO_PROMISE: &str = "This forecasts where accesses go and who waits, not a gain in tps.\n\
@@ -48,6 +48,13 @@ struct Forecasts<'a> {
     first: &'a Forecast,
     observations: u64,
     clusters: &'a [Forecast],
+}
+
+pub struct Watched {
+    observations: u64,
+    pub forecasts: Vec<Forecast>,
+    /// Of the daemon that watched.
+    pub status: Status,
 }
 
 struct Gathered {
@@ -81,23 +88,51 @@ fn read(path: &Path, policy: Option<&str>) -> Result<(u64, Vec<Forecast>)> {
     while let Some((frame, surveys)) = recording.next_frame()? {
         gathered.add(frame, surveys)?;
     }
-    Ok((gathered.observations, gathered.forecaster.finish()))
+    let mut forecasts = gathered.forecaster.finish();
+    for forecast in forecasts.iter_mut().filter(|it| it.verdict == Verdict::NothingToGain) {
+        forecast.notes.push("a recording does not show what huge pages would gain".into());
+    }
+    Ok((gathered.observations, forecasts))
 }
 
 fn watch_live(args: &Args, options: &CommonOptions) -> Result<(u64, Vec<Forecast>)> {
     watch::require_live_host(options)?;
     let policies = file::load_policy(args.policy.as_deref(), &facts::read(&Root::live())?)?;
-    let own_policy = match &args.data_dir {
+    let Watched { observations, mut forecasts, status } =
+        watch_clusters(options, args.duration, args.data_dir.as_deref(), policies.clone())?;
+    for forecast in &mut forecasts {
+        let cluster = status.clusters.iter().find(|it| it.name == forecast.name);
+        let Some(dir) = cluster.and_then(|it| it.engine.data_dir.as_ref()) else { continue };
+        let given = policies.as_ref().map(|it| it.of(&forecast.name).unwrap_or(&it.defaults));
+        match review::small_pages(options, &status, dir) {
+            Ok(Some(small)) => forecast.add_huge_pages(small, given),
+            Ok(None) => {}
+            Err(why) => {
+                forecast.notes.push(format!("what huge pages would gain is unknown: {why:#}"))
+            }
+        }
+    }
+    Ok((observations, forecasts))
+}
+
+/// What placement and classes would do. Without `data_dir` it goes by a running daemon, if any.
+pub fn watch_clusters(
+    options: &CommonOptions,
+    duration: Duration,
+    data_dir: Option<&Path>,
+    policies: Option<Policy>,
+) -> Result<Watched> {
+    let own_policy = match data_dir {
         None if a_daemon_watches(options)? => None,
         dir => {
-            let dir = dir.as_ref().map(std::path::absolute).transpose()?;
+            let dir = dir.map(std::path::absolute).transpose()?;
             Some(only_watching(policies.as_ref(), dir).to_string())
         }
     };
     let mut watch = Watch::begin(options, own_policy.as_deref())?;
     let mut gathered = Gathered::new(policies);
-    let (mut progress, mut due) = (Progress::new(args.duration), Instant::now());
-    let followed = watch.follow(args.duration, |frame, surveys| {
+    let (mut progress, mut due) = (Progress::new(duration), Instant::now());
+    let followed = watch.follow(duration, |frame, surveys| {
         let clusters = frame.observation.clusters.len();
         if Instant::now() >= due {
             due += PROGRESS_EVERY;
@@ -119,7 +154,7 @@ fn watch_live(args: &Args, options: &CommonOptions) -> Result<(u64, Vec<Forecast
         let its = status.clusters.iter().filter(|it| it.name == forecast.name);
         forecast.notes.extend(its.flat_map(|it| it.limitations.clone()));
     }
-    Ok((gathered.observations, forecasts))
+    Ok(Watched { observations: gathered.observations, forecasts, status })
 }
 
 fn a_daemon_watches(options: &CommonOptions) -> Result<bool> {
@@ -139,7 +174,8 @@ fn only_watching(given: Option<&Policy>, data_dir: Option<PathBuf>) -> Value {
     };
     let data_dir = data_dir.as_ref().or(given.defaults.engine.data_dir.as_ref());
     let mut policy = json!({
-        "version": 1, "placement": {"strategy": "off"}, "engine": attach(&given.defaults, data_dir),
+        "version": 1, "placement": {"strategy": "off"}, "memory": {"huge_pages": "off"},
+        "engine": attach(&given.defaults, data_dir),
     });
     if given.has_clusters && given.others.is_none() {
         let is_wanted = |name: &ClusterName, its: &ClusterPolicy| {
@@ -200,6 +236,10 @@ fn describe(forecast: &Forecast) -> String {
         + &labelled("Verdict", &format!("{verdict}: {}", forecast.reason))
         + &labelled("Remote", &remote)
         + &labelled("Moves", &moves);
+    if let Some(small) = &forecast.huge_pages {
+        let expected = format!("{}. Expected of huge pages: {}", small.evidence, small.expected);
+        text += &labelled("Pages", &expected);
+    }
     // Not wrapped, so that it can be pasted.
     for (at, line) in forecast.policy.iter().flat_map(|policy| policy.lines()).enumerate() {
         let label = if at == 0 { "Policy" } else { "" };

@@ -1,10 +1,10 @@
 //! Saving what the daemon observes, and deciding on it again elsewhere.
 
 mod file;
-mod forecast;
+pub(crate) mod forecast;
 mod record;
 mod replay;
-mod watch;
+pub(crate) mod watch;
 
 use std::process::ExitCode;
 

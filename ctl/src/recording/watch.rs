@@ -11,13 +11,14 @@ use numasteer_model::recording::{Frame, Survey, Surveys, Topic};
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
-use crate::CommonOptions;
 use crate::failure::BadInput;
 use crate::live::client;
 use crate::measure::interrupt::Interrupt;
 use crate::measure::own_daemon::OwnDaemon;
+use crate::{CommonOptions, review};
 
-pub const EVERY_CLUSTER: &str = "version: 1\nclusters: all\nplacement: {strategy: off}\n";
+pub const EVERY_CLUSTER: &str =
+    "version: 1\nclusters: all\nplacement: {strategy: off}\nmemory: {huge_pages: off}\n";
 const ASK_EVERY: Duration = Duration::from_millis(500);
 const SURVEYS: [(Topic, Duration); 2] =
     [(Topic::Pages, Duration::from_secs(600)), (Topic::Queries, Duration::from_secs(15))];
@@ -28,6 +29,8 @@ pub struct Watch {
     /// The daemon ends before its directory goes.
     _own: Option<(OwnDaemon, TempDir)>,
     from: u64,
+    /// Of the operator's policy, which a daemon of our own does not know.
+    has_classes: bool,
     surveyed: BTreeMap<(ClusterName, Topic), Instant>,
     /// Observations that the daemon had dropped by the time they were asked for.
     pub missed: u64,
@@ -58,8 +61,15 @@ impl Watch {
         };
         let own = own_policy.map(start).transpose()?;
         let socket = own.as_ref().map_or(options.socket.clone(), |(daemon, _)| daemon.socket());
-        let mut watch =
-            Self { socket, interrupt, _own: own, from: 0, surveyed: BTreeMap::new(), missed: 0 };
+        let mut watch = Self {
+            socket,
+            interrupt,
+            _own: own,
+            from: 0,
+            has_classes: review::has_classes(review::daemon_status(options).as_ref()),
+            surveyed: BTreeMap::new(),
+            missed: 0,
+        };
         watch.from = watch.ask::<Frames>(&Request::Observations { from: None }.into())?.next;
         Ok(watch)
     }
@@ -106,10 +116,11 @@ impl Watch {
             .filter(|(it, every)| self.surveyed.get(it).is_none_or(|at| at.elapsed() > *every));
         let ((cluster, topic), _) = due.min_by_key(|(it, _)| self.surveyed.get(it))?;
         self.surveyed.insert((cluster.clone(), topic), Instant::now());
-        Some((
-            cluster.clone(),
-            self.ask(&Envelope { cluster: Some(cluster), request: Request::Survey { topic } })
-                .ok()?,
-        ))
+        let request = Request::Survey { topic };
+        let mut survey = self.ask(&Envelope { cluster: Some(cluster.clone()), request }).ok()?;
+        if let Survey::Queries(Some(crowded)) = &mut survey {
+            crowded.has_classes = self.has_classes;
+        }
+        Some((cluster, survey))
     }
 }

@@ -87,6 +87,38 @@ fn following_the_remedy_for_a_setting_ends_the_finding() {
 }
 
 #[test]
+fn what_endangers_a_server_is_found_by_doctor_and_tune_alike_and_its_remedy_ends_it() {
+    // Every test server has fsync and autovacuum off.
+    let settings =
+        "full_page_writes = off\nwork_mem = 500GB\nwal_level = replica\nmax_wal_senders = 1";
+    let (site, cluster) = observed(settings, Command::new("env"));
+    cluster.sql("SELECT pg_create_physical_replication_slot('left_behind', true)");
+    assert_eq!(finding(&site, "inactive_slot"), None, "it holds next to nothing yet");
+    cluster.sql("SELECT pg_logical_emit_message(true, 'x', repeat('x', 20000000))");
+
+    let checks = ["fsync", "full_page_writes", "autovacuum", "inactive_slot", "work_mem"];
+    let of = |list: &Value, key: &str, check: &str| {
+        list.as_array().unwrap().iter().find(|it| it[key] == check).cloned()
+    };
+    let doctor = || site.json(&["doctor", "--data-dir", "theirs/data"])["findings"].take();
+    let tune = site.json(&["tune", "--duration", "1s", "-D", "theirs/data"]);
+    let findings = doctor();
+    for check in checks {
+        let found = of(&findings, "check", check).expect(check);
+        let action = of(&tune["actions"], "name", check).expect(check);
+        assert_eq!((&action["effect"], &action["remedy"]), (&"by_hand".into(), &found["remedy"]));
+        follow(&site, Some(&cluster), &found);
+    }
+    let evidence = |check| of(&findings, "check", check).unwrap()["evidence"].to_string();
+    assert!(evidence("work_mem").contains("work_mem is 500GB"), "{findings}");
+    assert!(evidence("inactive_slot").contains("left_behind holds"), "{findings}");
+    wait_until("nothing is found", || {
+        let findings = doctor();
+        checks.iter().all(|check| of(&findings, "check", check).is_none())
+    });
+}
+
+#[test]
 fn a_launched_servers_setting_is_changed_in_the_policy() {
     let site = Site::running("engine: {mode: launch, settings: {checkpoint_timeout: 1min}}");
     site.wait_for("it runs", |status| status["engine"]["state"] == "running");

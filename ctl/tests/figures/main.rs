@@ -3,6 +3,7 @@
 mod advice;
 mod leftovers;
 mod readings;
+mod tune;
 
 use std::process::{Child, Command, Stdio};
 

@@ -24,6 +24,7 @@ pub mod text;
 pub mod topology;
 pub mod trial;
 mod tunables;
+pub mod tune;
 
 // The pure half of each controller lies in the controller's own folder. Compiling it here, where
 // no crate that does I/O can be named, is what keeps it pure.

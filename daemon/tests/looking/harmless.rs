@@ -87,6 +87,9 @@ pub fn looking_leaves_a_live_server_as_it_was(place: Place) {
     let forecast = site.json(&["forecast", "--duration=2s", "--data-dir", ours]);
     assert!(forecast["verdict"] == "unknown" && forecast["move_bytes"].is_null(), "{forecast}");
     assert_as_it_was("forecast");
+    let tune = site.json(&["tune", "--duration=1s", "--data-dir", ours]);
+    assert!(tune["actions"].as_array().unwrap().iter().any(|it| it["name"] == "fsync"), "{tune}");
+    assert_as_it_was("tune");
     assert!(!site.path("state").exists());
     let review = site.json(&["doctor", "--data-dir", cluster.data_dir.to_str().unwrap()]);
     let unavailable = review["unavailable"].as_array().unwrap();

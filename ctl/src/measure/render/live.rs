@@ -32,7 +32,7 @@ pub fn text(outcome: &Outcome) -> String {
     )
 }
 
-fn measures(rows: &[Row]) -> Table {
+pub fn measures(rows: &[Row]) -> Table {
     let mut table = Table::new(["MEASURE", ">A", ">B", ">B/A", "INTERVAL", "VERDICT"]);
     for row in rows {
         let show = |value: Option<f64>| match (value, row.measure) {
@@ -55,7 +55,7 @@ fn measures(rows: &[Row]) -> Table {
 }
 
 /// Shows who pays for a gain, so one group alone needs none.
-fn sessions(all: &[Sessions]) -> String {
+pub fn sessions(all: &[Sessions]) -> String {
     let mut table =
         Table::new(["DATABASE/ROLE/APPLICATION", ">CPUS A", ">CPUS B", ">WAITING A", ">WAITING B"]);
     for Sessions { identity: who, cpus, cpu_wait_factor, .. } in all {

@@ -95,6 +95,10 @@ pub fn one_side_hurts(blocks: &[Block]) -> bool {
     })
 }
 
+pub fn has_any_work(blocks: &[Block]) -> bool {
+    blocks.iter().any(|block| has_work(&block))
+}
+
 /// The blocks in all that would settle every measure, if they varied as these did.
 pub fn blocks_needed(blocks: &[Block], threshold: f64) -> Option<u32> {
     let mut most = None;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::Severity::{Advice, Warning};
-use super::{Outcome, set};
+use super::finding::Severity::{Advice, Warning};
+use super::finding::{Outcome, set};
 use crate::host::hugepages::{Pools, total};
 use crate::topology::Topology;
 use crate::{Bytes, NodeId};
@@ -44,6 +44,10 @@ pub(super) const CHECKS: [(&str, Check); 9] = [
 impl HostEvidence {
     pub(super) fn cores(&self) -> usize {
         self.topology.nodes.iter().map(|node| node.cores.len()).sum()
+    }
+
+    pub(super) fn memory(&self) -> Bytes {
+        self.topology.nodes.iter().map(|node| node.memory_bytes).sum()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What an old or pared-down kernel keeps numasteer from doing.
 
-use super::Outcome;
-use super::Severity::Advice;
+use super::finding::Outcome;
+use super::finding::Severity::Advice;
 
 /// Each is found by trying it, since distributions add features to old versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

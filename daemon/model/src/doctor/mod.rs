@@ -1,15 +1,20 @@
 //! `doctor`'s review of a host and its servers: each finding has its evidence and a remedy.
 
+mod finding;
 mod host;
 mod kernel;
+mod safety;
 mod server;
+mod server_evidence;
+mod small_pages;
 
+use finding::Outcome;
+pub use finding::{Finding, Severity, Unavailable};
 pub use host::HostEvidence;
 pub use kernel::Feature;
 use serde::Serialize;
-pub use server::{Checkpoints, ServerEvidence, Steered, WalWritten};
-
-use crate::classes::crowding::Crowding;
+pub use server_evidence::{Checkpoints, InactiveSlot, ServerEvidence, Steered, WalWritten};
+pub use small_pages::SmallPages;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Review {
@@ -20,45 +25,6 @@ pub struct Review {
     pub unavailable: Vec<Unavailable>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Finding {
-    pub check: &'static str,
-    /// `host`, or a cluster's data directory.
-    pub subject: String,
-    pub severity: Severity,
-    pub summary: &'static str,
-    pub evidence: String,
-    /// A sentence. Any further lines are to be run, or added to the policy, exactly as they are.
-    pub remedy: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Severity {
-    Warning,
-    /// It costs on some loads only.
-    Advice,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Unavailable {
-    pub check: &'static str,
-    pub subject: String,
-    pub reason: String,
-}
-
-enum Outcome {
-    Passed,
-    Found { severity: Severity, summary: &'static str, evidence: String, remedy: String },
-    Unavailable(String),
-}
-
-impl Severity {
-    fn found(self, summary: &'static str, evidence: String, remedy: impl Into<String>) -> Outcome {
-        Outcome::Found { severity: self, summary, evidence, remedy: remedy.into() }
-    }
-}
-
 impl Review {
     pub fn of(host: &HostEvidence, servers: &[ServerEvidence]) -> Self {
         let mut review = Self::default();
@@ -66,7 +32,7 @@ impl Review {
             review.add(check, "host", judge(host));
         }
         for server in servers {
-            for (check, judge) in server::CHECKS {
+            for (check, judge) in safety::CHECKS.into_iter().chain(server::CHECKS) {
                 review.add(check, &server.name, judge(server, host));
             }
         }
@@ -80,17 +46,6 @@ impl Review {
         let Unavailable { check, subject, .. } = &missing;
         self.passed.retain(|passed| *passed != format!("{check} ({subject})"));
         self.unavailable.push(missing);
-    }
-
-    /// `None` where long queries crowd nobody out.
-    pub fn add_crowding(
-        &mut self,
-        server: &ServerEvidence,
-        crowding: Option<&Crowding>,
-        cpus: usize,
-    ) {
-        let outcome = crowding.map_or(Outcome::Passed, |it| server::crowding(it, server, cpus));
-        self.add("crowding", &server.name, outcome);
     }
 
     pub fn add_kernel(&mut self, missing: &[Feature]) {
@@ -110,9 +65,4 @@ impl Review {
             }
         }
     }
-}
-
-/// A remedy that is one key of the policy. `set` works whatever the policy's files say.
-fn set(key_and_value: &str) -> String {
-    format!("With numasteerd running:\nnumasteerctl set {key_and_value}")
 }

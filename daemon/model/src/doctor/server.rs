@@ -2,132 +2,67 @@
 
 use std::time::Duration;
 
-use super::Severity::{Advice, Warning};
-use super::{HostEvidence, Outcome, set};
+use super::finding::Severity::{Advice, Warning};
+use super::finding::{Outcome, set};
+use super::host::HostEvidence;
+use super::server_evidence::{Checkpoints, ServerEvidence, quoted};
+use crate::Bytes;
 use crate::classes::crowding::Crowding;
 use crate::host::hugepages::total;
-use crate::status::SegmentStatus;
-use crate::{Bytes, ClusterName};
+use crate::huge_pages::State;
 
-#[derive(Clone, Debug, Default)]
-pub struct ServerEvidence {
-    pub name: String,
-    /// `None` where its memory map is closed to us.
-    pub segment: Option<SegmentStatus>,
-    pub huge_pages: String,
-    pub connections: u64,
-    /// Those that run, or wait for a lock or the disk.
-    pub active_connections: u64,
-    pub shared_buffers: Bytes,
-    pub wal_buffers: Bytes,
-    /// `None` before PostgreSQL 14.
-    pub wal: Option<WalWritten>,
-    pub checkpoints: Checkpoints,
-    pub max_wal_size: Bytes,
-    pub track_counts: bool,
-    /// The settings that `ALTER SYSTEM` cannot change, since its command line has them.
-    pub on_command_line: Vec<String>,
-    /// Where our first pooler listens. Poolers run on without the daemon.
-    pub pooler_port: Option<u16>,
-    /// `None` unless a daemon runs that has this server.
-    pub steered: Option<Steered>,
-}
+pub(super) type Check = fn(&ServerEvidence, &HostEvidence) -> Outcome;
 
-/// From `pg_stat_wal`.
-#[derive(Clone, Debug, Default)]
-pub struct WalWritten {
-    pub bytes: Bytes,
-    pub records: u64,
-    /// Times that a backend had to write WAL because the buffers were full.
-    pub buffers_full: u64,
-    /// Whether that also happened while `doctor` watched.
-    pub buffers_still_fill: bool,
-    pub counted_for: Duration,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Checkpoints {
-    pub timed: u64,
-    /// By the volume of WAL, but also by each restart, base backup and `CHECKPOINT`.
-    pub requested: u64,
-    pub counted_for: Duration,
-    pub timeout: Duration,
-    pub completion_target: f64,
-}
-
-/// What the daemon does for a server.
-#[derive(Clone, Debug, Default)]
-pub struct Steered {
-    /// Set under a policy that has `clusters`.
-    pub cluster: Option<ClusterName>,
-    pub is_launched: bool,
-    pub has_classes: bool,
-}
-
-type Check = fn(&ServerEvidence, &HostEvidence) -> Outcome;
-
-pub(super) const CHECKS: [(&str, Check); 5] = [
+pub(super) const CHECKS: [(&str, Check); 6] = [
     ("huge_pages", huge_pages),
     ("connections", connections),
     ("wal_buffers", wal_buffers),
     ("checkpoints", checkpoints),
     ("track_counts", track_counts),
+    ("crowding", crowding),
 ];
 
 const NO_WAL_STATISTICS: &str = "the WAL that is written is counted from PostgreSQL 14 on";
 
-impl ServerEvidence {
-    /// The command, aimed at this server's cluster.
-    fn numasteerctl(&self, arguments: &str) -> String {
-        match self.steered.as_ref().and_then(|it| it.cluster.as_ref()) {
-            Some(name) => format!("numasteerctl --cluster={} {arguments}", quoted(name.as_str())),
-            None => format!("numasteerctl {arguments}"),
-        }
-    }
-
-    /// The remedy that changes one of its settings, wherever that comes from.
-    fn change(&self, setting: &str, value: &str, needs_restart: bool) -> String {
-        let alter = format!("ALTER SYSTEM SET {setting} = '{value}';");
-        if !self.on_command_line.iter().any(|it| it == setting) {
-            match needs_restart {
-                true => format!("Run this in psql, and restart the server:\n{alter}"),
-                false => format!("Run in psql:\n{alter}\nSELECT pg_reload_conf();"),
-            }
-        } else if self.steered.as_ref().is_some_and(|it| it.is_launched) {
-            let set = self.numasteerctl(&format!("set engine.settings.{setting} {value}"));
-            format!("This restarts the server:\n{set}\n{}", self.numasteerctl("engine restart"))
-        } else {
-            format!("It is on the server's command line: make it {value} there, and restart.")
-        }
-    }
-}
-
-/// One word for a shell.
-fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
 fn huge_pages(server: &ServerEvidence, host: &HostEvidence) -> Outcome {
-    let Some(segment) = &server.segment else {
+    if server.segment.is_none() {
         return Outcome::Unavailable(
             "only root and the server's owner can see its page size".into(),
         );
-    };
-    if segment.huge_pages || server.huge_pages == "off" {
-        return Outcome::Passed;
     }
-    let pages: u64 = host.pools.by_size.values().map(|pool| total(&pool.pages)).sum();
-    let matters = pages > 0 || segment.size_bytes >= Bytes::gib(2);
-    if matters { Warning } else { Advice }.found(
+    let Some(small) = server.small_pages() else { return Outcome::Passed };
+    let has_pool = host.pools.by_size.values().any(|pool| total(&pool.pages) > 0);
+    let transparent = format!(
+        "{}\n{}",
+        set("host.hugepages transparent"),
+        server.numasteerctl("set memory.huge_pages auto")
+    );
+    let state = server.steered.as_ref().map(|it| it.huge_pages);
+    let remedy = match () {
+        () if matches!(state, Some(State::Collapsing | State::Held)) => {
+            format!(
+                "The daemon is at it. This says what holds the rest back:\n{}",
+                server.numasteerctl("status")
+            )
+        }
+        () if has_pool || small.needs_pool => {
+            format!("Reserve them, and then restart the server. {}", set("host.hugepages auto"))
+        }
+        () if small.needs_restart => {
+            format!("Do this, and then restart the server once; nothing is reserved. {transparent}")
+        }
+        () => format!("This takes no restart, and nothing is reserved. {transparent}"),
+    };
+    if has_pool || small.segment_bytes >= Bytes::gib(2) { Warning } else { Advice }.found(
         "The server asked for huge pages and fell back to small ones.",
         format!(
-            "huge_pages is {}; its {} segment is on {} pages; the pools hold {}",
+            "huge_pages is {}, and the pools hold {}; {}. Expected of huge pages: {}",
             server.huge_pages,
-            segment.size_bytes.human(),
-            segment.page_size_bytes,
-            host.pools.bytes().human()
+            host.pools.bytes().human(),
+            small.evidence,
+            small.expected
         ),
-        format!("Reserve them, and then restart the server. {}", set("host.hugepages auto")),
+        remedy,
     )
 }
 
@@ -219,19 +154,22 @@ fn track_counts(server: &ServerEvidence, _: &HostEvidence) -> Outcome {
 }
 
 /// The installed policy has `weights: off`, under which a class does nothing.
-pub(super) fn crowding(found: &Crowding, server: &ServerEvidence, cpus: usize) -> Outcome {
-    let Crowding { long_queries, short_sessions, class } = found;
+fn crowding(server: &ServerEvidence, _: &HostEvidence) -> Outcome {
+    let Some(Crowding { long_queries, short_sessions, class }) = &server.crowding else {
+        return Outcome::Passed;
+    };
+    let cpus = server.cpus;
     let remedy = match (class, &server.steered) {
         (None, _) => {
             "Give the long ones a role or an application_name of their own, and run `doctor` again."
                 .into()
         }
-        (Some(class), None) => format!("Add to the policy: \nweights: on\n{class}"),
-        // `set classes` would replace them.
-        (Some(class), Some(Steered { has_classes: true, .. })) => format!(
+        // Another list would replace them.
+        (Some(class), _) if server.has_classes => format!(
             "See that the policy has `weights: on`, and put this first among its `classes`:\n{}",
             class.entry()
         ),
+        (Some(class), None) => format!("Add to the policy: \nweights: on\n{class}"),
         (Some(class), Some(_)) => format!(
             "Give them a low weight:\nnumasteerctl set weights on\n{}",
             server

@@ -20,8 +20,12 @@ pub(super) struct Landing {
 
 impl Landing {
     pub fn of(plan: &Arc<PagePlan>, cluster: &Cluster, seen: &Seen) -> Self {
-        let (landed, moving) = Default::default();
-        let mut landing = Self { plan: plan.clone(), pages: seen.pages.clone(), landed, moving };
+        let mut landing = Self {
+            plan: plan.clone(),
+            pages: seen.pages.clone(),
+            landed: BTreeMap::new(),
+            moving: Bytes::ZERO,
+        };
         let share = match &seen.pages {
             Some(runs) => {
                 let moved: usize = runs.iter().map(|run| landing.sweep(run)).sum();

@@ -3,46 +3,20 @@
 
 mod landing;
 mod play;
+mod report;
 mod seen;
 mod verdict;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Serialize;
-
 use self::play::{Play, Remedy};
+pub use self::report::{Forecast, PlacementGain, Verdict};
 use self::seen::Seen;
+use crate::ClusterName;
 use crate::policy::Policy;
 use crate::recording::{Frame, Surveys};
 use crate::tunables::{TUNABLES, seconds};
-use crate::{Bytes, ClusterName};
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Forecast {
-    pub name: ClusterName,
-    pub verdict: Verdict,
-    pub reason: String,
-    pub remote_share: Option<f64>,
-    pub expected_remote_share: Option<f64>,
-    /// Of the shared segment.
-    pub move_bytes: Option<Bytes>,
-    /// At the move budget, which all clusters share.
-    pub move_seconds: Option<f64>,
-    /// The keys that get there, as YAML, where it would help and no policy was given.
-    pub policy: Option<String>,
-    /// What the figures rest on, and what else might be tried.
-    pub notes: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    WouldHelp,
-    NothingToGain,
-    #[default]
-    Unknown,
-}
 
 /// Takes frames in order, and keeps no more than the first minute of them.
 pub struct Forecaster {
@@ -58,8 +32,13 @@ pub struct Forecaster {
 impl Forecaster {
     /// Without a policy it looks for the one that gains most.
     pub fn new(given: Option<Policy>) -> Self {
-        let (rehearsed, plays, seen) = Default::default();
-        Self { given, opening: Some(Vec::new()), rehearsed, plays, seen }
+        Self {
+            given,
+            opening: Some(Vec::new()),
+            rehearsed: Duration::ZERO,
+            plays: Vec::new(),
+            seen: BTreeMap::new(),
+        }
     }
 
     pub fn add(&mut self, mut frame: Frame, surveys: Surveys) {

@@ -1,8 +1,8 @@
 //! From what each policy would do to one cluster, to what can be said of it.
 
 use super::play::{Outcome, Outlook, Remedy};
+use super::report::{Forecast, PlacementGain, Verdict};
 use super::seen::Seen;
-use super::{Forecast, Verdict};
 use crate::status::Shape;
 use crate::tunables::TUNABLES;
 use crate::{Bytes, ClusterName};
@@ -18,7 +18,11 @@ pub(super) fn judge(name: &ClusterName, seen: &Seen, outlooks: &[Outlook]) -> Fo
         Some(_) if busy < least => {
             Forecast::unknown(format!("it was seen at work for {busy} s, and it takes {least}"))
         }
-        Some(first) => placement(seen, first, outlooks).with_class(name, seen, first.remedy),
+        Some(first) => Forecast {
+            was_busy: true,
+            crowded: seen.crowded().cloned(),
+            ..placement(seen, first, outlooks).with_class(name, seen, first.remedy)
+        },
     }
 }
 
@@ -53,6 +57,8 @@ fn placement(seen: &Seen, first: &Outlook, outlooks: &[Outlook]) -> Forecast {
         forecast.policy = (!is_given).then(|| keys.concat());
         forecast.reason = action(outcome);
         forecast.qualify(seen, best);
+        forecast.placement =
+            Some(PlacementGain { reason: forecast.reason.clone(), by_cache: by_cache.is_some() });
         return forecast;
     }
     forecast.verdict = Verdict::NothingToGain;
@@ -118,6 +124,14 @@ impl Forecast {
                     && crowded.is_relieved_by(&it.of(name).unwrap_or(&it.defaults).classes),
                 None,
             ),
+            // Another list would replace the operator's.
+            (_, Some(class)) if crowded.has_classes => {
+                self.notes.push(format!(
+                    "put this first among the policy's `classes`: {}",
+                    class.entry()
+                ));
+                (true, Some(WEIGHTS.into()))
+            }
             (_, class) => (class.is_some(), class.map(|class| format!("{WEIGHTS}{class}\n"))),
         };
         if !is_relieved {
@@ -131,18 +145,9 @@ impl Forecast {
             self.notes.push(format!("{found}, and short ones queue behind them; {cure}"));
             return self;
         }
-        let gain =
-            format!("{found}, and with a class short ones would no longer queue behind them");
-        let placement = std::mem::replace(&mut self.reason, gain);
-        match std::mem::replace(&mut self.verdict, Verdict::WouldHelp) {
-            Verdict::WouldHelp => self.reason = format!("{placement}; also, {}", self.reason),
-            Verdict::NothingToGain => {
-                self.notes.push(format!("placement gains nothing: {placement}"))
-            }
-            Verdict::Unknown => {
-                self.notes.push(format!("what placement gains is unknown: {placement}"))
-            }
-        }
+        self.add_gain(format!(
+            "{found}, and with a class short ones would no longer queue behind them"
+        ));
         self.policy = keys.map(|keys| self.policy.take().unwrap_or_default() + &keys);
         self
     }

@@ -49,6 +49,9 @@ pub struct Crowded {
     pub long_queries: f64,
     /// `None` where no name tells them from the short ones.
     pub apart: Option<Apart>,
+    /// Whether the operator's policy has a `classes` list. The command that asks fills it in.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_classes: bool,
 }
 
 /// A session of each kind, and the name by which they differ.
@@ -87,7 +90,7 @@ impl Crowded {
             let (long, short) = (long.identity.clone(), short.identity.clone());
             Some(Apart { key: key.into(), long, short })
         });
-        Some(Self { long_queries: found.long_queries, apart })
+        Some(Self { long_queries: found.long_queries, apart, has_classes: false })
     }
 
     /// Whether these give the long queries less weight than the short ones.

@@ -6,12 +6,14 @@ use std::time::Duration;
 use numasteer_model::bounds::Bounds;
 use numasteer_model::classes::crowding::Look;
 use numasteer_model::classes::{Activity, BackendKind, State};
+use numasteer_model::doctor::ServerEvidence;
 use numasteer_model::forecast::{Forecast, Forecaster, Verdict};
 use numasteer_model::ids::Oid;
 use numasteer_model::observation::{Cluster, Host, Observation};
 use numasteer_model::placement::{Backend, Identity, Load, Relation, Subject, Target, Touch};
 use numasteer_model::policy::{Document, Draft, Facts};
 use numasteer_model::recording::{Crowded, Frame, Holding, Page, Survey, Surveys};
+use numasteer_model::status::SegmentStatus;
 use numasteer_model::topology::{Cache, Topology};
 use numasteer_model::{Bytes, ClusterName, NodeId, Pid};
 
@@ -35,6 +37,7 @@ struct Scene {
     writes: bool,
     /// The role under which long queries run beside the short ones of `web`.
     long_queries: Option<&'static str>,
+    has_classes: bool,
     policy: Option<&'static str>,
 }
 
@@ -48,6 +51,7 @@ const TWO_TENANTS: Scene = Scene {
     is_on_one_node: false,
     writes: false,
     long_queries: None,
+    has_classes: false,
     policy: None,
 };
 const ONE_DATABASE: Scene = Scene { databases: 1, ..TWO_TENANTS };
@@ -93,7 +97,8 @@ impl Scene {
             )
         };
         let look = |look| (0..BACKENDS).map(|pid| session(look, pid)).collect::<Look>();
-        Survey::Queries(Crowded::find(&Vec::from_iter((0..11).map(look)), 4 * self.nodes as usize))
+        let found = Crowded::find(&Vec::from_iter((0..11).map(look)), 4 * self.nodes as usize);
+        Survey::Queries(found.map(|it| Crowded { has_classes: self.has_classes, ..it }))
     }
 
     fn observe(&self, second: u64, dice: &mut Dice) -> Observation {
@@ -236,6 +241,32 @@ fn long_queries_get_a_class_if_a_name_tells_them_from_the_short_ones() {
     let both =
         Scene { long_queries: Some("bi"), ..TWO_TENANTS }.expect(Verdict::WouldHelp, 0.0, 0.5);
     assert_eq!(both.policy, Some(format!("placement: {{strategy: adaptive}}\n{CLASS}")));
+}
+
+#[test]
+fn a_class_is_not_offered_as_a_list_that_would_replace_the_operators() {
+    let scene = Scene { nodes: 1, long_queries: Some("bi"), has_classes: true, ..ONE_DATABASE };
+    let forecast = scene.expect(Verdict::WouldHelp, 0.0, 0.0);
+    assert_eq!(forecast.policy.as_deref(), Some("weights: on\n"));
+    assert!(notes(&forecast, "among the policy's `classes`: {name: long-queries, role: \"bi\""));
+}
+
+#[test]
+fn one_node_gains_from_huge_pages_unless_its_segment_is_small_or_has_them() {
+    let with = |size_bytes, huge_pages| {
+        let segment = SegmentStatus { size_bytes, page_size_bytes: Bytes::kib(4), huge_pages };
+        let server = ServerEvidence { segment: Some(segment), ..ServerEvidence::default() };
+        let mut forecast = Scene { nodes: 1, ..ONE_DATABASE }.forecast();
+        server.small_pages().into_iter().for_each(|small| forecast.add_huge_pages(small, None));
+        forecast
+    };
+    let large = with(Bytes::gib(8), false);
+    assert_eq!(large.verdict, Verdict::WouldHelp);
+    assert!(large.policy.unwrap().contains("hugepages: transparent"));
+    let expected = large.huge_pages.unwrap().expected;
+    assert!(expected.contains("not measured here") && expected.contains("up to 16"), "{expected}");
+    assert_eq!(with(Bytes::mib(140), false).verdict, Verdict::NothingToGain);
+    assert_eq!(with(Bytes::gib(8), true).verdict, Verdict::NothingToGain);
 }
 
 #[test]

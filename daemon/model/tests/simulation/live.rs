@@ -7,12 +7,12 @@ use numasteer_model::trial::Side;
 
 use crate::host::Dice;
 
-const THRESHOLD: f64 = 0.02;
+pub const THRESHOLD: f64 = 0.02;
 const TURN: u32 = 10;
 const SETTLING: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
-enum Weather {
+pub enum Weather {
     Calm,
     /// A morning's rise or an evening's fall, of up to 5% a turn.
     Ramp,
@@ -25,7 +25,7 @@ enum Weather {
 }
 
 /// Requests that arrive whatever becomes of them, and queue as the server fills.
-struct Server {
+pub struct Server {
     dice: Dice,
     weather: Weather,
     second: f64,
@@ -38,14 +38,19 @@ struct Server {
 }
 
 impl Server {
-    fn new(weather: Weather, seed: u64, b: (f64, f64)) -> Self {
+    pub fn new(weather: Weather, seed: u64, b: (f64, f64)) -> Self {
         let mut dice = Dice(seed);
         let (slope, period) = (0.008 * (dice.unit() - 0.5), 12.0 * (1 + dice.below(8)) as f64);
         let second = period * dice.unit();
         Self { dice, weather, second, slope, period, wander: 0.0, burst: 0.0, b }
     }
 
-    fn rate(&mut self) -> f64 {
+    /// The same kind of load at another time, since a ramp cannot go on for hours.
+    pub fn afresh(&mut self) -> Self {
+        Self::new(self.weather, self.dice.below(usize::MAX) as u64, self.b)
+    }
+
+    pub fn rate(&mut self) -> f64 {
         self.second += 1.0;
         self.wander += 0.06 * (self.dice.unit() - 0.5);
         if self.dice.unit() < 1.0 / 30.0 {
@@ -84,7 +89,7 @@ impl Server {
     }
 
     /// As `bench compare --live` takes them.
-    fn blocks(&mut self, most: usize) -> Vec<Block> {
+    pub fn blocks(&mut self, most: usize) -> Vec<Block> {
         let (mut blocks, mut in_force) = (Vec::new(), None);
         while blocks.len() < most && !live::one_side_hurts(&blocks) {
             for order in live::order(self.dice.unit() < 0.5) {

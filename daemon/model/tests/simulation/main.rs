@@ -5,6 +5,7 @@ mod forecast;
 mod harmless;
 mod host;
 mod live;
+mod tune;
 
 use host::{Dice, Host};
 use numasteer_model::placement::{Action, ChangeKind};
