@@ -17,7 +17,7 @@ export CARGO_TARGET_DIR := target
 
 help:
 	@echo 'make demo          run pgbench on a private cluster under numasteer; the host is not tuned'
-	@echo 'make demo APPLY=1  the same with the host plan applied, and rolled back afterwards'
+	@echo 'make demo APPLY=1  the same with the host tuned, then what huge pages gain; it rolls back'
 	@echo 'make demo NODES=2  the same in a QEMU guest with 2 (or 4) NUMA nodes'
 	@echo 'make build         build numasteerd and numasteerctl in target/release'
 	@echo 'make test          run the Rust tests, and the main scenarios in the guest'
