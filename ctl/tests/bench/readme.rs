@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use numasteer_postgres::discover::Postmaster;
@@ -38,7 +37,7 @@ fn load(site: &Site) -> Child {
 }
 
 #[test]
-fn forecast_observe_steer_and_prove() {
+fn observe_tune_and_apply() {
     let mut site = server_without_daemon();
     let mut pgbench = load(&site);
     let data_dir = site.path(CLUSTER).display().to_string();
@@ -59,9 +58,8 @@ fn forecast_observe_steer_and_prove() {
                 done.push("observe");
                 continue;
             }
-            [_, "forecast"] => format!("--duration 8s --data-dir {data_dir}"),
-            [_, "doctor"] => format!("--data-dir {data_dir}"),
-            [_, "bench", ..] => "--runs 4 --duration 1s --warm-up 1s --threshold 99".into(),
+            [_, "tune"] => format!("--duration 2s --data-dir {data_dir}"),
+            [_, "tune", "--apply"] => "--duration 2s --runs 4 --turn 1s --warm-up 1s".into(),
             _ => String::new(),
         };
         let ours =
@@ -70,30 +68,12 @@ fn forecast_observe_steer_and_prove() {
         let mut shell = Command::new("sh");
         shell.current_dir(site.path("")).arg("-ec").arg(format!("umask 022; {line} {brief}"));
         let (shown, _) = ended(0, shell.output().unwrap());
-        match words[1] {
-            "forecast" => {
-                if !Path::new("/sys/devices/system/node/node1").exists() {
-                    assert_says(&shown, "nothing to gain");
-                    assert_says(&shown, "Moves      nothing");
-                }
-                assert!(!site.path("socket").exists());
-                done.push("forecast");
-            }
-            "status" => assert_eq!(site.status()["placement"]["strategy"], "off"),
-            "bench" => {
-                assert_says(&shown, "4 blocks under the server's own load");
-                assert!(!shown.contains("unavailable"), "{shown}");
-                done.push("prove");
-            }
-            _ if words[0] == "echo" => {
-                site.wait_for("it steers", |status| status["placement"]["strategy"] == "adaptive");
-                done.push("steer");
-            }
-            _ => {}
-        }
+        let is_applying = words.contains(&"--apply");
+        assert_says(&shown, if is_applying { "Nothing was kept" } else { "Nothing was changed" });
+        done.push(if is_applying { "apply" } else { "tune" });
     }
-    assert_eq!(done, ["forecast", "observe", "steer", "prove"]);
-    assert_eq!(site.status()["placement"]["strategy"], "adaptive");
+    assert_eq!(done, ["observe", "tune", "apply"]);
+    assert!(!site.path("policy.d/tuned.yaml").exists(), "this small server has nothing to gain");
     assert!(pgbench.try_wait().unwrap().is_none(), "the load was disturbed");
     drop(site);
     pgbench.wait().unwrap();

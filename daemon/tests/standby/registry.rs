@@ -33,7 +33,7 @@ struct Host {
 }
 
 impl Host {
-    /// Whether the kernel shows the controller's change. `None` if no test may make it here.
+    /// Whether the kernel shows the controller's change. `None` if there is none to see here.
     fn is_held_by(&self, controller: &str, pooler: Pid) -> Option<bool> {
         let is_pinned = |pid| affinity::get(pid).is_ok_and(|cpus| cpus != self.all_cpus);
         Some(match controller {
@@ -41,6 +41,8 @@ impl Host {
             "classes" => is_weighted(self.report),
             "standby" => self.pair.copy.with_file_name("readers").is_symlink(),
             "poolers" => is_pinned(pooler),
+            // Huge pages stay, as moved pages do. `looking` shows that a pause stops it.
+            "huge_pages" => return None,
             "host" => return shown_in_the_lab("rollback_is_exact_after_a_kill_at_each_step"),
             "neighbours" => return shown_in_the_lab("every_way_of_letting_go_frees_a_neighbour"),
             new => panic!("say here how to see what the controller `{new}` holds"),
