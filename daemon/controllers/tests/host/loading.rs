@@ -8,6 +8,7 @@ use numasteer_linux::tuning::Root;
 use numasteer_linux::tuning::policy_files::{Loader, Writers};
 use numasteer_model::host::Target;
 use numasteer_model::policy::{EngineMode, HostPolicy, Strategy, shipped};
+use numasteer_model::tune::{DropIn, Entry, Keys};
 
 use crate::fake::{Fake, assert_says};
 
@@ -33,6 +34,21 @@ fn later_layers_win_key_by_key() {
     let flat = "host: {numa_balancing: 0, transparent_hugepages: never, zone_reclaim: 0, swappiness: 2, \
                 hugepages: transparent, dirty_bytes: 1GB}\nengine: {settings: {work_mem: 8MB}, prewarm: [c]}";
     assert_eq!(loaded.policies.defaults, Fake::new().policy(flat));
+}
+
+#[test]
+fn what_tune_has_written_gives_way_to_a_key_that_the_operator_sets_later() {
+    let fake = Fake::new();
+    let keys =
+        Keys::one(None, "host.swappiness", 1).with(&Keys::one(None, "host.autogroup", "off"));
+    let entry = Entry { title: "kept".into(), evidence: Vec::new(), keys };
+    fake.put("policy.d/tuned.yaml", &DropIn { entries: vec![entry] }.text());
+    let flat = |text| Fake::new().policy(text);
+    assert_eq!(fake.policy("version: 1"), flat("host: {swappiness: 1, autogroup: off}"));
+    assert_eq!(
+        fake.policy("host: {sysctl: {vm.swappiness: 30}}"),
+        flat("host: {swappiness: 30, autogroup: off}")
+    );
 }
 
 #[test]

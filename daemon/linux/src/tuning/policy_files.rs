@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use numasteer_model::policy::{
     Document, Draft, Facts, LARGEST_FILE, Location, Policy, PolicyError, nearest, shipped,
 };
+use numasteer_model::tune::DropIn;
 
 use super::{Root, TuningError, facts, names};
 
@@ -158,6 +159,7 @@ impl Reader<'_> {
             return Err(fail(&"the policy is made of too many files"));
         }
         let text = self.read(path).map_err(|error| fail(&error))?;
+        let text = is_drop_in.then(|| self.rest_of_tuned(&text)).flatten().unwrap_or(text);
         let document = Document::parse(&name, &text)?;
         // A file that is being rewritten is empty for a moment; a drop-in may be commented out.
         if document.is_empty() && (!is_drop_in || text.trim().is_empty()) {
@@ -168,6 +170,13 @@ impl Reader<'_> {
         self.chain.pop();
         self.files.push(absolute(path));
         Ok(())
+    }
+
+    /// If `tune` wrote this text, the same without the keys that the operator has set in earlier
+    /// files, which a drop-in would otherwise hide.
+    fn rest_of_tuned(&self, text: &str) -> Option<String> {
+        let tuned = DropIn::parse(text).ok().filter(|it| !it.entries.is_empty())?;
+        Some(tuned.left_by(&self.draft.clone().finish().ok()?).text())
     }
 
     fn merge_document(&mut self, document: &Document, dir: &Path) -> Result<(), PolicyError> {

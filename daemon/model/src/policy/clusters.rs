@@ -25,7 +25,7 @@ pub(crate) enum ClustersKey {
 }
 
 /// What the files have said so far. It is merged last, since later files may change the defaults.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct ClusterLayers {
     all: Option<Location>,
     named: Vec<(ClusterName, Vec<(ClusterKeys, Node)>)>,

@@ -23,6 +23,7 @@ pub(crate) type Sections = TopKeys<Key<ClustersKey>>;
 pub struct Document(Node);
 
 /// A policy in the making: each thing merged on it wins over what came before.
+#[derive(Clone)]
 pub struct Draft<'a> {
     facts: &'a Facts,
     policy: Policy,

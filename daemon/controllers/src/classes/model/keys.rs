@@ -37,6 +37,7 @@ struct ClassKeys {
 }
 
 /// `set classes.NAME.weight`, which leaves the rest of the list to the files.
+#[derive(Clone)]
 pub(crate) struct WeightOverride {
     cluster: Option<ClusterName>,
     class: String,
