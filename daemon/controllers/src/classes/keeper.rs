@@ -72,9 +72,9 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(context: ClusterContext, postmaster: Process) -> Self {
+    pub fn new(context: ClusterContext, postmaster: Process, task: &Task) -> Self {
         let now = Instant::now();
-        Self {
+        let mut keeper = Self {
             context,
             postmaster,
             classes: Vec::new(),
@@ -97,7 +97,10 @@ impl Keeper {
             clock: now,
             reported_at: now,
             worker_seen_at: None,
-        }
+        };
+        // Before any look is learnt from, since every backend must have a row.
+        keeper.take_on(task);
+        keeper
     }
 
     pub fn publish_without_server(context: &ClusterContext, classes: &[Class]) {

@@ -31,7 +31,7 @@ struct Classes {
 
 struct Running {
     server: (Process, Endpoint),
-    task: Option<Task>,
+    task: Task,
     keeper: Arc<Mutex<Keeper>>,
     /// The thread that asks the server ends with this.
     _leash: Sender<()>,
@@ -53,22 +53,26 @@ impl Worker for Classes {
         let next = server.as_ref().map(|_| TICK);
         if self.running.as_ref().map(|running| &running.server) != server.as_ref() {
             self.end();
-            self.running = server.and_then(|server| Running::start(&self.context, server));
         }
-        let Some(running) = &mut self.running else {
+        if let Some(server) = server {
+            let permit =
+                self.context.host.policy().weights.permit().and_then(|()| self.context.permit());
+            let task = Task {
+                classes: policy.classes.clone(),
+                withheld: permit.err(),
+                is_stranger: engine.is_stranger,
+            };
+            match &mut self.running {
+                None => self.running = Running::start(&self.context, server, task),
+                Some(running) if running.task != task => {
+                    lock(&running.keeper).take_on(&task);
+                    running.task = task;
+                }
+                Some(_) => {}
+            }
+        }
+        if self.running.is_none() {
             Keeper::publish_without_server(&self.context, &policy.classes);
-            return Ok(next);
-        };
-        let permit =
-            self.context.host.policy().weights.permit().and_then(|()| self.context.permit());
-        let task = Task {
-            classes: policy.classes.clone(),
-            withheld: permit.err(),
-            is_stranger: engine.is_stranger,
-        };
-        if running.task.as_ref() != Some(&task) {
-            lock(&running.keeper).take_on(&task);
-            running.task = Some(task);
         }
         Ok(next)
     }
@@ -89,12 +93,12 @@ impl Classes {
 }
 
 impl Running {
-    fn start(context: &ClusterContext, server: (Process, Endpoint)) -> Option<Self> {
+    fn start(context: &ClusterContext, server: (Process, Endpoint), task: Task) -> Option<Self> {
         let claim = context.host.clusters.claim(&context.cluster, server.0.pid).ok()?;
-        let keeper = Arc::new(Mutex::new(Keeper::new(context.clone(), server.0)));
+        let keeper = Arc::new(Mutex::new(Keeper::new(context.clone(), server.0, &task)));
         let (its, endpoint, (leash, held)) = (keeper.clone(), server.1.clone(), mpsc::channel());
         threads::spawn("activity", move || _ = keep(&its, Watcher::new(endpoint), &held));
-        Some(Self { server, task: None, keeper, _leash: leash, _claim: claim })
+        Some(Self { server, task, keeper, _leash: leash, _claim: claim })
     }
 }
 
