@@ -49,7 +49,8 @@ fn start(cluster: &mut Cluster, place: Place, offset: u32) {
 fn site_for(place: Place, placement: Value) -> (Site, Cluster) {
     let site = Site::new("");
     let cluster = Cluster::create(&site, "theirs", place, None, &[]);
-    cluster.configure("shared_buffers = 256MB");
+    // A backend that shares its scan with workers maps only part of the table.
+    cluster.configure("shared_buffers = 256MB\nmax_parallel_workers_per_gather = 0");
     let engine = json!({"mode": "attach", "data_dir": cluster.data_dir});
     let policy = json!({"version": 1, "engine": engine, "placement": placement});
     site.write("policy.yaml", &policy.to_string());

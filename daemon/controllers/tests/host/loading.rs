@@ -42,7 +42,8 @@ fn what_tune_has_written_gives_way_to_a_key_that_the_operator_sets_later() {
     let keys =
         Keys::one(None, "host.swappiness", 1).with(&Keys::one(None, "host.autogroup", "off"));
     let entry = Entry { title: "kept".into(), evidence: Vec::new(), keys };
-    fake.put("policy.d/tuned.yaml", &DropIn { entries: vec![entry] }.text());
+    fs::create_dir(fake.path("policy.d")).unwrap();
+    fs::write(fake.path("policy.d/tuned.yaml"), DropIn { entries: vec![entry] }.text()).unwrap();
     let flat = |text| Fake::new().policy(text);
     assert_eq!(fake.policy("version: 1"), flat("host: {swappiness: 1, autogroup: off}"));
     assert_eq!(
