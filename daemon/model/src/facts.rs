@@ -2,6 +2,7 @@
 
 use crate::ClusterName;
 use crate::history::EventKind;
+use crate::incident::Incident;
 use crate::status::{ClusterStatus, Status};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -12,11 +13,18 @@ pub struct Fact {
     pub text: String,
     /// What to note when it no longer holds. None is needed where another fact takes its place.
     pub ending: Option<String>,
+    pub incident: Option<Incident>,
 }
 
 impl Fact {
     pub fn new(kind: EventKind, text: impl Into<String>) -> Self {
-        Self { kind, cluster: None, text: text.into(), ending: None }
+        Self { kind, cluster: None, text: text.into(), ending: None, incident: None }
+    }
+
+    /// An entry for `why`. Declare it for a few seconds at least. One with the same `text` and
+    /// start replaces it, so it may grow while it lasts.
+    pub fn of_incident(text: impl Into<String>, incident: Incident) -> Self {
+        Self { incident: Some(incident), ..Self::new(EventKind::Incident, text) }
     }
 
     pub fn until(self, ending: impl Into<String>) -> Self {

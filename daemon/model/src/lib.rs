@@ -11,6 +11,7 @@ pub mod forecast;
 pub mod history;
 pub mod ids;
 pub mod idset;
+pub mod incident;
 pub mod layout;
 pub mod observation;
 pub mod policy;

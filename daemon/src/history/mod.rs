@@ -89,15 +89,15 @@ impl HistoryRecorder {
                 open.discard_figures();
             }
         }
-        events.extend(open.changes.detect(
-            numasteer_controllers::facts(status),
-            policy,
-            wall.as_secs(),
-        ));
+        let mut facts = numasteer_controllers::facts(status);
+        let (incidents, has_new_verdict) = open.changes.take_incidents(&mut facts);
+        events.extend(open.changes.detect(facts, policy, wall.as_secs()));
         events.extend(stop_event.map(|text| remark(text.into())));
         // An operator may read the history right after a change, so that is written at once.
         // Engine events and decisions are frequent, and wait for the span to end.
-        let is_urgent = events.iter().any(|event| event.kind != EventKind::Engine);
+        let is_urgent =
+            has_new_verdict || events.iter().any(|event| event.kind != EventKind::Engine);
+        events.extend(incidents);
         events.extend_from_slice(decisions);
         let (policy, steady_for) = (policy.history, open.timeline.steady_for());
         let mut batch = Batch { policy, steady_for, events, ..Batch::default() };

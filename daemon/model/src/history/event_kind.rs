@@ -7,6 +7,7 @@ pub enum EventKind {
     Policy,
     Host,
     Engine,
+    Incident,
     /// Also what a later release adds.
     #[serde(other)]
     Daemon,

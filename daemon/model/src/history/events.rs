@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::event_kind::EventKind;
 use crate::ClusterName;
 use crate::facts::Fact;
+use crate::incident::Incident;
 use crate::policy::Policy;
 use crate::status::Decision;
 
@@ -20,6 +21,8 @@ pub struct Event {
     pub text: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decision: Option<Decision>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incident: Option<Incident>,
 }
 
 /// Each statement that is true now, with the text of the event for when it stops being true.
@@ -29,21 +32,20 @@ type Facts = BTreeMap<(EventKind, Option<ClusterName>, String), Option<String>>;
 pub struct ChangeDetector {
     facts: Facts,
     policies: Option<Arc<Policy>>,
+    incidents: Vec<Event>,
 }
 
 impl Event {
     pub fn new(unix_time: u64, kind: EventKind, text: String) -> Self {
-        Self { unix_time, kind, cluster: None, text, decision: None }
+        Self { unix_time, kind, cluster: None, text, decision: None, incident: None }
     }
 
     pub fn of_decision(cluster: ClusterName, decision: Decision) -> Self {
         let (unix_time, text) = (decision.unix_time, decision.action.clone());
         Self {
-            unix_time,
-            kind: EventKind::Decision,
             cluster: Some(cluster),
-            text,
             decision: Some(decision),
+            ..Self::new(unix_time, EventKind::Decision, text)
         }
     }
 
@@ -54,6 +56,26 @@ impl Event {
 }
 
 impl ChangeDetector {
+    /// Takes the incidents out of `facts`. Returns those that are new or have changed, and whether
+    /// any has a cause or a culprit that was not told before.
+    pub fn take_incidents(&mut self, facts: &mut Vec<Fact>) -> (Vec<Event>, bool) {
+        let event = |Fact { kind, cluster, text, incident, .. }| {
+            let start = incident.as_ref().map_or(0, |it: &Incident| it.start);
+            Event { cluster, incident, ..Event::new(start, kind, text) }
+        };
+        let now = facts.extract_if(.., |fact| fact.incident.is_some()).map(event).collect();
+        let earlier = std::mem::replace(&mut self.incidents, now);
+        let verdict = |event: &Event| {
+            let finding = &event.incident.as_ref()?.finding;
+            Some((finding.cause, finding.culprit.clone()))
+        };
+        let was_told = |it: &Event| {
+            earlier.iter().any(|old| old.is_same_as(it) && verdict(old) == verdict(it))
+        };
+        let changed = self.incidents.iter().filter(|it| !earlier.contains(it));
+        (changed.cloned().collect(), !self.incidents.iter().all(was_told))
+    }
+
     /// The events since the last call. The first call describes the whole present state.
     pub fn detect(&mut self, facts: Vec<Fact>, policies: &Arc<Policy>, now: u64) -> Vec<Event> {
         let facts =
