@@ -35,6 +35,8 @@ pub mod classes;
 pub mod host;
 #[path = "../../controllers/src/huge_pages/model/mod.rs"]
 pub mod huge_pages;
+#[path = "../../controllers/src/memory_guard/model/mod.rs"]
+pub mod memory_guard;
 #[path = "../../controllers/src/neighbours/model/mod.rs"]
 pub mod neighbours;
 #[path = "../../controllers/src/placement/model/mod.rs"]

@@ -1,129 +1,158 @@
-//! How much memory can be taken before the kernel reclaims: on each node, and in a cgroup.
+//! How much memory a process can still take: on the host, in its cgroups and on its nodes.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+mod cgroups;
+#[cfg(test)]
+mod tests;
+mod zones;
 
-use numasteer_model::huge_pages::{NodeRoom, Room};
-use numasteer_model::{Bytes, NodeId, Pid};
+use numasteer_model::memory_guard::{Room, Scope};
+use numasteer_model::{Bytes, NodeSet, Pid, huge_pages};
+use procfs_core::{FromRead, MemoryPressure};
 
+use self::cgroups::Cgroups;
 use super::maps::base_page_size;
-use super::process;
-use crate::Result;
+use super::{limits, process};
 use crate::root::Root;
+use crate::{Error, Result};
 
-/// For huge pages of `size` that are charged to `pid`.
-pub fn for_huge_pages(pid: Pid, size: Bytes) -> Result<Room> {
+const ZONES: &str = "proc/zoneinfo";
+pub(super) const HOST_PRESSURE: &str = "proc/pressure/memory";
+
+/// What can be taken with no reclaim, for huge pages of `size` that are charged to `pid`.
+pub fn for_huge_pages(pid: Pid, size: Bytes) -> Result<huge_pages::Room> {
     let root = Root::live();
     let read = |file| root.read_exactly(file, u64::MAX);
-    let (zones, blocks) = (read("proc/zoneinfo")?, read("proc/buddyinfo")?);
-    Ok(Room {
-        nodes: nodes(&zones, &blocks, base_page_size(), size),
-        cgroup: in_cgroup(&root, &process::read(pid, "cgroup")?),
+    let (zones, blocks) = (read(ZONES)?, read("proc/buddyinfo")?);
+    Ok(huge_pages::Room {
+        nodes: zones::for_huge_pages(&zones, &blocks, base_page_size(), size),
+        cgroup: Cgroups::new(&root, &process::read(pid, "cgroup")?).least_free(),
     })
 }
 
-fn nodes(zones: &str, blocks: &str, page: Bytes, huge: Bytes) -> BTreeMap<NodeId, NodeRoom> {
-    let order = (huge.0 / page.0).ilog2() as usize;
-    let mut nodes = BTreeMap::<NodeId, NodeRoom>::new();
-    for zone in zones.split("Node ").filter_map(Zone::parse) {
-        let room = nodes.entry(zone.node).or_default();
-        room.spare += Bytes(zone.spare_pages * page.0);
-        // A zone with nothing to spare does not give its free blocks away.
-        let whole = zone.free_blocks(blocks).skip(order).zip(0..).map(|(count, at)| count << at);
-        room.whole += whole.sum::<u64>().min(zone.spare_pages >> order);
-    }
-    nodes
+/// All that the kernel has handed out since boot. No process can have grown by more than this has.
+pub fn allocated(root: &Root) -> Result<Bytes> {
+    let events = root.read("proc/vmstat")?;
+    let by_zone = events.lines().filter_map(|line| line.strip_prefix("pgalloc_")?.split_once(' '));
+    let pages = by_zone.filter_map(|(_, count)| count.parse::<u64>().ok()).reduce(|a, b| a + b);
+    let pages = pages.ok_or_else(|| Error::invalid("/proc/vmstat", "no pgalloc line"))?;
+    Ok(Bytes(pages.saturating_mul(base_page_size().0)))
 }
 
-struct Zone<'a> {
-    node: NodeId,
-    name: &'a str,
-    /// Above the low watermark, and above what it keeps for allocations that can go nowhere else.
-    spare_pages: u64,
-}
-
-impl<'a> Zone<'a> {
-    fn parse(text: &'a str) -> Option<Self> {
-        let (node, name) = text.lines().next()?.split_once(", zone")?;
-        let field = |name: &str| text.lines().find_map(|line| line.trim_start().strip_prefix(name));
-        let number = |name| field(name)?.trim().parse::<u64>().ok();
-        let kept =
-            field("protection:")?.split([' ', '(', ',', ')']).flat_map(str::parse::<u64>).max()?;
-        let spare_pages = number("pages free ")?.saturating_sub(number("low ")? + kept);
-        Some(Self { node: NodeId(node.parse().ok()?), name: name.trim(), spare_pages })
-    }
-
-    /// How many it has of each order.
-    fn free_blocks(&self, buddyinfo: &'a str) -> impl Iterator<Item = u64> {
-        let start = ["Node", &format!("{},", self.node), "zone", self.name];
-        let line = buddyinfo.lines().find(|line| line.split_whitespace().take(4).eq(start));
-        line.unwrap_or_default().split_whitespace().skip(4).flat_map(str::parse)
-    }
-}
-
-/// The least that its cgroup, or any above it, has left.
-fn in_cgroup(root: &Root, membership: &str) -> Option<Bytes> {
-    const V1: [(&str, &str); 2] = [
-        ("memory.limit_in_bytes", "memory.usage_in_bytes"),
-        ("memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"),
-    ];
-    const V2: [(&str, &str); 2] =
-        [("memory.max", "memory.current"), ("memory.high", "memory.current")];
-    let path_in = |wanted: &str| {
-        membership.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-            controllers.split(',').any(|name| name == wanted).then_some(Path::new(path))
-        })
+/// One reading of /proc/meminfo, which serves for all scopes.
+pub fn of_host(root: &Root) -> Result<Room> {
+    let sizes = root.meminfo("proc/meminfo");
+    let needed = |name: &str| {
+        let missing = || Error::invalid("/proc/meminfo", format_args!("no {name} line"));
+        sizes.get(name).copied().ok_or_else(missing)
     };
-    let (mount, path, limits) = match path_in("memory") {
-        Some(path) => ("sys/fs/cgroup/memory", path, V1),
-        None => ("sys/fs/cgroup", path_in("")?, V2),
-    };
-    let left = |dir: &Path, (limit, usage): (&str, &str)| {
-        let read = |file| root.parse::<u64>(Path::new(mount).join(dir).join(file).to_str()?);
-        Some(Bytes(read(limit)?.saturating_sub(read(usage)?)))
-    };
-    path.ancestors().flat_map(|dir| limits.map(|files| left(dir, files))).flatten().min()
+    let optional = |name: &str| sizes.get(name).copied().unwrap_or_default();
+    Ok(Room {
+        total: needed("MemTotal")?.saturating_sub(optional("Hugetlb")),
+        memory: needed("MemAvailable")?,
+        swap: optional("SwapFree"),
+    })
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Where one process and its children can run out of memory.
+#[derive(Clone, Debug)]
+pub struct Headroom {
+    root: Root,
+    pid: Pid,
+    cgroups: Cgroups,
+    /// The nodes of a `bind` memory policy. The other policies fall back on any node.
+    bound_to: Option<NodeSet>,
+    scopes: Vec<Scope>,
+}
 
-    #[test]
-    fn a_zones_watermark_and_protection_are_not_spare() {
-        let zone = |name: &str, free: u64, kept: u64| {
-            format!(
-                "Node {name}\n  pages free     {free}\n        min      800\n        low      1000\n\
-                 \x20       protection: (0, 0, {kept}, {kept})\n      nr_free_pages {free}\n"
-            )
+impl Headroom {
+    pub fn of(root: &Root, pid: Pid) -> Result<Self> {
+        // A short read, so that the kernel walks only the program's own first mappings.
+        let policy = root.read_start(&format!("proc/{pid}/numa_maps"), 128).unwrap_or_default();
+        let binds = policy.split(' ').nth(1).is_some_and(|mode| mode.starts_with("bind"));
+        let mut headroom = Self {
+            root: root.clone(),
+            pid,
+            cgroups: Cgroups::new(root, ""),
+            bound_to: limits::nodes_in(&policy).filter(|_| binds),
+            scopes: Vec::new(),
         };
-        let zones = zone("0, zone    DMA32", 9000, 20_000) + &zone("0, zone   Normal", 6120, 0);
-        let blocks = "Node 0, zone    DMA32 0 0 0 0 0 0 0 0 0 0 8\n\
-                      Node 0, zone   Normal 7 7 7 7 7 7 7 7 7 1 2\n";
-        let room = nodes(&zones, blocks, Bytes::kib(4), Bytes::mib(2));
-        assert_eq!(room, [(NodeId(0), NodeRoom { spare: Bytes::mib(20), whole: 5 })].into());
+        headroom.find_scopes()?;
+        Ok(headroom)
     }
 
-    #[test]
-    fn the_tightest_limit_above_a_process_counts_under_either_cgroup_version() {
-        let dir = tempfile::tempdir().unwrap();
-        for (file, value) in [
-            ("a/memory.high", "900"),
-            ("a/memory.current", "870"),
-            ("a/b/memory.max", "500"),
-            ("a/b/memory.current", "400"),
-            ("c/memory.max", "max"),
-            ("c/memory.current", "400"),
-            ("memory/d/memory.limit_in_bytes", "70"),
-            ("memory/d/memory.usage_in_bytes", "50"),
-        ] {
-            let path = dir.path().join("sys/fs/cgroup").join(file);
-            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-            std::fs::write(path, value).unwrap();
+    /// Limits and cpusets can be set while it runs.
+    pub fn find_scopes(&mut self) -> Result<()> {
+        let (root, pid) = (&self.root, self.pid);
+        self.cgroups = Cgroups::new(root, &root.read(&format!("proc/{pid}/cgroup"))?);
+        // Version 1 shows no limit as the largest number that it can hold.
+        let is_limited = |path: &&String| self.cgroups.limit(path).is_some_and(|it| it.0 < 1 << 60);
+        let limited = self.cgroups.paths.iter().filter(is_limited).cloned().map(Scope::Cgroup);
+
+        let status = root.read(&format!("proc/{pid}/status"))?;
+        let cpuset = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:"));
+        let cpuset = cpuset.and_then(|list| list.trim().parse().ok());
+        let all: NodeSet = root.parse("sys/devices/system/node/has_memory").unwrap_or_default();
+        let nodes = limits::within_cpuset(cpuset, self.bound_to.as_ref());
+        let nodes = nodes.filter(|nodes| !all.is_subset(nodes)).map(Scope::Nodes);
+        self.scopes = [Scope::Host].into_iter().chain(limited).chain(nodes).collect();
+        Ok(())
+    }
+
+    pub fn scopes(&self) -> &[Scope] {
+        &self.scopes
+    }
+
+    /// `host` is from [`of_host`]. `None` if the limit or the cgroup has gone.
+    pub fn room(&self, scope: &Scope, host: &Room) -> Option<Room> {
+        let limit = (host.swap > Bytes::ZERO).then(|| self.cgroups.swap_left()).flatten();
+        let swap = limit.map_or(host.swap, |limit| limit.min(host.swap));
+        match scope {
+            Scope::Host => Some(Room { swap, ..*host }),
+            Scope::Cgroup(path) => {
+                let swaps = swap > Bytes::ZERO && self.cgroups.swaps_at_limit();
+                self.cgroups.room(path, if swaps { swap } else { Bytes::ZERO })
+            }
+            Scope::Nodes(nodes) => {
+                let zones = self.root.read_exactly(ZONES, u64::MAX).ok()?;
+                let (total, memory) = zones::total_and_available(&zones, nodes, base_page_size());
+                (total > Bytes::ZERO).then_some(Room { total, memory, swap })
+            }
         }
-        let left = |membership| in_cgroup(&Root::at(&dir).unwrap(), membership);
-        let found = ["0::/a/b/pool\n", "0::/c\n", "4:memory:/d\n0::/a\n"].map(left);
-        assert_eq!(found, [Some(Bytes(30)), None, Some(Bytes(20))]);
+    }
+
+    /// The scope with the least room.
+    pub fn tightest(&self) -> Result<(Scope, Room)> {
+        let host = of_host(&self.root)?;
+        let rooms = self.scopes.iter().filter_map(|it| Some((it.clone(), self.room(it, &host)?)));
+        Ok(rooms.min_by_key(|(_, room)| room.left()).unwrap_or((Scope::Host, host)))
+    }
+
+    /// Free memory that [`Self::room`] leaves out, since it is dear to count. From Linux 6.7, the
+    /// CPUs may keep an eighth of all memory for some seconds after a process has freed it.
+    pub fn free_on_cpus(&self, scope: &Scope) -> Bytes {
+        let nodes = match scope {
+            Scope::Host => None,
+            Scope::Nodes(nodes) => Some(nodes),
+            Scope::Cgroup(_) => return Bytes::ZERO,
+        };
+        let zones = self.root.read_exactly(ZONES, u64::MAX).unwrap_or_default();
+        zones::free_on_cpus(&zones, nodes, base_page_size())
+    }
+
+    /// The share of the last 10 s in which all of the scope's busy processes waited for memory.
+    pub fn stalled_share(&self, scope: &Scope) -> Option<f64> {
+        let text = match scope {
+            Scope::Cgroup(path) => self.root.read(&self.cgroups.pressure_file(path)),
+            Scope::Host | Scope::Nodes(_) => self.root.read(HOST_PRESSURE),
+        };
+        let pressure = MemoryPressure::from_read(text.ok()?.as_bytes()).ok()?;
+        Some(f64::from(pressure.full.avg10) / 100.0)
+    }
+
+    /// Whether another process takes its memory from that scope too.
+    pub fn is_shared_with(&self, scope: &Scope, other: Pid) -> bool {
+        let Scope::Cgroup(path) = scope else { return true };
+        let membership = self.root.read(&format!("proc/{other}/cgroup")).unwrap_or_default();
+        Cgroups::new(&self.root, &membership).paths.contains(path)
     }
 }

@@ -85,7 +85,7 @@ pub fn within_cpuset(cpuset: Option<NodeSet>, policy: Option<&NodeSet>) -> Optio
 }
 
 /// From a line such as `55d0c0a00000 bind=static:0-1 file=/usr/bin/postgres`.
-fn nodes_in(line: &str) -> Option<NodeSet> {
+pub(super) fn nodes_in(line: &str) -> Option<NodeSet> {
     let policy = line.lines().next()?.split(" file=").next()?;
     policy.split_once(':')?.1.split(' ').next()?.parse().ok()
 }

@@ -15,6 +15,7 @@ pub mod maps;
 mod mask;
 mod mempolicy;
 pub mod origin;
+pub mod own_memory;
 pub mod peers;
 pub mod priority;
 pub mod private_pages;
