@@ -3,6 +3,7 @@
 //! A folder's `model/` has the controller's keys and decisions. It is compiled into
 //! `numasteer-model`, which cannot do I/O.
 
+pub mod activity;
 pub mod classes;
 pub mod clusters;
 mod controller;

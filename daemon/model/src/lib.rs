@@ -1,6 +1,7 @@
 //! numasteer's types and decisions. Nothing here reads a file, a clock or the kernel,
 //! so any machine can be a unit test.
 
+pub mod activity;
 pub mod analysis;
 pub mod back_off;
 pub mod bounds;

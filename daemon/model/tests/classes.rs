@@ -28,6 +28,10 @@ fn a_mistake_in_a_class_is_named_with_its_line() {
         ("name: a, role: web, weight: 1", "two classes are called `a`"),
         ("name: b, weight: 1", "needs a `database`"),
         ("name: b, role: web", "needs a `weight`"),
+        ("name: b, role: [], weight: 1", "`role` needs a name"),
+        ("name: b, role: [bi, bi], weight: 1", "never match: `a` comes first"),
+        ("name: b, longer_than: 5, weight: 1", "not a time such as 5s"),
+        ("name: b, role: web, memory: 2048", "not a size of 16MB or more"),
         ("name: b, rol: web, weight: 1", "did you mean `role`?"),
     ] {
         let yaml = format!("classes:\n  - {{name: a, role: bi, weight: 1}}\n  - {{{class}}}\n");

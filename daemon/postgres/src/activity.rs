@@ -61,7 +61,7 @@ const NAMES: &str = "
      UNION ALL
     SELECT CASE WHEN rolcanlogin THEN 'login' ELSE 'group' END, rolname::text, '' FROM pg_roles
      UNION ALL
-    SELECT 'member', pg_get_userbyid(roleid)::text, pg_get_userbyid(member)::text
+    SELECT 'member', pg_get_userbyid(member)::text, pg_get_userbyid(roleid)::text
       FROM pg_auth_members m
      WHERE NOT to_jsonb(m) @> '{\"inherit_option\": false, \"set_option\": false}'";
 
@@ -109,7 +109,7 @@ impl Watcher {
                 "database" => catalog.databases.insert(name),
                 "login" => catalog.login_roles.insert(name),
                 "group" => catalog.groups.insert(name),
-                _ => catalog.members.entry(name).or_default().insert(decoder.text(&row, 2)?.into()),
+                _ => catalog.granted.entry(name).or_default().insert(decoder.text(&row, 2)?.into()),
             };
         }
         Ok(catalog)

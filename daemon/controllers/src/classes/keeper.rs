@@ -1,16 +1,17 @@
 //! Between looks at one server: who is in which class, and which weight each has.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use numasteer_linux::Result;
 use numasteer_linux::steering::priority;
 use numasteer_linux::steering::process::Process;
 use numasteer_linux::steering::weights::Weights;
 use numasteer_model::Pid;
+use numasteer_model::activity::{Kind, Session};
 use numasteer_model::classes::crowding::Look;
 use numasteer_model::classes::{
-    self, Catalog, Class, ClassStatus, Contest, NO_CLASS, Names, State, Weigher, Weighing, Weight,
-    WeightsStatus,
+    self, BackendKind, Catalog, Class, ClassStatus, Contest, NO_CLASS, Names, State, Weigher,
+    Weighing, Weight, WeightsStatus,
 };
 use numasteer_postgres::{sql, vouch};
 
@@ -48,6 +49,7 @@ pub struct Keeper {
     classes: Vec<Class>,
     is_cut_down: bool,
     names: Names,
+    catalog: Option<Catalog>,
     catalog_read_at: Option<Instant>,
     name_warnings: Vec<String>,
     withheld: Option<String>,
@@ -80,6 +82,7 @@ impl Keeper {
             classes: Vec::new(),
             is_cut_down: false,
             names: Names::default(),
+            catalog: None,
             catalog_read_at: None,
             name_warnings: Vec::new(),
             withheld: None,
@@ -111,7 +114,7 @@ impl Keeper {
     pub fn take_on(&mut self, task: &Task) {
         let ceiling = if task.is_stranger { Weight::PLAIN } else { Weight::MOST };
         self.is_cut_down = task.classes.iter().any(|class| class.weight > ceiling);
-        let mut classes = self.names.resolve(&task.classes);
+        let mut classes = task.classes.clone();
         classes.iter_mut().for_each(|class| class.weight = class.weight.min(ceiling));
         if self.classes != classes {
             self.weigher = Weigher::new(&classes);
@@ -125,27 +128,29 @@ impl Keeper {
 
     /// Whether to read the server's roles and databases before learning from `look`.
     pub fn needs_catalog(&self, look: &Look) -> bool {
-        let names_any = self.classes.iter().any(|it| it.role.is_some() || it.database.is_some());
-        let Some((catalog, read_at)) = self.names.catalog.as_ref().zip(self.catalog_read_at) else {
+        let names_any =
+            self.classes.iter().any(|it| !(it.roles.is_empty() && it.databases.is_empty()));
+        let Some((catalog, read_at)) = self.catalog.as_ref().zip(self.catalog_read_at) else {
             return names_any;
         };
         let mut roles = look.values().filter_map(|it| it.identity.role.as_deref());
-        let has_new_role = roles.any(|role| !role.is_empty() && !catalog.has_role(role));
+        let has_new_role =
+            roles.any(|role| !role.is_empty() && !catalog.login_roles.contains(role));
         names_any
             && read_at.elapsed() > if has_new_role { CATALOG_EVERY.0 } else { CATALOG_EVERY.1 }
     }
 
     pub fn learn_catalog(&mut self, catalog: Catalog) {
         self.catalog_read_at = Some(Instant::now());
-        if self.names.catalog.as_ref() != Some(&catalog) {
-            self.names.catalog = Some(catalog);
-            self.set_classes(self.names.resolve(&self.classes));
+        if self.catalog.as_ref() != Some(&catalog) {
+            self.catalog = Some(catalog);
+            self.set_classes(self.classes.clone());
             self.give_all();
         }
     }
 
     fn set_classes(&mut self, classes: Vec<Class>) {
-        self.name_warnings = self.names.warnings(&classes);
+        self.name_warnings = self.names.warnings(&classes, self.catalog.as_ref());
         self.classes = classes;
         self.classify(&self.family.members.keys().copied().collect::<Vec<_>>());
     }
@@ -196,7 +201,7 @@ impl Keeper {
             member.activity = activity;
         }
         if has_new_name {
-            self.name_warnings = self.names.warnings(&self.classes);
+            self.name_warnings = self.names.warnings(&self.classes, self.catalog.as_ref());
         }
         changed.retain(|pid| self.stirring.binary_search(pid).is_err());
         changed.extend(&self.stirring);
@@ -263,8 +268,26 @@ impl Keeper {
         let pooled = self.context.cluster.pooled.get();
         for pid in pids {
             if let Some(member) = self.family.members.get_mut(pid) {
-                member.class =
-                    classes::class_of(&self.classes, &member.activity, pooled.contains_key(pid));
+                let mut session = Session::new(
+                    *pid,
+                    match member.activity.backend {
+                        Some(BackendKind::Autovacuum) => Kind::Autovacuum,
+                        Some(BackendKind::Walsender) => Kind::Walsender,
+                        Some(BackendKind::Background) => Kind::Background,
+                        Some(_) => Kind::Client,
+                        None => Kind::OtherHelper,
+                    },
+                );
+                session.identity = member.activity.identity.clone();
+                if pooled.contains_key(pid) && member.activity.state == State::Idle {
+                    session.identity.application = None;
+                }
+                member.class = classes::classify(
+                    &self.classes,
+                    &session,
+                    self.catalog.as_ref(),
+                    SystemTime::now(),
+                );
             }
         }
     }

@@ -12,6 +12,7 @@ use numasteer_postgres::discover::Postmaster;
 use numasteer_postgres::lineup::Presence;
 
 use super::decisions::History;
+use crate::activity::Feed;
 use crate::placement::view::SegmentView;
 use crate::threads::Shared;
 
@@ -43,6 +44,8 @@ pub struct Cluster {
     pub is_named: Shared<bool>,
     /// The node of the pooler that each pooled backend serves.
     pub pooled: Shared<BTreeMap<Pid, NodeId>>,
+    /// What its processes are doing.
+    pub feed: Feed,
     /// The backend through which the daemon watches the server.
     pub own_backend: Shared<Option<Pid>>,
     /// What placement saw of the segment in its last round.
@@ -88,6 +91,7 @@ impl Cluster {
             launched: Shared::default(),
             is_named: Shared::default(),
             pooled: Shared::default(),
+            feed: Feed::default(),
             own_backend: Shared::default(),
             segment: Shared::default(),
             wants_throughput: Shared::default(),

@@ -153,7 +153,7 @@ fn a_class_for_scans_beside_point_selects_is_found_and_kept_with_no_hint() {
             let text = DropIn::default().with(&found, TIME).text();
             let tuned = policy(&[&text]);
             assert!(tuned.weights.is_on() && text.contains("waiting for a CPU: 0."), "{text}");
-            assert_eq!(tuned.defaults.classes[0].role.as_deref(), Some("bi"));
+            assert_eq!(tuned.defaults.classes[0].roles, ["bi"]);
         }
     }
 }
@@ -320,7 +320,7 @@ fn a_name_stays_text_in_the_keys_and_in_the_comments() {
         let text = written.text();
         let tuned = policy(&[&text]);
         assert!(tuned.weights.is_on(), "{text}");
-        assert_eq!(tuned.defaults.classes[0].role.as_deref(), Some(role), "{text}");
+        assert_eq!(tuned.defaults.classes[0].roles, [role], "{text}");
         assert!(
             !text.contains(|c: char| c != '\n' && (c.is_control() || c == '\u{202e}')),
             "{text}"

@@ -15,33 +15,47 @@ pub struct Catalog {
     pub login_roles: BTreeSet<String>,
     /// Each role that cannot log in.
     pub groups: BTreeSet<String>,
-    /// The direct members of each role that has some.
-    pub members: BTreeMap<String, BTreeSet<String>>,
+    /// For each role, those that it has been granted itself.
+    pub granted: BTreeMap<String, BTreeSet<String>>,
 }
 
-/// What is known of one server's names.
+/// The application names that one server has had.
 #[derive(Debug, Default)]
 pub struct Names {
-    /// `None` until the server has been asked.
-    pub catalog: Option<Catalog>,
     applications: BTreeSet<String>,
 }
 
 impl Catalog {
-    pub fn has_role(&self, role: &str) -> bool {
-        self.login_roles.contains(role) || self.groups.contains(role)
+    /// Directly, or through other roles. A login role is no group.
+    pub fn is_member(&self, role: &str, group: &str) -> bool {
+        if !self.groups.contains(group) {
+            return false;
+        }
+        let mut found = BTreeSet::new();
+        let mut next = vec![role];
+        while let Some(role) = next.pop() {
+            let granted = self.granted.get(role).into_iter().flatten().map(String::as_str);
+            next.extend(granted.filter(|it| found.insert(*it)));
+        }
+        found.contains(group)
     }
 
-    /// The login roles in a group, directly or through other roles. A login role is no group.
-    pub fn members_of(&self, group: &str) -> BTreeSet<String> {
-        let mut found = BTreeSet::new();
-        let mut next = Vec::from_iter(self.groups.get(group));
-        while let Some(role) = next.pop() {
-            next.extend(
-                self.members.get(role).into_iter().flatten().filter(|it| found.insert(*it)),
-            );
+    fn lack_of_database(&self, name: &str) -> Option<String> {
+        (!self.databases.contains(name)).then(|| {
+            format!("the server has no database `{name}`{}", hint(nearest(name, &self.databases)))
+        })
+    }
+
+    fn lack_of_role(&self, name: &str) -> Option<String> {
+        let Self { login_roles, groups, .. } = self;
+        if login_roles.contains(name) || login_roles.iter().any(|it| self.is_member(it, name)) {
+            None
+        } else if groups.contains(name) {
+            Some(format!("neither `{name}` nor any member of it can log in"))
+        } else {
+            let hint = hint(nearest(name, login_roles.union(groups)));
+            Some(format!("the server has no role `{name}`{hint}"))
         }
-        found.into_iter().filter(|role| self.login_roles.contains(*role)).cloned().collect()
     }
 }
 
@@ -53,55 +67,40 @@ impl Names {
             && self.applications.insert(name.into())
     }
 
-    /// `classes`, with the members of each group role filled in.
-    pub fn resolve(&self, classes: &[Class]) -> Vec<Class> {
-        let resolve = |class: &Class| {
-            let named = self.catalog.as_ref().zip(class.role.as_ref());
-            let members = named.map(|(catalog, role)| catalog.members_of(role));
-            Class { members: members.unwrap_or_default(), ..class.clone() }
-        };
-        classes.iter().map(resolve).collect()
-    }
-
-    /// One for each class that can match nothing as the server is now.
-    pub fn warnings(&self, classes: &[Class]) -> Vec<String> {
-        let warning = |class: &Class| {
-            Some(format!("the class `{}` matches nothing: {}", class.name, self.lack(class)?))
-        };
-        classes.iter().filter_map(warning).collect()
-    }
-
-    fn lack(&self, class: &Class) -> Option<String> {
-        let hint = |near: Option<&String>| {
-            near.map(|near| format!("; did you mean `{near}`?")).unwrap_or_default()
-        };
-        if let Some(catalog) = &self.catalog {
-            let Catalog { databases, login_roles, groups, .. } = catalog;
-            if let Some(name) = class.database.as_ref().filter(|it| !databases.contains(*it)) {
-                let hint = hint(nearest(name, databases));
-                return Some(format!("the server has no database `{name}`{hint}"));
-            }
-            match class.role.as_ref().filter(|it| !login_roles.contains(*it)) {
-                Some(name) if !groups.contains(name) => {
-                    let hint = hint(nearest(name, login_roles.union(groups)));
-                    return Some(format!("the server has no role `{name}`{hint}"));
-                }
-                Some(name) if catalog.members_of(name).is_empty() => {
-                    return Some(format!("neither `{name}` nor any member of it can log in"));
-                }
-                _ => {}
-            }
+    /// One for each name in a class that matches nothing as the server is now.
+    pub fn warnings(&self, classes: &[Class], catalog: Option<&Catalog>) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for class in classes {
+            let mut check = |names: &[String], lack: &dyn Fn(&str) -> Option<String>| {
+                let lacks: Vec<String> = names.iter().filter_map(|name| lack(name)).collect();
+                let what = if lacks.len() == names.len() { "" } else { "has a name that " };
+                let line =
+                    |lack| format!("the class `{}` {what}matches nothing: {lack}", class.name);
+                warnings.extend(lacks.iter().map(line));
+            };
+            check(&class.databases, &|name| catalog?.lack_of_database(name));
+            check(&class.roles, &|name| catalog?.lack_of_role(name));
+            check(&class.applications, &|pattern| self.lack_of_application(pattern));
         }
-        // An application may simply not have run yet, so only a near miss is worth a word.
+        warnings
+    }
+
+    /// An application may simply not have run yet, so only a near miss is worth a word.
+    fn lack_of_application(&self, pattern: &str) -> Option<String> {
         let has_seen_all = self.applications.len() < MOST_APPLICATIONS;
-        let pattern = class.application.as_ref().filter(|_| has_seen_all)?;
+        if !has_seen_all || self.applications.iter().any(|name| fits(pattern, name)) {
+            return None;
+        }
         // Names such as pg_dump and pg_dumpall are near, and yet no slip.
         let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
         let is_slip = |name: &&String| strsim::osa_distance(&letters(pattern), &letters(name)) <= 1;
         let near = self.applications.iter().find(is_slip)?;
-        (!self.applications.iter().any(|name| fits(pattern, name)))
-            .then(|| format!("no session has had the application `{pattern}`{}", hint(Some(near))))
+        Some(format!("no session has had the application `{pattern}`{}", hint(Some(near))))
     }
+}
+
+fn hint(near: Option<&String>) -> String {
+    near.map(|near| format!("; did you mean `{near}`?")).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -113,13 +112,12 @@ mod tests {
     }
 
     fn catalog() -> Catalog {
-        let members = [("bi", set(&["ann", "interns"])), ("interns", set(&["bob"]))];
-        let members = members.into_iter().chain([("ann", set(&["app"]))]);
+        let granted = [("ann", "bi"), ("interns", "bi"), ("bob", "interns"), ("app", "ann")];
         Catalog {
             databases: set(&["shop"]),
             login_roles: set(&["ann", "app", "bob", "analyst"]),
             groups: set(&["bi", "interns", "empty"]),
-            members: members.map(|(role, members)| (role.into(), members)).collect(),
+            granted: granted.map(|(role, group)| (role.into(), set(&[group]))).into(),
         }
     }
 
@@ -135,24 +133,26 @@ mod tests {
 
     #[test]
     fn a_group_has_its_members_at_any_depth_and_a_login_role_only_itself() {
-        assert_eq!(catalog().members_of("bi"), set(&["ann", "app", "bob"]));
-        assert_eq!(catalog().members_of("ann"), set(&[]));
+        let is_in =
+            |group| ["ann", "app", "bob", "analyst"].map(|it| catalog().is_member(it, group));
+        assert_eq!(is_in("bi"), [true, true, true, false]);
+        assert_eq!(is_in("ann"), [false; 4]);
     }
 
     #[test]
     fn a_name_that_cannot_match_is_reported_with_the_nearest() {
-        let mut names = Names { catalog: Some(catalog()), ..Names::default() };
+        let mut names = Names::default();
         names.note_application("psql");
-        let lack = |database: Option<&str>, role: Option<&str>, application: Option<&str>| {
-            let [database, role, application] =
-                [database, role, application].map(|it| it.map(String::from));
-            names.lack(&Class { database, role, application, ..Class::default() })
+        let warning = |lists: [&[&str]; 3]| {
+            let [databases, roles, applications] = lists.map(|it| Vec::from_iter(set(it)));
+            let class = Class { databases, roles, applications, ..Class::default() };
+            names.warnings(&[class], Some(&catalog())).concat()
         };
-        assert!(lack(Some("Shop"), None, None).unwrap().ends_with("did you mean `shop`?"));
-        assert!(lack(None, Some("anlyst"), None).unwrap().ends_with("did you mean `analyst`?"));
-        assert!(lack(None, Some("empty"), None).unwrap().contains("any member"));
-        assert!(lack(None, None, Some("psql%")).unwrap().ends_with("did you mean `psql`?"));
-        assert_eq!(lack(Some("shop"), Some("bi"), Some("psql*")), None);
-        assert_eq!(lack(None, None, Some("pg_dump")), None);
+        assert!(warning([&["Shop"], &[], &[]]).ends_with("did you mean `shop`?"));
+        assert!(warning([&[], &["anlyst"], &[]]).ends_with("did you mean `analyst`?"));
+        assert!(warning([&[], &["bi", "anlyst"], &[]]).contains("has a name that matches nothing"));
+        assert!(warning([&[], &["empty"], &[]]).contains("any member"));
+        assert!(warning([&[], &[], &["psql%"]]).ends_with("did you mean `psql`?"));
+        assert_eq!(warning([&["shop"], &["bi"], &["psql*", "pg_dump"]]), "");
     }
 }
