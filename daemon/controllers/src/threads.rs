@@ -34,6 +34,18 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
     spawned.unwrap_or_else(|why| panic!("cannot start the {name} thread: {why}"));
 }
 
+/// Returns false if `patience` runs out first.
+pub fn wait(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + patience;
+    while !holds() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(20));
+    }
+    true
+}
+
 /// A panic ends the process, so no lock is ever seen poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -43,6 +43,11 @@ pub fn a_primary_that_restarts_with_higher_limits_has_no_standby_to_hoard_wal() 
 
 pub fn the_standby_does_not_outlive_its_guard() {
     let mut pair = without_daemon();
+    // A paused standby runs no `restore_command`.
+    assert!(pair.read_through(&pair.direct(), "SELECT pg_wal_replay_pause()").is_some());
+    pair.commit();
+    let state = || pair.read_through(&pair.direct(), "SELECT pg_get_wal_replay_pause_state()");
+    wait_until("replay is paused", || state().is_some_and(|it| it == "paused"));
     pair.guard().expect("a guard").signal(Signal::SIGKILL).unwrap();
     wait_until("the standby has ended", || pair.standby().is_none() && pair.slots() == "0");
     pair.site.start();

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -21,6 +21,7 @@ use super::files::{self, KEEPER_LOCK, KEEPER_LOG};
 
 /// Tells a keeper that another has tied the poolers to itself, and waits for the lock.
 pub const HAND_OVER: Signal = Signal::SIGUSR1;
+use crate::threads::wait;
 
 const START_PATIENCE: Duration = Duration::from_secs(20);
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
@@ -116,11 +117,4 @@ pub(super) fn stop(state_dir: &Path) -> Result<()> {
         wait(STOP_PATIENCE, || !keeper.is_alive());
     }
     Ok(())
-}
-
-fn wait(patience: Duration, is_done: impl Fn() -> bool) {
-    let deadline = Instant::now() + patience;
-    while !is_done() && Instant::now() < deadline {
-        sleep(POLL);
-    }
 }

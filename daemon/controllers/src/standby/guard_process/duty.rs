@@ -13,18 +13,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use nix::sys::signal::{Signal, killpg};
-use numasteer_linux::steering::process::{self, Process};
+use numasteer_model::Bytes;
 use numasteer_model::standby::Lsn;
-use numasteer_model::{Bytes, Pid};
 use numasteer_postgres::account::Account;
 use numasteer_postgres::discover::Phase;
 use numasteer_postgres::vacancy::Signature;
 
 use super::facts::{Facts, recorded_copy};
 use super::messages::{Ending, Orders, Report, Task};
+use super::stopping::stop;
 use super::{relay, session};
 use crate::standby::server::{Disks, State, guard};
-use crate::threads::{self, Shared};
+use crate::threads::{self, Shared, wait};
 
 /// How long the standby runs with no daemon, or with no news of the primary's rules. It outlasts the
 /// restart in an upgrade.
@@ -190,30 +190,4 @@ impl GuardProcess {
             }
         }
     }
-}
-
-/// Each way of stopping refuses new logins at once, unless the server is frozen.
-fn stop(server: Process, is_urgent: bool) {
-    let steps = [(Signal::SIGINT, 8), (Signal::SIGQUIT, 2)];
-    for (signal, seconds) in steps.into_iter().skip(is_urgent.into()) {
-        let _ = server.signal(signal);
-        if wait(Duration::from_secs(seconds), || !server.is_alive()) {
-            return;
-        }
-    }
-    let children: Vec<Pid> = process::children(server.pid).unwrap_or_default();
-    let family: Vec<_> = children.into_iter().flat_map(Process::find).chain([server]).collect();
-    family.iter().for_each(|process| drop(process.signal(Signal::SIGKILL)));
-    wait(GRACE, || !family.iter().any(Process::is_alive));
-}
-
-fn wait(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + patience;
-    while !holds() {
-        if Instant::now() > deadline {
-            return false;
-        }
-        sleep(TICK / 5);
-    }
-    true
 }

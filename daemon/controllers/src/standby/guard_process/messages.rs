@@ -32,6 +32,8 @@ pub enum Task {
         label: String,
     },
     Guard,
+    /// Waits for the guard to end, and stops the standby if that did not.
+    Second,
     /// Deletes the copy and ends. The daemon's sandbox may not let it write there itself.
     Discard {
         last_server: Option<Signature>,

@@ -7,7 +7,9 @@ mod duty;
 mod facts;
 mod messages;
 mod relay;
+mod second;
 mod session;
+mod stopping;
 
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -24,6 +26,8 @@ pub fn run(state_dir: &Path, arguments: Vec<OsString>) -> anyhow::Result<()> {
     let text = arguments.first().context("--guard-standby takes one argument")?;
     let orders: Orders = serde_json::from_slice(text.as_bytes())?;
     let owner = Account::named(&orders.user)?;
+    let is_a_guard = matches!(orders.task, Task::Copy { .. } | Task::Guard);
+    let _second = is_a_guard.then(|| second::start(state_dir, &orders)).transpose()?;
     // It is started as root, since this program may lie where that user cannot reach it.
     if !owner.is_current() {
         initgroups(&CString::new(&*owner.name)?, owner.gid)?;
@@ -34,6 +38,7 @@ pub fn run(state_dir: &Path, arguments: Vec<OsString>) -> anyhow::Result<()> {
         Task::Discard { last_server } => {
             Ok(recorded_copy(state_dir)?.discard(&orders.primary_dir, last_server)?)
         }
-        _ => duty::guard(state_dir, orders, owner),
+        Task::Second => second::run(state_dir),
+        Task::Copy { .. } | Task::Guard => duty::guard(state_dir, orders, owner),
     }
 }
