@@ -17,8 +17,8 @@ use crate::placement::view::SegmentView;
 use crate::runtime::context::ClusterContext;
 
 /// The CPU time after which a batch ends.
-const BATCH: Duration = Duration::from_millis(10);
-const SHORTEST_REST: Duration = Duration::from_millis(10);
+const BATCH: Duration = Duration::from_millis(3);
+const SHORTEST_REST: Duration = Duration::from_millis(3);
 const WHILE_WAITING: Duration = Duration::from_millis(500);
 const WHEN_DONE: Duration = Duration::from_secs(2);
 
@@ -176,6 +176,7 @@ impl Keeper {
                 Verdict::Leave(chunk, hold) => self.chunks.note(index, chunk, hold),
                 Verdict::Collapse { node, missing, first_moves } => {
                     let copied = self.size + Bytes(first_moves.len() as u64 * segment.page_size.0);
+                    let is_brief = self.throttle.is_brief(room.needs_compaction(node));
                     if let Err(why) = room.take(node, missing) {
                         self.waiting = Some(why.to_string());
                         if why != Wait::CgroupFull && only_node.is_none() {
@@ -190,8 +191,9 @@ impl Keeper {
                     let is_on_node = first_moves.is_empty()
                         || segment.slice(judge.pages_of(index))?.migrate(&first_moves)?.refused
                             == 0;
-                    let attempt =
-                        is_on_node.then(|| collapser.collapse(index, self.size)).transpose()?;
+                    let attempt = is_on_node
+                        .then(|| collapser.collapse(index, self.size, is_brief))
+                        .transpose()?;
                     let chunk = judge.state_of(index)?;
                     self.chunks.note(index, chunk, (chunk != Chunk::Huge).then_some(Hold::Busy));
                     if chunk == Chunk::Huge {

@@ -49,20 +49,25 @@ impl Segment {
 }
 
 impl Collapser {
-    pub fn collapse(&self, chunk: u64, size: Bytes) -> Result<Attempt> {
+    /// The range's pages are locked meanwhile. One that `is_brief` runs at real-time priority, so
+    /// that no backend waits for them while this thread waits for a CPU.
+    pub fn collapse(&self, chunk: u64, size: Bytes, is_brief: bool) -> Result<Attempt> {
         const STRAIN: [&[&str]; 2] = [&["compact_stall"], &["pgsteal_direct"]];
         let range = libc::iovec {
             iov_base: (self.start + chunk * size.0) as *mut libc::c_void,
             iov_len: size.0 as usize,
         };
-        let (before, started) = (events(STRAIN)?, Instant::now());
+        let (before, started, cpu_before) = (events(STRAIN)?, Instant::now(), thread_cpu_time());
+        let unbroken = is_brief.then(Unbroken::begin).flatten();
         // SAFETY: the kernel only reads `range`, whose address is in another process. The advice
         // changes no content.
         let result = unsafe {
             let (process, count, flags) = (self.process.as_raw_fd(), 1usize, 0u32);
             libc::syscall(libc::SYS_process_madvise, process, &range, count, MADV_COLLAPSE, flags)
         };
-        let outcome = match Errno::result(result) {
+        let (result, took) = (Errno::result(result), started.elapsed());
+        drop(unbroken);
+        let outcome = match result {
             Ok(_) => Outcome::Collapsed,
             Err(Errno::ENOMEM | Errno::EBUSY) => Outcome::NoMemory,
             // The last is also its answer to a page that it cannot take apart just now.
@@ -71,14 +76,38 @@ impl Collapser {
                 Err(why).doing("making a huge page (process_madvise needs CAP_SYS_NICE)")?
             }
         };
-        let (took, after) = (started.elapsed(), events(STRAIN)?);
+        let (cpu_time, after) = (thread_cpu_time() - cpu_before, events(STRAIN)?);
         Ok(Attempt {
             outcome,
             took,
+            cpu_time,
             compacted: after[0] > before[0],
             reclaimed: after[1] > before[1],
         })
     }
+}
+
+/// While it lasts, the calling thread has the lowest real-time priority.
+struct Unbroken;
+
+impl Unbroken {
+    /// `None` where that is not allowed, or an operator has given the daemon another policy.
+    fn begin() -> Option<Self> {
+        // SAFETY: it takes no pointer.
+        let is_ordinary = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
+        if is_ordinary && set_scheduler(libc::SCHED_FIFO, 1) { Some(Self) } else { None }
+    }
+}
+
+impl Drop for Unbroken {
+    fn drop(&mut self) {
+        set_scheduler(libc::SCHED_OTHER, 0);
+    }
+}
+
+fn set_scheduler(policy: libc::c_int, sched_priority: libc::c_int) -> bool {
+    // SAFETY: the kernel only reads the parameter, which outlives the call.
+    unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
 }
 
 /// The sum of each list of the kernel's counters.

@@ -28,6 +28,10 @@ pub struct NodeRoom {
 }
 
 impl Room {
+    pub fn needs_compaction(&self, node: NodeId) -> bool {
+        self.nodes.get(&node).is_none_or(|room| room.whole == 0)
+    }
+
     /// Takes what one chunk needs, of which `missing` is not given back.
     pub fn take(&mut self, node: NodeId, missing: Bytes) -> Result<(), Wait> {
         let room = self.nodes.entry(node).or_default();

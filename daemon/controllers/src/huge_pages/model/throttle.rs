@@ -10,8 +10,10 @@ use crate::tunables::TUNABLES;
 
 /// Less than this is copied before the guard could judge it.
 const WORTH_GUARDING: Bytes = Bytes::mib(256);
-/// A collapse takes about a millisecond. One that compacted and took this long has stalled.
+/// A collapse takes 1 to 4 ms. One that compacted and took this long has stalled.
 const STALL: Duration = Duration::from_millis(50);
+/// The most CPU time for which a collapse may keep every other task off its CPU.
+const LONGEST_UNBROKEN: Duration = Duration::from_millis(10);
 const AFTER_A_STALL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(600));
 /// So many clean collapses in a row show that memory is no longer short.
 const CLEAN_RUN: u32 = 64;
@@ -31,6 +33,7 @@ pub enum Outcome {
 pub struct Attempt {
     pub outcome: Outcome,
     pub took: Duration,
+    pub cpu_time: Duration,
     /// Whether anything on the host had to compact, or to reclaim, meanwhile.
     pub compacted: bool,
     pub reclaimed: bool,
@@ -43,13 +46,15 @@ pub struct Throttle {
     baseline: Option<usize>,
     stalls: BackOff,
     clean: u32,
+    /// That of the last collapse. It grows with the number of processes that map the range.
+    cpu_time: Option<Duration>,
 }
 
-/// The share of one CPU that collapsing may take. Beside a busy server it is a tenth of the
+/// The share of one CPU that collapsing may take. Beside a busy server it is 7.5% of the
 /// host at most.
 pub fn duty(cpus: usize, reading: &GuardReading) -> f64 {
     const MOST: f64 = 0.5;
-    if reading.load.running < IDLE { MOST } else { (0.1 * cpus.max(1) as f64).min(MOST) }
+    if reading.load.running < IDLE { MOST } else { (0.075 * cpus.max(1) as f64).min(MOST) }
 }
 
 impl Throttle {
@@ -89,9 +94,15 @@ impl Throttle {
         Ok(self.guard.pace())
     }
 
+    /// Whether the next collapse is expected to be short enough to run without a break.
+    pub fn is_brief(&self, needs_compaction: bool) -> bool {
+        !needs_compaction && self.cpu_time.is_some_and(|last| last < LONGEST_UNBROKEN)
+    }
+
     /// An error means that it now backs off.
     pub fn record(&mut self, attempt: Attempt, now: Duration) -> Result<(), Wait> {
-        let Attempt { outcome, took, compacted, reclaimed } = attempt;
+        let Attempt { outcome, took, cpu_time, compacted, reclaimed } = attempt;
+        self.cpu_time = Some(cpu_time);
         if outcome == Outcome::NoMemory || reclaimed || compacted && took > STALL {
             self.clean = 0;
             self.stalls.fail(now, AFTER_A_STALL);
@@ -110,6 +121,14 @@ mod tests {
     use super::*;
     use crate::placement::Load;
     use crate::tunables::seconds;
+
+    const QUICK: Attempt = Attempt {
+        outcome: Outcome::Collapsed,
+        took: Duration::from_millis(2),
+        cpu_time: Duration::from_millis(2),
+        compacted: true,
+        reclaimed: false,
+    };
 
     fn busy(tps: f64) -> GuardReading {
         GuardReading {
@@ -150,10 +169,19 @@ mod tests {
     }
 
     #[test]
+    fn only_what_is_known_to_be_brief_runs_without_a_break() {
+        let mut throttle = Throttle::default();
+        assert!(!throttle.is_brief(false));
+        throttle.record(QUICK, seconds(0)).unwrap();
+        assert!(throttle.is_brief(false) && !throttle.is_brief(true));
+        let long = Attempt { cpu_time: Duration::from_millis(30), ..QUICK };
+        throttle.record(long, seconds(0)).unwrap();
+        assert!(!throttle.is_brief(false));
+    }
+
+    #[test]
     fn stalls_bring_longer_and_longer_pauses_and_quick_compaction_none() {
-        let took = Duration::from_millis(2);
-        let quick =
-            Attempt { outcome: Outcome::Collapsed, took, compacted: true, reclaimed: false };
+        let quick = QUICK;
         let slow = Attempt { took: seconds(1), ..quick };
         let failed = Attempt { outcome: Outcome::NoMemory, ..quick };
         let tried_at = |attempt| {
