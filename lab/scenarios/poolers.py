@@ -181,7 +181,7 @@ def keeper_needs_no_daemon(guest: Guest) -> None:
         try:
             _login(cluster, 1).close()
         except SqlError as error:
-            return "login rejected" in str(error)
+            return any(it in str(error) for it in ("login rejected", "no authentication method"))
         return False
 
     wait_until("the role to be rejected", is_rejected, interval=1)

@@ -71,8 +71,17 @@ impl Cluster {
         bin_dir: Option<PathBuf>,
         initdb: &[&str],
     ) -> Self {
-        let (home, owner) =
-            (site.path(name), Account::for_engine(&EnginePolicy::default()).unwrap());
+        Self::create_in(site.path(name), place, bin_dir, initdb)
+    }
+
+    /// For a test with no daemon.
+    pub fn create_in(
+        home: PathBuf,
+        place: Place,
+        bin_dir: Option<PathBuf>,
+        initdb: &[&str],
+    ) -> Self {
+        let owner = Account::for_engine(&EnginePolicy::default()).unwrap();
         let bin_dir = bin_dir.unwrap_or_else(|| Installation::find(None, None).unwrap().bin_dir);
         owner.create_dir(&home, 0o755).unwrap();
         let cluster = Self {
@@ -119,7 +128,18 @@ impl Cluster {
     }
 
     /// `outer` runs the command that it is given as arguments.
-    pub fn start_through(&mut self, mut outer: Command) {
+    pub fn start_through(&mut self, outer: Command) {
+        self.launch(outer);
+        // The first session writes caches of the catalogs.
+        self.sql("SELECT 1");
+    }
+
+    /// For a server that `psql` may not be able to reach.
+    pub fn start_without_a_session(&mut self) {
+        self.launch(Command::new("env"));
+    }
+
+    fn launch(&mut self, mut outer: Command) {
         if self.place != Place::Host {
             outer.args(["unshare", "-pfmi", "--mount-proc"]);
         }
@@ -140,8 +160,6 @@ impl Cluster {
             assert!(child.try_wait().unwrap().is_none(), "{log}");
             log.contains("ready to accept connections")
         });
-        // The first session writes caches of the catalogs.
-        self.sql("SELECT 1");
     }
 
     pub fn pid(&self) -> Pid {

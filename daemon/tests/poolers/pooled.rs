@@ -103,8 +103,10 @@ impl Pooled {
     /// At the login, and not by some later failure.
     #[track_caller]
     pub fn wait_until_refused(&self, login: &str) {
+        // As PgBouncer 1.18 and 1.24 put it.
+        let refusals = ["login rejected", "no authentication method is found"];
         wait_until("the login is refused", || {
-            self.ask(POOLER, login, "").is_err_and(|why| why.contains("login rejected"))
+            self.ask(POOLER, login, "").is_err_and(|why| refusals.iter().any(|it| why.contains(it)))
         });
     }
 

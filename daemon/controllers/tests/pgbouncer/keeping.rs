@@ -5,11 +5,11 @@ use std::os::unix::net::UnixListener;
 use std::process::Stdio;
 
 use nix::sys::signal::Signal;
-use numasteer_controllers::poolers::pgbouncer::PoolerSet;
+use numasteer_controllers::poolers::pgbouncer::{PgBouncer, PoolerSet};
 use numasteer_linux::steering::process::Process;
 use numasteer_model::Pid;
 use numasteer_postgres::discover::Postmaster;
-use numasteer_testkit::{run, wait_until};
+use numasteer_testkit::wait_until;
 use postgres::{Client, SimpleQueryMessage};
 
 use crate::site::{NODES, PASSWORDS_OVER_TCP, Site};
@@ -28,7 +28,7 @@ pub fn backend(client: &mut Client) -> Pid {
 /// Ctrl-C in psql.
 pub fn assert_cancel_arrives(site: &Site, port: u16) {
     let target = format!("host=127.0.0.1 port={port} dbname=postgres user=app password=right");
-    let mut psql = site.program("psql");
+    let mut psql = site.cluster.program("psql");
     let psql =
         psql.args(["-Xc", "SELECT pg_sleep(30)", &target]).stderr(Stdio::piped()).spawn().unwrap();
     wait_until("the query runs", || {
@@ -70,11 +70,11 @@ fn clients_outlast_their_adoption_a_new_pool_size_and_a_restart_of_the_engine() 
     client.batch_execute("COMMIT").unwrap();
 
     site.write_hba(PASSWORDS_OVER_TCP);
-    site.pg_ctl("stop");
+    site.cluster.stop();
     site.tend_until_reason("cannot be asked");
     let engine = site.found.take();
     site.tend_until_reason("not running");
-    site.pg_ctl("start");
+    site.cluster.start_without_a_session();
     site.found = engine;
     assert_eq!(site.start_poolers(), pids);
     assert_ne!(backend(&mut client), before);
@@ -129,18 +129,29 @@ fn a_server_with_no_socket_or_an_unusual_one_gets_poolers() {
         "local all all trust\nhost all app all scram-sha-256\nhost all all all trust\n",
         &[APP],
     );
-    site.pg_ctl("stop");
+    site.cluster.stop();
     for directories in [String::new(), ".".into(), format!("@numasteer-test-{}", site.engine.port)]
     {
-        let options = format!("-p {} -k '{directories}' -h 127.0.0.1 -F", site.engine.port);
-        run(site
-            .program("pg_ctl")
-            .args(["start", "-o", &options, "-l"])
-            .arg(site.engine.socket_dir.join("log")));
+        site.cluster.configure(&format!("unix_socket_directories = '{directories}'"));
+        site.cluster.start_without_a_session();
         site.found = Some(Postmaster::of(&site.data_dir()).unwrap().unwrap().endpoint());
         site.start_poolers();
         let pid = backend(&mut site.login(site.pooler_port(), "app", "right").unwrap());
         site.tend_until("the backend is known", |it| it.node_of(pid).is_some());
-        site.pg_ctl("stop");
+        site.cluster.stop();
+    }
+}
+
+/// Put a newer PgBouncer first on `PATH` to see the other answer.
+#[test]
+fn a_prepared_statement_outlives_its_transaction_where_that_is_promised() {
+    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP]);
+    site.start_poolers();
+    let is_promised = PgBouncer::find(&site.engine.account).unwrap().keeps_prepared_statements();
+    let mut client = site.login(site.pooler_port(), "app", "right").unwrap();
+    let statement = client.prepare("SELECT $1::int").unwrap();
+    for number in 0..3 {
+        let answer = client.query_one(&statement, &[&number]).map(|row| row.get::<_, i32>(0));
+        assert_eq!(answer.ok(), is_promised.then_some(number));
     }
 }

@@ -1,21 +1,18 @@
 use std::ffi::OsStr;
 use std::fs;
-use std::net::TcpListener;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicU16, Ordering};
 
+use nix::sys::signal::Signal;
 use numasteer_controllers::poolers::pgbouncer::{Orders, PoolerNode, PoolerSet};
 use numasteer_linux::steering::affinity;
-use numasteer_model::policy::{EnginePolicy, PoolerPolicy};
+use numasteer_model::policy::PoolerPolicy;
 use numasteer_model::poolers::PoolerStatus;
 use numasteer_model::{CpuSet, NodeId, Pid};
-use numasteer_postgres::account::Account;
-use numasteer_postgres::install::Installation;
 use numasteer_postgres::sql::Endpoint;
-use numasteer_testkit::{run, wait_until};
+use numasteer_testkit::{Cluster, Place, free_port, send, wait_until};
 use postgres::{Client, Config, NoTls};
 use tempfile::TempDir;
 
@@ -25,13 +22,13 @@ pub const PASSWORDS_OVER_TCP: &str =
 
 /// A server, and poolers for two imaginary nodes. Dropping it ends them all.
 pub struct Site {
-    dir: TempDir,
-    programs: Installation,
+    pub cluster: Cluster,
     pub engine: Endpoint,
     pub orders: Orders,
     /// The server as the poolers are told of it.
     pub found: Option<Endpoint>,
     pub poolers: PoolerSet,
+    dir: TempDir,
 }
 
 impl Site {
@@ -43,10 +40,12 @@ impl Site {
     pub fn of_version(bin_dir: Option<&Path>, hba: &str, setup: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         fs::set_permissions(dir.path(), fs::Permissions::from_mode(0o755)).unwrap();
-        let account = Account::for_engine(&EnginePolicy::default()).unwrap();
-        let socket_dir = dir.path().join("pg");
-        account.create_dir(&socket_dir, 0o755).unwrap();
-        let port = three_free_ports();
+        let (socket_dir, port) = (dir.path().join("pg"), free_port());
+        let bin_dir = bin_dir.map(PathBuf::from);
+        let mut cluster = Cluster::create_in(socket_dir.clone(), Place::Host, bin_dir, &[]);
+        cluster.listen_on(port);
+        cluster.configure("shared_buffers = 8MB\nwal_level = replica\nmax_wal_senders = 10");
+        let account = cluster.owner.clone();
         let engine = Endpoint { socket_dir, port, role: account.name.clone(), account };
         let orders = Orders {
             policy: PoolerPolicy { port: port + 1, ..PoolerPolicy::default() },
@@ -57,12 +56,10 @@ impl Site {
             is_paused: false,
         };
         let (poolers, found) = (PoolerSet::adopt(dir.path()), Some(engine.clone()));
-        let programs = Installation::find(bin_dir, None).unwrap();
-        let site = Self { poolers, dir, programs, engine, orders, found };
-        run(site.program("initdb").args(["--no-sync", "--auth=peer", "--locale=C", "-E", "UTF8"]));
+        let mut site = Self { cluster, engine, orders, found, poolers, dir };
         fs::create_dir(site.state_dir().join("poolers")).unwrap();
         site.write_hba(hba);
-        site.pg_ctl("start");
+        site.cluster.start_without_a_session();
         setup.iter().for_each(|statement| site.sql(statement));
         site
     }
@@ -72,23 +69,7 @@ impl Site {
     }
 
     pub fn data_dir(&self) -> PathBuf {
-        self.engine.socket_dir.join("data")
-    }
-
-    pub fn program(&self, name: &str) -> Command {
-        let mut command = self.engine.account.command(self.programs.program(name));
-        command.env("PGDATA", self.data_dir());
-        command
-    }
-
-    pub fn pg_ctl(&self, action: &str) {
-        let Endpoint { socket_dir, port, .. } = &self.engine;
-        let options =
-            format!("-p {port} -k {} -h 127.0.0.1 -F -c shared_buffers=8MB", socket_dir.display());
-        run(self
-            .program("pg_ctl")
-            .args([action, "-o", &options, "-l"])
-            .arg(socket_dir.join("log")));
+        self.cluster.data_dir.clone()
     }
 
     pub fn write_hba(&self, text: &str) {
@@ -103,7 +84,7 @@ impl Site {
             session.query_one("SELECT pg_conf_load_time()::text", &[]).unwrap().get::<_, String>(0)
         };
         let before = loaded();
-        self.pg_ctl("reload");
+        send(self.cluster.pid().0.into(), Signal::SIGHUP);
         wait_until("the server has reloaded", || loaded() != before);
     }
 
@@ -113,7 +94,7 @@ impl Site {
 
     /// psql passes these bytes on unconverted.
     pub fn psql(&self, target: &[u8], statement: &[u8]) -> Command {
-        let mut psql = self.program("psql");
+        let mut psql = self.cluster.program("psql");
         psql.env("PGHOST", &self.engine.socket_dir).env("PGPORT", self.engine.port.to_string());
         psql.env("PGCLIENTENCODING", "SQL_ASCII")
             .arg("-Xwc")
@@ -130,7 +111,9 @@ impl Site {
         let keywords = keywords.replace("SOCKET", self.engine.socket_dir.to_str().unwrap());
         let target = format!("host=127.0.0.1 port={port} dbname=postgres {keywords}");
         let mut psql = self.engine.account.command("timeout");
-        psql.arg("10").arg(self.programs.program("psql")).args(["-Xw", "-c", "SELECT 1", &target]);
+        psql.arg("10")
+            .arg(self.cluster.bin_dir.join("psql"))
+            .args(["-Xw", "-c", "SELECT 1", &target]);
         psql.output().unwrap().status.success()
     }
 
@@ -186,7 +169,6 @@ impl Drop for Site {
             }
         }
         self.poolers.stop();
-        let _ = self.program("pg_ctl").args(["stop", "--mode=immediate"]).output();
     }
 }
 
@@ -195,14 +177,4 @@ fn two_nodes() -> Vec<PoolerNode> {
     let ours = affinity::get(Pid(std::process::id())).unwrap();
     let cpus = [ours.first(), ours.last()].map(|cpu| CpuSet::single(cpu.unwrap()));
     NODES.into_iter().zip(cpus).map(|(node, cpus)| PoolerNode { node, cpus, cores: 1 }).collect()
-}
-
-/// Below the range that the kernel gives to outgoing connections.
-fn three_free_ports() -> u16 {
-    static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let start = 20_000 + (std::process::id() % 100) as u16 * 100;
-    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
-    std::iter::repeat_with(|| start + TAKEN.fetch_add(3, Ordering::Relaxed))
-        .find(|&first| (first..first + 3).all(is_free))
-        .unwrap()
 }
