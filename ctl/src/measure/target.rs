@@ -100,7 +100,7 @@ impl Target {
         Ok(self)
     }
 
-    fn connecting(&self) -> String {
+    pub fn connecting(&self) -> String {
         format!("connecting to port {} as {:?}", self.endpoint.port, self.endpoint.role)
     }
 

@@ -43,7 +43,6 @@ pub struct Outcome {
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let target = Target::to_watch(&args.server, options)?;
     let mut sampler = WaitSampler::open(&target, args.database.as_deref(), SAMPLE_EVERY)?;
-    sampler.require_full_view()?;
     let (interrupt, began) = (Interrupt::watch()?, Instant::now());
     let mut profile = WaitProfile::default();
     while began.elapsed() < args.duration && interrupt.check().is_ok() {

@@ -66,8 +66,8 @@ pub fn examine(options: &Options, root: &Root, data_dir: Option<&Path>) -> Resul
                     has_classes: has_classes(daemon.as_ref()),
                     ..evidence
                 };
-                let studied = endpoint.clone();
-                let study = std::thread::spawn(|| activity::study(studied));
+                let (studied, postmaster) = (endpoint.clone(), server.pid);
+                let study = std::thread::spawn(move || activity::study(studied, postmaster));
                 studies.push((server, evidence, endpoint, study));
             }
             Err(error) => missing(server.data_dir.display().to_string(), format!("{error:#}")),

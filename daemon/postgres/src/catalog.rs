@@ -10,7 +10,7 @@ use postgres::types::Type;
 
 use crate::buffers::{Region, SegmentLayout};
 use crate::install::OLDEST_MAJOR;
-use crate::sql::{Endpoint, Verbatim};
+use crate::sql::{Endpoint, Urgency, Verbatim};
 use crate::{Error, Result};
 
 /// A client backend or a parallel worker.
@@ -152,7 +152,7 @@ pub fn name_relations(
     drop(client);
     for row in open {
         let database = Oid(row.try_get(0)?);
-        let found = (endpoint.ask(Some(Verbatim::bytes(&row, 1)?)))
+        let found = (endpoint.ask_if_room(Some(Verbatim::bytes(&row, 1)?), Urgency::Routine))
             .and_then(|mut session| relation_names(&mut session.client, &files[&database]));
         names.insert(database, found.unwrap_or_default());
     }

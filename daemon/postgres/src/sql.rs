@@ -5,8 +5,10 @@ pub mod listeners;
 mod login;
 mod pgpass;
 mod policy_role;
+mod quiet;
 mod relay;
 mod settings;
+pub(crate) mod slots;
 mod verbatim;
 
 use std::ffi::OsString;
@@ -19,6 +21,7 @@ use self::listeners::Address;
 pub use self::login::Session;
 pub use self::policy_role::policy_role;
 use self::settings::Purpose;
+pub use self::slots::Urgency;
 pub(crate) use self::verbatim::Decoder;
 pub use self::verbatim::Verbatim;
 use crate::Result;
@@ -44,7 +47,12 @@ impl Endpoint {
         Ok(login::open(self, None, Purpose::Work)?.client)
     }
 
-    /// Like [`Self::connect_anywhere`], and it also ends if the server is frozen.
+    /// Like [`Self::connect_anywhere`], for one that polls. It stays out of the server's log.
+    pub fn connect_to_watch(&self) -> Result<Client> {
+        Ok(login::open(self, None, Purpose::Watch)?.client)
+    }
+
+    /// Like [`Self::connect_to_watch`], and it also ends if the server is frozen.
     pub fn connect_briefly(&self) -> Result<Client> {
         Ok(self.ask(None)?.client)
     }

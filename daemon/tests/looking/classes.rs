@@ -20,14 +20,29 @@ pub struct Session {
 
 impl Session {
     pub fn open(cluster: &Cluster, application: &str) -> Self {
+        Self::try_open(cluster, application).expect("the server lets us in")
+    }
+
+    /// For a server that may be full, or restarting.
+    pub fn open_when_free(cluster: &Cluster, application: &str) -> Self {
+        let mut session = None;
+        wait_until("the server lets us in", || {
+            session = Self::try_open(cluster, application);
+            session.is_some()
+        });
+        session.unwrap()
+    }
+
+    fn try_open(cluster: &Cluster, application: &str) -> Option<Self> {
         let mut psql = cluster.psql();
         psql.arg("-q").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut session = Self { psql: psql.spawn().unwrap(), pid: Pid(0) };
-        let own = session
-            .ask(&format!("SET application_name = '{application}'; SELECT pg_backend_pid()"));
+        let ask = format!("SET application_name = '{application}'; SELECT pg_backend_pid();");
+        writeln!(session.psql.stdin.as_ref()?, "{ask}").ok()?;
+        let own = BufReader::new(session.psql.stdout.as_mut()?).lines().next()?.ok()?;
         let is_it = |pid: &Pid| process::own_pid(*pid).is_ok_and(|it| it.to_string() == own);
         session.pid = process::children(cluster.pid()).unwrap().into_iter().find(is_it).unwrap();
-        session
+        Some(session)
     }
 
     pub fn begin(&mut self, statements: &str) {
@@ -69,7 +84,7 @@ pub fn await_nice(pid: Pid, nice: i32) {
 }
 
 #[track_caller]
-fn titled(parent: Pid, words: &str) -> Pid {
+pub fn titled(parent: Pid, words: &str) -> Pid {
     let has_words = |pid: &Pid| process::title(*pid).is_ok_and(|title| title.contains(words));
     let mut found = None;
     wait_until(words, || {

@@ -1,6 +1,7 @@
 //! Servers that somebody else set up: looking at them, sizing them, and not launching over them.
 //! A test whose needs this machine does not meet is shown as ignored.
 
+mod activity;
 mod attaching;
 mod classes;
 mod clusters;
@@ -37,7 +38,8 @@ fn main() {
     let unshare = succeeds(Command::new("unshare").args(["-pfmi", "--mount-proc", "true"]));
     let has_pool = |size| Path::new(&format!("/sys/kernel/mm/hugepages/hugepages-{size}")).exists();
     let (pool, gigabyte_pool) = (has_pool("2048kB"), has_pool("1048576kB"));
-    let [has_14, has_18] = [14, 18].map(|major| programs_of(major).is_some());
+    let [has_14, has_15, has_16, has_17, has_18] =
+        [14, 15, 16, 17, 18].map(|major| programs_of(major).is_some());
     let io_uring = std::fs::read_to_string("/proc/sys/kernel/io_uring_disabled")
         .is_ok_and(|disabled| disabled.trim() == "0");
     let root = numasteer_testkit::can_weigh();
@@ -47,6 +49,16 @@ fn main() {
         huge_pages::a_segment_is_collapsed_as_it_fills[Host] => collapses,
         huge_pages::a_segment_is_collapsed_as_it_fills[Container] => collapses && unshare,
         huge_pages::the_operator_wins_and_status_says_why => collapses,
+        activity::the_feed_shows_what_the_server_does[14, Host] => root && has_14,
+        activity::the_feed_shows_what_the_server_does[15, Host] => root && has_15,
+        activity::the_feed_shows_what_the_server_does[16, Host] => root && has_16,
+        activity::the_feed_shows_what_the_server_does[17, Host] => root && has_17,
+        activity::the_feed_shows_what_the_server_does[18, Host] => root && has_18,
+        activity::the_feed_shows_what_the_server_does[15, Container] => root && unshare,
+        activity::classes_go_by_time_lists_and_maintenance[14] => root && has_14,
+        activity::classes_go_by_time_lists_and_maintenance[17] => root && has_17,
+        activity::an_io_worker_does_not_read_at_the_heaviest_weight => root && has_18,
+        activity::a_pool_gets_every_slot_and_the_log_stays_quiet => root,
         classes::a_backend_and_its_workers_have_the_weight_of_its_names[Host] => root,
         classes::a_backend_and_its_workers_have_the_weight_of_its_names[Container] => root && unshare,
         classes::a_kill_is_made_good_and_the_operator_wins => root,

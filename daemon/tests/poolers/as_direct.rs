@@ -140,18 +140,25 @@ fn with_every_slot_of_the_server_taken_the_rules_are_still_followed() {
     pooled.start();
     assert!(pooled.lets_in(AS_A) && pooled.lets_in(AS_B));
     let mut superusers: Vec<Client> = Vec::new();
-    let mut take_free_slots = || loop {
+    let direct = || {
         let mut client = pooled.connect(DIRECT, "");
-        match client.ask("SELECT 1") {
-            answer if answer == "1" => superusers.push(client),
-            refusal => break assert!(refusal.contains("too many clients"), "{refusal}"),
-        }
+        let answer = client.ask("SELECT 1");
+        assert!(answer == "1" || answer.contains("too many clients"), "{answer}");
+        (answer == "1").then_some(client)
     };
-    // The daemon's own sessions come and go.
-    pooled.site.signal(Signal::SIGSTOP);
-    take_free_slots();
-    pooled.site.signal(Signal::SIGCONT);
-    take_free_slots();
+    // The keeper holds a slot only once superusers have begun on the reserved ones.
+    let others = "SELECT count(*) FROM pg_stat_activity
+                   WHERE backend_type = 'client backend' AND application_name <> 'numasteer'";
+    superusers.extend(direct());
+    let holds = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'numasteer'
+                    AND state = 'idle' AND state_change < now() - interval '1 s'";
+    wait_until("the keeper holds a slot", || {
+        if superusers[0].ask(others).parse::<u32>().unwrap() < 6 {
+            superusers.extend(direct());
+        }
+        superusers[0].ask(holds) == "1"
+    });
+    superusers.extend(std::iter::from_fn(direct));
 
     // A refusal for this reason shows that a look has happened since.
     superusers[0].ask("ALTER ROLE b PASSWORD 'new'");
@@ -160,6 +167,25 @@ fn with_every_slot_of_the_server_taken_the_rules_are_still_followed() {
     });
     assert!(pooled.lets_in(AS_A));
     assert!(pooled.site.status()["poolers"][0]["reason"].is_null());
+}
+
+#[test]
+fn the_keeper_leaves_the_last_slots_and_the_log_to_the_clients() {
+    let mut pooled = Pooled::new("max_connections = 10\nlog_statement = all");
+    pooled.start();
+    // A look takes a slot for a moment, where a session that was kept would take it for good.
+    wait_until("a pool has every ordinary slot", || {
+        let mut pool = [(); 7].map(|()| pooled.connect(DIRECT, AS_A));
+        pool.iter_mut().all(|client| client.ask("SELECT 1") == "1")
+    });
+
+    let log = pooled.cluster.data_dir.with_file_name("log");
+    let ours = || std::fs::read_to_string(&log).unwrap().matches("pg_authid").count();
+    let before = ours();
+    assert!(before > 0, "its first session finds out what it may set, and is logged");
+    pooled.cluster.sql("ALTER ROLE b PASSWORD 'new'");
+    wait_until("the keeper has looked", || !pooled.lets_in(AS_B));
+    assert_eq!(ours(), before);
 }
 
 #[test]

@@ -41,6 +41,8 @@ impl Host {
             "classes" => is_weighted(self.report),
             "standby" => self.pair.copy.with_file_name("readers").is_symlink(),
             "poolers" => is_pinned(pooler),
+            // It only looks.
+            "activity" => return None,
             // Huge pages stay, as moved pages do. `looking` shows that a pause stops it.
             "huge_pages" => return None,
             "host" => return shown_in_the_lab("rollback_is_exact_after_a_kill_at_each_step"),

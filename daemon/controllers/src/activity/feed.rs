@@ -1,21 +1,27 @@
-//! What the other workers get of a cluster's activity. No call here waits for the server.
+//! What the other workers get of a cluster's activity.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::time::Instant;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use numasteer_model::Pid;
-use numasteer_model::activity::{Counters, Sample, Session};
+use numasteer_model::activity::{Counters, Sample, Session, Source};
 use numasteer_model::classes::Catalog;
+use numasteer_postgres::activity::Watcher;
 
-use crate::threads::Shared;
+use crate::threads::{Shared, lock};
 
 /// Samples that wait for one subscriber. It misses those that come while this many do.
 const QUEUE: usize = 64;
+const NOT_YET: &str = "the server has yet to answer";
+const COUNTERS_WANTED_FOR: Duration = Duration::from_secs(10);
 
-/// Each error says why the activity is unavailable.
+/// Each error says why the activity is unavailable. Only [`Self::glance`] may wait for the server.
 pub struct Feed {
+    watcher: Mutex<Option<Watcher>>,
+    /// What glances have found since the last sample, which the next one reports.
+    unreported: Shared<Changes>,
     latest: Shared<Result<Arc<Sample>, String>>,
     sessions: Shared<BTreeMap<Pid, Session>>,
     catalog: Shared<Option<Arc<Catalog>>>,
@@ -24,10 +30,19 @@ pub struct Feed {
     subscribers: Shared<Vec<SyncSender<Arc<Sample>>>>,
 }
 
+#[derive(Default)]
+struct Changes {
+    stirred: BTreeSet<Pid>,
+    ended: BTreeSet<Pid>,
+    follows_crash: bool,
+}
+
 impl Default for Feed {
     fn default() -> Self {
         Self {
-            latest: Shared::new(Err("the daemon has only just started".into())),
+            watcher: Mutex::default(),
+            unreported: Shared::default(),
+            latest: Shared::new(Err(NOT_YET.into())),
             sessions: Shared::default(),
             catalog: Shared::default(),
             counters: Shared::default(),
@@ -49,9 +64,34 @@ impl Feed {
         self.latest.get()
     }
 
-    /// One process, idle or not. It is `None` if it has ended, or is younger than the last sample.
+    /// One process, idle or not: from the segment as it is now, and by SQL as of the last sample.
     pub fn session(&self, pid: Pid) -> Result<Option<Session>, String> {
-        self.with_sessions(|sessions| sessions.get(&pid).cloned())
+        let last = self.with_sessions(|sessions| sessions.get(&pid).cloned())?;
+        if self.latest()?.source == Source::Sql {
+            return Ok(last);
+        }
+        if last.is_none() {
+            self.glance()?;
+        }
+        let now = self.with_watcher(|watcher| watcher.read_one(pid).ok());
+        Ok(now.flatten().unwrap_or(last))
+    }
+
+    /// A sample out of turn, which covers no time and goes to nobody else.
+    pub fn glance(&self) -> Result<Sample, String> {
+        let sample = self.with_watcher(|watcher| {
+            let reading = watcher.read().map_err(|why| why.to_string())?;
+            self.sessions.with(|sessions| reading.apply_to(sessions));
+            self.catalog.set(Some(watcher.catalog().clone()));
+            self.counters.set(watcher.counters);
+            self.unreported.with(|changes| {
+                changes.stirred.extend(&reading.sample.stirred);
+                changes.ended.extend(&reading.sample.ended);
+                changes.follows_crash |= reading.sample.follows_crash;
+            });
+            Ok(reading.sample)
+        });
+        sample.unwrap_or_else(|| Err(NOT_YET.into()))
     }
 
     /// Every process at the last sample, idle ones too. Sampling waits for `read`.
@@ -73,5 +113,57 @@ impl Feed {
     pub fn counters(&self) -> Option<Counters> {
         self.counters_wanted_at.set(Some(Instant::now()));
         self.counters.get()
+    }
+}
+
+/// For the worker that takes the samples.
+impl Feed {
+    pub(super) fn set_watcher(&self, watcher: Option<Watcher>) {
+        self.set_unavailable(NOT_YET.into());
+        let mut held = lock(&self.watcher);
+        *held = watcher;
+        self.unreported.set(Changes::default());
+        self.sessions.set(BTreeMap::new());
+        self.catalog.set(None);
+        self.counters.set(None);
+    }
+
+    pub(super) fn with_watcher<R>(&self, work: impl FnOnce(&mut Watcher) -> R) -> Option<R> {
+        lock(&self.watcher).as_mut().map(work)
+    }
+
+    pub(super) fn are_counters_wanted(&self) -> bool {
+        self.counters_wanted_at.get().is_some_and(|at| at.elapsed() < COUNTERS_WANTED_FOR)
+    }
+
+    pub(super) fn next_sample(&self) -> Result<Sample, String> {
+        let sample = self.glance()?;
+        let Changes { stirred, ended, follows_crash } = self.unreported.with(std::mem::take);
+        let (stirred, ended) = (Vec::from_iter(stirred), Vec::from_iter(ended));
+        Ok(Sample { stirred, ended, follows_crash, ..sample })
+    }
+
+    /// The helpers of an idle server wake now and then too, so they do not count.
+    pub(super) fn has_work(&self, sample: &Sample) -> bool {
+        let is_work = |session: &Session| !session.kind.is_helper();
+        sample.sessions.iter().any(is_work)
+            || (self.sessions)
+                .with(|all| sample.stirred.iter().any(|pid| all.get(pid).is_none_or(is_work)))
+    }
+
+    pub(super) fn publish(&self, sample: Sample) {
+        let sample = Arc::new(sample);
+        self.latest.set(Ok(sample.clone()));
+        let listens = |subscriber: &SyncSender<_>| {
+            !matches!(subscriber.try_send(sample.clone()), Err(TrySendError::Disconnected(_)))
+        };
+        // Sending may wake a thread, so the list is not locked meanwhile.
+        let mut subscribers = self.subscribers.with(std::mem::take);
+        subscribers.retain(listens);
+        self.subscribers.with(|all| all.append(&mut subscribers));
+    }
+
+    pub(super) fn set_unavailable(&self, why: String) {
+        self.latest.set(Err(why));
     }
 }

@@ -1,36 +1,31 @@
-//! Between looks at one server: who is in which class, and which weight each has.
+//! From one server's samples: who is in which class, and which weight each has.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use numasteer_linux::Result;
 use numasteer_linux::steering::priority;
 use numasteer_linux::steering::process::Process;
 use numasteer_linux::steering::weights::Weights;
 use numasteer_model::Pid;
-use numasteer_model::activity::{Kind, Session};
-use numasteer_model::classes::crowding::Look;
+use numasteer_model::activity::{Kind, Sample, Source};
 use numasteer_model::classes::{
-    self, BackendKind, Catalog, Class, ClassStatus, Contest, NO_CLASS, Names, State, Weigher,
-    Weighing, Weight, WeightsStatus,
+    Catalog, Class, ClassStatus, NO_CLASS, Names, Weigher, Weighing, Weight, WeightsStatus,
 };
-use numasteer_postgres::{sql, vouch};
+use numasteer_postgres::vouch;
 
 use super::family::Family;
 use super::usage::{Usage, row_of};
 use crate::runtime::context::ClusterContext;
 
-/// Between looks while a process that has a weight works, and the most: a new connection has its
-/// class within a second. A look costs the server more with each process, so each adds the third.
-const LOOKS: (Duration, Duration, Duration) =
-    (Duration::from_millis(250), Duration::from_millis(800), Duration::from_micros(250));
-/// A parallel worker may live for less than that. While there are some, the list of processes is read
-/// this often, and later by the second for each process.
-const FOR_WORKERS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_micros(100));
-/// Going through all of the processes is put off by this much for each, unless a look shows a new one.
-const ROLL_CALL_EACH: Duration = Duration::from_millis(1);
-const WORKERS_EXPECTED: Duration = Duration::from_secs(30);
-/// Between readings of the roles and databases: after a new role has logged in, and otherwise.
-const CATALOG_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
+/// A parallel worker may live, and a lock be held, for less time than lies between two samples.
+/// While either is expected, the server is looked at this often, and later by the second for each slot.
+const GLANCES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_micros(100));
+const GLANCES_BY_SQL: (Duration, Duration) =
+    (Duration::from_millis(50), Duration::from_micros(500));
+const EXPECTED_FOR: Duration = Duration::from_secs(30);
+/// All processes are gone through this often, and later by the second for each.
+const ROLL_CALLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(2));
 const REPORT_EVERY: Duration = Duration::from_millis(950);
 
 #[derive(PartialEq)]
@@ -45,12 +40,11 @@ pub struct Task {
 pub struct Keeper {
     context: ClusterContext,
     postmaster: Process,
-    /// With the members of their group roles, and a stranger's cut down to weight 100.
+    /// With a stranger's cut down to weight 100.
     classes: Vec<Class>,
     is_cut_down: bool,
     names: Names,
-    catalog: Option<Catalog>,
-    catalog_read_at: Option<Instant>,
+    catalog: Option<Arc<Catalog>>,
     name_warnings: Vec<String>,
     withheld: Option<String>,
     has_ended: bool,
@@ -58,19 +52,16 @@ pub struct Keeper {
     weigher: Weigher,
     weights: Option<Weights>,
     usage: Usage,
-    /// Those that the last look showed.
-    stirring: Vec<Pid>,
-    /// Those that it or the one before showed, or `None` where all are to be weighed.
-    changed: Option<Vec<Pid>>,
-    roll_called_at: Instant,
-    /// Why the server cannot be asked.
+    next_roll_call: Instant,
+    /// Why the server's activity is unavailable.
     blindness: Option<String>,
     weighing: std::result::Result<Weighing, String>,
     /// Why the last change failed.
     failure: Option<String>,
     clock: Instant,
     reported_at: Instant,
-    worker_seen_at: Option<Instant>,
+    /// Until when the server is looked at between samples, and how often.
+    glances: Option<(Instant, Duration)>,
 }
 
 impl Keeper {
@@ -83,7 +74,6 @@ impl Keeper {
             is_cut_down: false,
             names: Names::default(),
             catalog: None,
-            catalog_read_at: None,
             name_warnings: Vec::new(),
             withheld: None,
             has_ended: false,
@@ -91,17 +81,15 @@ impl Keeper {
             weigher: Weigher::default(),
             weights: None,
             usage: Usage::new(now),
-            stirring: Vec::new(),
-            changed: None,
-            roll_called_at: now,
-            blindness: Some("it has yet to answer".into()),
+            next_roll_call: now,
+            blindness: Some("the server has yet to answer".into()),
             weighing: priority::weighing_for(postmaster.pid),
             failure: None,
             clock: now,
             reported_at: now,
-            worker_seen_at: None,
+            glances: None,
         };
-        // Before any look is learnt from, since every backend must have a row.
+        // Before any sample is learnt from, since every backend must have a row.
         keeper.take_on(task);
         keeper
     }
@@ -118,41 +106,13 @@ impl Keeper {
         classes.iter_mut().for_each(|class| class.weight = class.weight.min(ceiling));
         if self.classes != classes {
             self.weigher = Weigher::new(&classes);
-            self.catalog_read_at = None;
-            self.set_classes(classes);
+            self.classes = classes;
+            self.renew_warnings();
+            self.classify(&self.everybody());
         }
         self.withheld = task.withheld.clone();
-        self.give_all();
+        self.give(self.everybody());
         self.report();
-    }
-
-    /// Whether to read the server's roles and databases before learning from `look`.
-    pub fn needs_catalog(&self, look: &Look) -> bool {
-        let names_any =
-            self.classes.iter().any(|it| !(it.roles.is_empty() && it.databases.is_empty()));
-        let Some((catalog, read_at)) = self.catalog.as_ref().zip(self.catalog_read_at) else {
-            return names_any;
-        };
-        let mut roles = look.values().filter_map(|it| it.identity.role.as_deref());
-        let has_new_role =
-            roles.any(|role| !role.is_empty() && !catalog.login_roles.contains(role));
-        names_any
-            && read_at.elapsed() > if has_new_role { CATALOG_EVERY.0 } else { CATALOG_EVERY.1 }
-    }
-
-    pub fn learn_catalog(&mut self, catalog: Catalog) {
-        self.catalog_read_at = Some(Instant::now());
-        if self.catalog.as_ref() != Some(&catalog) {
-            self.catalog = Some(catalog);
-            self.set_classes(self.classes.clone());
-            self.give_all();
-        }
-    }
-
-    fn set_classes(&mut self, classes: Vec<Class>) {
-        self.name_warnings = self.names.warnings(&classes, self.catalog.as_ref());
-        self.classes = classes;
-        self.classify(&self.family.members.keys().copied().collect::<Vec<_>>());
     }
 
     pub fn end(&mut self) {
@@ -163,157 +123,140 @@ impl Keeper {
     /// Nobody would notice a lock that a light backend holds.
     pub fn lose_sight(&mut self, why: String) {
         self.blindness = Some(why);
+        self.glances = None;
         self.release();
         self.report();
     }
 
-    /// Returns whether it matters who holds which lock.
-    pub fn learn(&mut self, look: Look) -> Result<bool> {
-        let members = &self.family.members;
-        let is_roll_call = self.roll_called_at.elapsed() >= ROLL_CALL_EACH * members.len() as u32
-            || look.keys().any(|pid| !members.contains_key(pid));
-        if is_roll_call {
-            self.refresh()?;
-            self.roll_called_at = Instant::now();
-        }
-        let own = look.iter().find(|(_, it)| {
-            it.is_vital && it.identity.application.as_deref() == Some(sql::APPLICATION)
-        });
-        let own = own.and_then(|(pid, _)| Some(self.family.processes.get(pid)?.pid));
-        self.context.cluster.own_backend.set(own);
-        let seen: Vec<Pid> = look.keys().copied().collect();
-        let mut changed = std::mem::replace(&mut self.stirring, seen);
-        for pid in &changed {
-            if let Some(member) = self.family.members.get_mut(pid) {
-                (member.activity.state, member.activity.wait) = (State::Idle, None);
-            }
-        }
-        let mut has_new_name = false;
-        for (pid, mut activity) in look {
-            if let Some(name) =
-                activity.identity.application.as_ref().filter(|_| !activity.is_vital)
-            {
-                has_new_name |= self.names.note_application(name);
-            }
-            let Some(member) = self.family.members.get_mut(&pid) else { continue };
-            // A worker's title names its leader before its row does.
-            activity.leader = activity.leader.or(member.activity.leader);
-            member.activity = activity;
-        }
-        if has_new_name {
-            self.name_warnings = self.names.warnings(&self.classes, self.catalog.as_ref());
-        }
-        changed.retain(|pid| self.stirring.binary_search(pid).is_err());
-        changed.extend(&self.stirring);
-        self.classify(&changed);
-        self.usage.expect(&changed);
-        self.changed = Some(changed).filter(|_| !is_roll_call);
-        if self.blindness.take().is_some() {
-            self.reported_at -= REPORT_EVERY;
-        }
-        Ok(self.obstacle().is_none()
-            && self.weigher.needs_locks(&self.family.members, self.clock.elapsed()))
+    /// Returns whether a second look is needed, for [`Self::learn_again`].
+    pub fn learn(&mut self, sample: &Sample) -> bool {
+        self.weigh(sample, |_, _, _| ());
+        let (members, now) = (&self.family.members, self.clock.elapsed());
+        self.obstacle().is_none() && self.weigher.note_light_waits(members, &sample.sessions, now)
     }
 
-    /// Returns whether a second look is needed.
-    pub fn weigh(&mut self, contests: &[Contest]) -> bool {
+    pub fn learn_again(&mut self, sample: &Sample) {
+        self.weigh(sample, |weigher, family, now| {
+            weigher.lift_suspects(&family.members, &sample.sessions, now);
+        });
+    }
+
+    /// The time between looks, while the feed's own samples are too far apart.
+    pub fn glance_interval(&self) -> Option<Duration> {
+        let (until, interval) = self.glances?;
+        (Instant::now() < until && self.obstacle().is_none()).then_some(interval)
+    }
+
+    fn weigh(&mut self, sample: &Sample, lift_more: impl FnOnce(&mut Weigher, &Family, Duration)) {
+        let was_blind = self.blindness.is_some();
+        let Some(mut changed) = self.follow(sample) else { return };
         let now = self.clock.elapsed();
-        self.weigher.lift_holders(&self.family.members, contests, now);
-        self.give_changed();
+        self.weigher.lift_holders(&self.family.members, &sample.sessions, &sample.locks, now);
+        lift_more(&mut self.weigher, &self.family, now);
+        // A weight changes only with what its process does, or with a lift.
+        changed.extend(self.weigher.ever_lifted());
+        let is_up_to_date = self.failure.is_none()
+            && self.weights.as_ref().is_some_and(|weights| weights.unrecorded().is_none());
+        self.give(if is_up_to_date { changed } else { self.everybody() });
+        self.plan_glances(sample, now);
         self.usage.measure(&self.family, &self.classes);
-        if self.reported_at.elapsed() >= REPORT_EVERY {
+        if was_blind || self.reported_at.elapsed() >= REPORT_EVERY {
             self.weighing = priority::weighing_for(self.postmaster.pid);
             self.change(Weights::check_some);
             self.report();
         }
-        self.obstacle().is_none() && self.weigher.note_light_waits(&self.family.members, now)
     }
 
-    pub fn weigh_again(&mut self, look: Look) -> Result<()> {
-        self.learn(look)?;
-        self.weigher.lift_suspects(&self.family.members, self.clock.elapsed());
-        self.give_changed();
-        Ok(())
-    }
-
-    pub fn meet_workers(&mut self) {
-        let workers = self.refresh().unwrap_or_default();
-        if !workers.is_empty() {
-            self.give(workers);
+    /// Brings the members up to date, and returns those whose weight may have changed. `None` if
+    /// the feed has failed since the sample.
+    fn follow(&mut self, sample: &Sample) -> Option<Vec<Pid>> {
+        let cluster = self.context.cluster.clone();
+        let catalog = cluster.feed.catalog();
+        let has_new_catalog =
+            catalog.as_ref().map(Arc::as_ptr) != self.catalog.as_ref().map(Arc::as_ptr);
+        let is_roll_call =
+            has_new_catalog || self.blindness.is_some() || Instant::now() >= self.next_roll_call;
+        let working = sample.sessions.iter().map(|session| session.pid);
+        let mut pids: Vec<Pid> = working.chain(sample.stirred.iter().copied()).collect();
+        self.usage.expect(&pids);
+        pids.extend(&sample.ended);
+        if is_roll_call {
+            pids.extend(self.family.members.keys());
         }
-        self.usage.measure(&self.family, &self.classes);
-    }
-
-    /// Until the next look, and between readings of the list of processes meanwhile.
-    pub fn intervals(&self) -> (Duration, Option<Duration>) {
-        let ((shortest, longest, each), count) = (LOOKS, self.family.members.len() as u32);
-        let is_weighed = |pid: &Pid| Weigher::class_of(&self.family.members, *pid).is_some();
-        let is_urgent = self.obstacle().is_none() && self.stirring.iter().any(is_weighed);
-        let interval = if is_urgent { (each * count).clamp(shortest, longest) } else { longest };
-        let expects_workers =
-            is_urgent && self.worker_seen_at.is_some_and(|at| at.elapsed() < WORKERS_EXPECTED);
-        (interval, expects_workers.then(|| FOR_WORKERS.0 + FOR_WORKERS.1 * count))
-    }
-
-    fn refresh(&mut self) -> Result<Vec<Pid>> {
-        let workers = self.family.refresh()?;
-        if workers.iter().any(|&pid| Weigher::class_of(&self.family.members, pid).is_some()) {
-            self.worker_seen_at = Some(Instant::now());
+        let members = &self.family.members;
+        let news = cluster.feed.with_sessions(|all| {
+            pids.extend(all.keys().filter(|pid| is_roll_call && !members.contains_key(*pid)));
+            pids.sort_unstable();
+            pids.dedup();
+            let is_new = |pid: &&Pid| {
+                all.get(*pid) != members.get(*pid).map(|member| &member.session)
+                    || sample.ended.contains(*pid)
+            };
+            Vec::from_iter(pids.iter().filter(is_new).map(|pid| (*pid, all.get(pid).cloned())))
+        });
+        let mut has_new_name = has_new_catalog;
+        for (pid, session) in news.ok()? {
+            // A pid that has ended may already be another process's.
+            if session.is_none() || sample.ended.contains(&pid) {
+                self.family.remove(pid);
+            }
+            let Some(session) = session else { continue };
+            let application = session.identity.application.as_deref();
+            has_new_name |= application.is_some_and(|name| self.names.note_application(name));
+            self.family.take_in(session);
         }
-        self.usage.expect(&workers);
-        Ok(workers)
+        (self.catalog, self.blindness) = (catalog, None);
+        if has_new_name {
+            self.renew_warnings();
+        }
+        if is_roll_call {
+            self.next_roll_call = Instant::now() + ROLL_CALLS.0 + ROLL_CALLS.1 * pids.len() as u32;
+        }
+        self.classify(&pids);
+        Some(pids)
+    }
+
+    /// A light process that writes may come to hold a lock at any moment.
+    fn plan_glances(&mut self, sample: &Sample, now: Duration) {
+        let members = &self.family.members;
+        let weight_of = |pid| self.weigher.weight_of(members, pid, now);
+        let is_light_writer = |pid| weight_of(pid) < Weight::PLAIN;
+        let needs_glances = sample.sessions.iter().any(|session| match session.kind {
+            Kind::ParallelWorker => Weigher::class_of(members, session.pid).is_some(),
+            Kind::Client if sample.source == Source::Segment => {
+                session.has_written && !session.is_maintenance && is_light_writer(session.pid)
+            }
+            _ => false,
+        });
+        if needs_glances {
+            let (least, each) =
+                if sample.source == Source::Segment { GLANCES } else { GLANCES_BY_SQL };
+            self.glances =
+                Some((Instant::now() + EXPECTED_FOR, least + each * sample.connections.most));
+        }
+    }
+
+    fn renew_warnings(&mut self) {
+        self.name_warnings = self.names.warnings(&self.classes, self.catalog.as_deref());
+    }
+
+    fn everybody(&self) -> Vec<Pid> {
+        self.family.members.keys().copied().collect()
     }
 
     fn classify(&mut self, pids: &[Pid]) {
-        let pooled = self.context.cluster.pooled.get();
-        for pid in pids {
-            if let Some(member) = self.family.members.get_mut(pid) {
-                let mut session = Session::new(
-                    *pid,
-                    match member.activity.backend {
-                        Some(BackendKind::Autovacuum) => Kind::Autovacuum,
-                        Some(BackendKind::Walsender) => Kind::Walsender,
-                        Some(BackendKind::Background) => Kind::Background,
-                        Some(_) => Kind::Client,
-                        None => Kind::OtherHelper,
-                    },
-                );
-                session.identity = member.activity.identity.clone();
-                if pooled.contains_key(pid) && member.activity.state == State::Idle {
-                    session.identity.application = None;
-                }
-                member.class = classes::classify(
-                    &self.classes,
-                    &session,
-                    self.catalog.as_ref(),
-                    SystemTime::now(),
-                );
-            }
-        }
+        let (family, catalog) = (&mut self.family, self.catalog.as_deref());
+        self.context.cluster.pooled.with(|it| family.classify(pids, &self.classes, catalog, it));
     }
 
     fn obstacle(&self) -> Option<String> {
-        let blindness =
-            self.blindness.as_ref().map(|why| format!("the server cannot be asked: {why}"));
+        let blindness = self
+            .blindness
+            .as_ref()
+            .map(|why| format!("the server's activity is unavailable: {why}"));
         let stall =
             self.context.host.watchdog.has_timed_out().then(|| "the daemon has stalled".into());
         self.withheld.clone().or(stall).or_else(|| self.weighing.clone().err()).or(blindness)
-    }
-
-    fn give_all(&mut self) {
-        self.give(self.family.members.keys().copied().collect());
-    }
-
-    /// A weight changes only with what its process does, or with a lift.
-    fn give_changed(&mut self) {
-        let is_up_to_date = self.failure.is_none()
-            && self.weights.as_ref().is_some_and(|weights| weights.unrecorded().is_none());
-        let Some(mut pids) = self.changed.take().filter(|_| is_up_to_date) else {
-            return self.give_all();
-        };
-        pids.extend(self.weigher.ever_lifted());
-        pids.retain(|pid| self.family.members.contains_key(pid));
-        self.give(pids);
     }
 
     fn give(&mut self, pids: Vec<Pid>) {
@@ -321,8 +264,8 @@ impl Keeper {
             return self.release();
         }
         let (Family { members, processes, .. }, now) = (&self.family, self.clock.elapsed());
-        let wanted =
-            pids.iter().map(|pid| (processes[pid], self.weigher.weight_of(members, *pid, now)));
+        let weight_of = |pid: &Pid| self.weigher.weight_of(members, *pid, now);
+        let wanted = pids.iter().filter_map(|pid| Some((*processes.get(pid)?, weight_of(pid))));
         let wanted: Vec<(Process, Weight)> = wanted.collect();
         self.failure = None;
         let lifts: Vec<Weight> = self.classes.iter().map(|class| class.weight).collect();
@@ -337,7 +280,7 @@ impl Keeper {
         let outcome = self.weights.take().map_or_else(open, Ok).and_then(|weights| {
             let weights = self.weights.insert(weights);
             if std::mem::take(&mut self.family.has_shrunk) {
-                weights.keep(|pid| self.family.has(pid));
+                weights.keep(|pid| self.family.members.contains_key(&pid));
             }
             change(weights)
         });

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::process::{self, CpuTimes};
 use numasteer_model::Pid;
-use numasteer_model::classes::{BackendKind, Class, ClassStatus, Member, NO_CLASS, Weigher};
+use numasteer_model::activity::Kind;
+use numasteer_model::classes::{Class, ClassStatus, Member, NO_CLASS, Weigher};
 
 use super::family::Family;
 
@@ -75,7 +76,7 @@ impl Usage {
                 times.waited.unwrap_or_default().saturating_sub(before.waited.unwrap_or_default());
             (self.counts_waiting, reads) = (times.waited.is_some(), reads - 1);
             // A worker may end before the next look.
-            still_working.extend(member.activity.leader.map(|_| pid));
+            still_working.extend(member.session.leader.map(|_| pid));
         }
         self.expect(&still_working);
         if self.last.len() > family.members.len() {
@@ -109,11 +110,9 @@ impl Usage {
 
 /// The row of `status` that a process counts in.
 pub(super) fn row_of(family: &Family, member: &Member, classes: usize) -> Option<usize> {
-    match member.activity.leader {
+    match member.session.leader {
         Some(leader) => Weigher::class_of(&family.members, leader).or(Some(classes)),
-        None if member.activity.backend == Some(BackendKind::Client) => {
-            member.class.or(Some(classes))
-        }
+        None if member.session.kind == Kind::Client => member.class.or(Some(classes)),
         None => member.class,
     }
 }

@@ -1,18 +1,16 @@
-//! One cluster's classes. A second thread asks the server, with no lock held, so that a server
-//! which hangs never delays taking the weights back.
+//! One cluster's classes. A second thread follows the feed, and holds no lock while it waits, so
+//! that a server which hangs never delays taking the weights back.
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use numasteer_linux::steering::process::Process;
-use numasteer_model::back_off::BackOff;
-use numasteer_postgres::activity::Watcher;
 use numasteer_postgres::discover::Phase;
-use numasteer_postgres::sql::Endpoint;
 
 use super::keeper::{Keeper, Task};
+use crate::activity::Feed;
 use crate::clusters::Claim;
 use crate::controller::{Cause, Wake, Worker};
 use crate::runtime::context::ClusterContext;
@@ -22,7 +20,8 @@ use crate::threads::{self, lock};
 const TICK: Duration = Duration::from_secs(2);
 /// A lightweight lock is held for microseconds, and a flush of the WAL for a few milliseconds.
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(25);
-const AFTER_FAILURE: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(10));
+const SILENCE_CHECKED_EVERY: Duration = Duration::from_millis(500);
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 
 struct Classes {
     context: ClusterContext,
@@ -30,10 +29,10 @@ struct Classes {
 }
 
 struct Running {
-    server: (Process, Endpoint),
+    server: Process,
     task: Task,
     keeper: Arc<Mutex<Keeper>>,
-    /// The thread that asks the server ends with this.
+    /// The thread that follows the feed ends with this.
     _leash: Sender<()>,
     _claim: Arc<Claim>,
 }
@@ -48,8 +47,7 @@ impl Worker for Classes {
         let (policy, engine) = (self.context.policy(), self.context.cluster.engine.get());
         let server =
             engine.server.filter(|it| it.phase != Phase::Starting && !policy.classes.is_empty());
-        let server = server
-            .map(|it| (it.process, it.endpoint().with_role(policy.engine.sql_user.as_deref())));
+        let server = server.map(|it| it.process);
         let next = server.as_ref().map(|_| TICK);
         if self.running.as_ref().map(|running| &running.server) != server.as_ref() {
             self.end();
@@ -93,49 +91,43 @@ impl Classes {
 }
 
 impl Running {
-    fn start(context: &ClusterContext, server: (Process, Endpoint), task: Task) -> Option<Self> {
-        let claim = context.host.clusters.claim(&context.cluster, server.0.pid).ok()?;
-        let keeper = Arc::new(Mutex::new(Keeper::new(context.clone(), server.0, &task)));
-        let (its, endpoint, (leash, held)) = (keeper.clone(), server.1.clone(), mpsc::channel());
-        threads::spawn("activity", move || _ = keep(&its, Watcher::new(endpoint), &held));
+    fn start(context: &ClusterContext, server: Process, task: Task) -> Option<Self> {
+        let claim = context.host.clusters.claim(&context.cluster, server.pid).ok()?;
+        let keeper = Arc::new(Mutex::new(Keeper::new(context.clone(), server, &task)));
+        let (its, cluster, (leash, held)) =
+            (keeper.clone(), context.cluster.clone(), mpsc::channel());
+        threads::spawn("weights", move || keep(&its, &cluster.feed, &held));
         Some(Self { server, task, keeper, _leash: leash, _claim: claim })
     }
 }
 
-fn keep(keeper: &Mutex<Keeper>, mut watcher: Watcher, leash: &Receiver<()>) -> Option<()> {
-    let nap = |time| (leash.recv_timeout(time) == Err(RecvTimeoutError::Timeout)).then_some(());
-    let (started, mut failures) = (Instant::now(), BackOff::default());
-    loop {
-        let began = Instant::now();
-        if let Err(why) = look(keeper, &mut watcher) {
-            lock(keeper).lose_sight(why.to_string());
-            nap(failures.fail(started.elapsed(), AFTER_FAILURE))?;
-            continue;
+fn keep(keeper: &Mutex<Keeper>, feed: &Feed, leash: &Receiver<()>) {
+    let samples = feed.subscribe();
+    let mut heard_at = Instant::now();
+    while leash.try_recv() == Err(TryRecvError::Empty) {
+        let interval = lock(keeper).glance_interval();
+        let sample = match samples.recv_timeout(interval.unwrap_or(SILENCE_CHECKED_EVERY)) {
+            Ok(sample) => {
+                heard_at = Instant::now();
+                Ok(Some(sample))
+            }
+            Err(_) if heard_at.elapsed() > LONGEST_SILENCE => {
+                feed.latest().and(Err("the server does not answer".into()))
+            }
+            Err(_) if interval.is_some() => feed.glance().map(|sample| Some(sample.into())),
+            Err(_) => feed.latest().map(|_| None),
+        };
+        match sample {
+            Ok(Some(sample)) => {
+                let needs_second_look = lock(keeper).learn(&sample);
+                if needs_second_look {
+                    std::thread::sleep(SECOND_LOOK_AFTER);
+                    let _next_sample_says_why =
+                        feed.glance().map(|it| lock(keeper).learn_again(&it));
+                }
+            }
+            Ok(None) => {}
+            Err(why) => lock(keeper).lose_sight(why),
         }
-        failures = BackOff::default();
-        let (interval, for_workers) = lock(keeper).intervals();
-        let left = || interval.saturating_sub(began.elapsed());
-        while let Some(moment) = for_workers.filter(|moment| *moment < left()) {
-            nap(moment)?;
-            lock(keeper).meet_workers();
-        }
-        // A server that is slow to answer gets a rest all the same.
-        nap(left().max(SECOND_LOOK_AFTER))?;
     }
-}
-
-fn look(keeper: &Mutex<Keeper>, watcher: &mut Watcher) -> numasteer_postgres::Result<()> {
-    let seen = watcher.look()?;
-    if lock(keeper).needs_catalog(&seen) {
-        let catalog = watcher.catalog()?;
-        lock(keeper).learn_catalog(catalog);
-    }
-    let needs_locks = lock(keeper).learn(seen)?;
-    let contests = if needs_locks { watcher.contests()? } else { Vec::new() };
-    if lock(keeper).weigh(&contests) {
-        std::thread::sleep(SECOND_LOOK_AFTER);
-        let seen = watcher.look()?;
-        lock(keeper).weigh_again(seen)?;
-    }
-    Ok(())
 }

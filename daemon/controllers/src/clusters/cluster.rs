@@ -46,8 +46,6 @@ pub struct Cluster {
     pub pooled: Shared<BTreeMap<Pid, NodeId>>,
     /// What its processes are doing.
     pub feed: Feed,
-    /// The backend through which the daemon watches the server.
-    pub own_backend: Shared<Option<Pid>>,
     /// What placement saw of the segment in its last round.
     pub segment: Shared<Option<Arc<SegmentView>>>,
     /// Whether another controller's guard needs placement to measure each second.
@@ -92,7 +90,6 @@ impl Cluster {
             is_named: Shared::default(),
             pooled: Shared::default(),
             feed: Feed::default(),
-            own_backend: Shared::default(),
             segment: Shared::default(),
             wants_throughput: Shared::default(),
             status: Shared::new(status),

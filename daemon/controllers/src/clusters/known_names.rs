@@ -59,7 +59,7 @@ fn ask_in_time(server: Postmaster, role: Option<String>) -> Result<Known, String
 
 fn ask(server: &Postmaster, role: Option<&str>) -> numasteer_postgres::Result<Known> {
     let mut known = Known::new();
-    for row in server.endpoint().with_role(role).connect_anywhere()?.query(NAMES, &[])? {
+    for row in server.endpoint().with_role(role).connect_briefly()?.query(NAMES, &[])? {
         known.push((row.try_get(0)?, String::from_utf8_lossy(row.try_get(1)?).into()));
     }
     Ok(known)

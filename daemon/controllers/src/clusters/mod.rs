@@ -178,6 +178,10 @@ impl Clusters {
         self.engines.get()
     }
 
+    pub fn count(&self) -> usize {
+        self.engines.with(|engines| engines.len())
+    }
+
     /// A `status` right after this shows the clusters, and the restarts that they need.
     pub fn set_policy(&self, policies: Policy) {
         if lineup::needs_search(&policies) {

@@ -27,8 +27,10 @@ pub fn take(cluster: &Cluster, topic: Topic) -> Result<Survey> {
     Ok(match topic {
         Topic::Pages => Survey::Pages(pages(Segment::find(server.pid)?, &endpoint)?),
         Topic::Queries => {
-            let found =
-                Crowded::find(&activity::study(endpoint)?, affinity::get(server.pid)?.len());
+            let found = Crowded::find(
+                &activity::study(endpoint, server.pid)?,
+                affinity::get(server.pid)?.len(),
+            );
             let (has_weights, classes) = (
                 cluster.status.with(|it| it.weights.by.is_some()),
                 cluster.policy.get().classes.clone(),

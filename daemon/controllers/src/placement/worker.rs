@@ -233,7 +233,9 @@ impl Placement {
         for (steered, samples) in running.into_iter().zip(samples) {
             let (policy, pooled) = (&steered.policy.clone(), &steered.cluster.pooled.get());
             let wants_throughput = steered.cluster.wants_throughput.get();
-            let inputs = server::Inputs { machine, policy, pooled, pace, at, wants_throughput };
+            let feed = &steered.cluster.clone().feed;
+            let inputs =
+                server::Inputs { feed, machine, policy, pooled, pace, at, wants_throughput };
             if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &inputs)) {
                 seen.is_paused = steered.is_paused;
                 seen.is_stranger = steered.is_stranger;
@@ -321,8 +323,7 @@ impl Placement {
 
 impl Steered {
     fn has_newcomer(&mut self) -> bool {
-        let ours = self.cluster.own_backend.get();
-        self.server.as_mut().is_some_and(|it| it.observer.backends.has_newcomer(ours))
+        self.server.as_mut().is_some_and(|it| it.observer.backends.has_newcomer())
     }
 
     fn new(cluster: &Arc<Cluster>) -> Self {

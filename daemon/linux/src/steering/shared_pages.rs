@@ -62,21 +62,27 @@ impl Segment {
 
     /// Reads `length` bytes at each offset, one piece after another.
     pub fn read_pieces(&self, offsets: &[u64], length: usize) -> Result<Vec<u8>> {
+        self.read_ranges(&Vec::from_iter(offsets.iter().map(|&offset| (offset, length))))
+    }
+
+    /// The same, with a length for each offset.
+    pub fn read_ranges(&self, ranges: &[(u64, usize)]) -> Result<Vec<u8>> {
         const MOST_PIECES_A_CALL: usize = 1024;
-        let mut bytes = vec![0; offsets.len() * length];
-        let calls =
-            offsets.chunks(MOST_PIECES_A_CALL).zip(bytes.chunks_mut(MOST_PIECES_A_CALL * length));
-        for (offsets, bytes) in calls {
-            let piece = |offset: &u64| RemoteIoVec {
+        let length = |ranges: &[(u64, usize)]| ranges.iter().map(|range| range.1).sum::<usize>();
+        let (mut bytes, mut done) = (vec![0; length(ranges)], 0);
+        for ranges in ranges.chunks(MOST_PIECES_A_CALL) {
+            let piece = |&(offset, len): &(u64, usize)| RemoteIoVec {
                 base: (self.addresses.start + offset) as usize,
-                len: length,
+                len,
             };
-            let (pieces, wanted): (Vec<_>, _) = (offsets.iter().map(piece).collect(), bytes.len());
+            let (pieces, wanted): (Vec<_>, _) =
+                (ranges.iter().map(piece).collect(), length(ranges));
             let what = "reading the segment (process_vm_readv needs CAP_SYS_PTRACE)";
-            let pid = process::raw(self.postmaster);
-            if process_vm_readv(pid, &mut [IoSliceMut::new(bytes)], &pieces).doing(what)? < wanted {
+            let (pid, into) = (process::raw(self.postmaster), &mut bytes[done..done + wanted]);
+            if process_vm_readv(pid, &mut [IoSliceMut::new(into)], &pieces).doing(what)? < wanted {
                 return Err(Error::invalid("reading the segment", "part of it is gone"));
             }
+            done += wanted;
         }
         Ok(bytes)
     }

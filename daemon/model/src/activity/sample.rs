@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use super::Session;
 use crate::Pid;
 
@@ -20,11 +22,12 @@ pub struct Sample {
     pub connections: Connections,
     /// Each heavyweight lock that somebody waits for.
     pub locks: Vec<LockWait>,
-    /// Whether the postmaster has made a new segment since the sample before, as after a crash.
+    /// Whether the postmaster has started its helpers anew since the sample before, as after a crash.
     pub follows_crash: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Source {
     Segment,
     /// The segment is not understood, so `pg_stat_activity` is asked, and less often.

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::NodeId;
+use crate::activity::{Kind, Session};
 use crate::classes::crowding::{self, Look, Suggestion};
-use crate::classes::{Activity, BackendKind, Class, Weight};
+use crate::classes::{BackendKind, Class, Weight};
 use crate::observation::Cluster;
 use crate::placement::{Identity, Relation};
 use crate::tunables::TUNABLES;
@@ -79,11 +80,11 @@ impl Crowded {
     pub fn find(looks: &[Look], cpus: usize) -> Option<Self> {
         let found = crowding::find(looks, cpus)?;
         let (first, last) = looks.first().zip(looks.last())?;
-        let clients = || last.iter().filter(|(_, it)| it.backend == Some(BackendKind::Client));
+        let clients = || last.iter().filter(|(_, it)| it.kind == Kind::Client);
         let apart = found.class.and_then(|Suggestion { key, name }| {
-            let is_long = |it: &Activity| name_of(key, &it.identity).is_some_and(|it| it.1 == name);
-            let has_turned = |pid, it: &Activity| {
-                first.get(pid).is_none_or(|earlier| earlier.statement != it.statement)
+            let is_long = |it: &Session| name_of(key, &it.identity).is_some_and(|it| it.1 == name);
+            let has_turned = |pid, it: &Session| {
+                first.get(pid).is_none_or(|earlier| earlier.statement_start != it.statement_start)
             };
             let (_, long) = clients().find(|(_, it)| is_long(it))?;
             let (_, short) = clients().find(|(pid, it)| !is_long(it) && has_turned(*pid, it))?;

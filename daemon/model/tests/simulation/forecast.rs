@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use numasteer_model::activity::{Kind, Session, State};
 use numasteer_model::bounds::Bounds;
 use numasteer_model::classes::crowding::Look;
-use numasteer_model::classes::{Activity, BackendKind, State};
 use numasteer_model::doctor::ServerEvidence;
 use numasteer_model::forecast::{Forecast, Forecaster, Verdict};
 use numasteer_model::ids::Oid;
@@ -80,21 +80,14 @@ impl Scene {
     }
 
     fn queries(&self) -> Survey {
-        let session = |look: i64, pid: u32| {
+        let session = |look: u64, pid: u32| {
             let long = self.long_queries.filter(|_| pid > 0);
             let identity =
                 Identity { role: Some(long.unwrap_or("web").into()), ..Identity::default() };
-            let (backend, statement) = (Some(BackendKind::Client), Some(long.map_or(look, |_| 0)));
-            (
-                Pid(pid),
-                Activity {
-                    backend,
-                    identity,
-                    statement,
-                    state: State::Active,
-                    ..Activity::default()
-                },
-            )
+            let began = std::time::Duration::from_secs(long.map_or(look, |_| 0));
+            let statement_start = Some(std::time::UNIX_EPOCH + began);
+            let idle = Session::new(Pid(pid), Kind::Client);
+            (Pid(pid), Session { identity, statement_start, state: State::Active, ..idle })
         };
         let look = |look| (0..BACKENDS).map(|pid| session(look, pid)).collect::<Look>();
         let found = Crowded::find(&Vec::from_iter((0..11).map(look)), 4 * self.nodes as usize);

@@ -2,10 +2,11 @@
 
 use std::convert::Infallible;
 
+use numasteer_model::activity::{Kind, Session, State};
 use numasteer_model::analysis::counts::{Turn, Work};
 use numasteer_model::analysis::live::{self, Block, Findings};
+use numasteer_model::classes::BackendKind;
 use numasteer_model::classes::crowding::{self, Look};
-use numasteer_model::classes::{Activity, BackendKind, State};
 use numasteer_model::doctor::{HostEvidence, Review, ServerEvidence};
 use numasteer_model::forecast::{Forecast, PlacementGain};
 use numasteer_model::huge_pages::{HugePagesMode, Obstacle, Usage};
@@ -43,12 +44,14 @@ fn session(role: &str) -> Identity {
 
 /// `role` scans, beside point selects by `web`.
 fn crowded_by(role: &str) -> Server {
-    let activity = |look: i64, pid: u32| Activity {
-        backend: Some(BackendKind::Client),
+    let activity = |look: u64, pid: u32| Session {
         identity: session(if pid < SCANS { role } else { "web" }),
         state: State::Active,
-        statement: Some(if pid < SCANS { 0 } else { look }),
-        ..Activity::default()
+        statement_start: Some(
+            std::time::UNIX_EPOCH
+                + std::time::Duration::from_secs(if pid < SCANS { 0 } else { look }),
+        ),
+        ..Session::new(Pid(pid), Kind::Client)
     };
     let look = |look| Look::from_iter((0..SCANS + 4).map(|pid| (Pid(pid), activity(look, pid))));
     let crowding = crowding::find(&Vec::from_iter((0..11).map(look)), CPUS);

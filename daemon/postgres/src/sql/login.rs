@@ -28,12 +28,15 @@ use socket2::{SockAddr, Socket, Type};
 use super::endpoint::{APPLICATION, Endpoint};
 use super::listeners::{self, Address};
 use super::pgpass;
+use super::quiet;
 use super::relay::{PATIENCE, Relay};
 use super::settings::{self, Purpose};
 use crate::account::Account;
 use crate::{Error, Result, discover};
 
 const BETWEEN_VAIN_SEARCHES: Duration = Duration::from_secs(60);
+/// A role may be granted more, or a server replaced.
+const QUIET_OPTIONS_LAST: Duration = Duration::from_secs(600);
 const MOST_DATABASES: usize = 6;
 const MOST_REMEMBERED: usize = 1024;
 
@@ -50,6 +53,8 @@ pub struct Session {
 struct Memory {
     worked: Option<LoginRoute>,
     searched_in_vain: Option<Instant>,
+    /// The options that keep this role out of the log, and when they were found.
+    quiet: Option<(String, Instant)>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -109,9 +114,9 @@ fn search(
 
     let mut failure = None;
     for way in first.clone().into_iter().chain(others.flatten()) {
-        let error = match way.log_in(endpoint, purpose) {
+        let error = match way.log_in(endpoint, purpose, &mut memory.quiet) {
             Ok(session) => {
-                *memory = Memory { worked: Some(way), searched_in_vain: None };
+                (memory.worked, memory.searched_in_vain) = (Some(way), None);
                 return Ok(session);
             }
             Err(error) => error,
@@ -221,16 +226,52 @@ fn database_in_title(title: &[u8]) -> Option<&[u8]> {
     words.windows(2).find(|pair| is_address(pair[1])).map(|pair| pair[0])
 }
 
+fn major_of(server: Option<Pid>) -> Option<u32> {
+    discover::cluster_version(&process::path(server?, "cwd")).ok()
+}
+
 fn is_abstract(path: &Path) -> bool {
     path.as_os_str().as_bytes().starts_with(b"@")
 }
 
 impl LoginRoute {
-    fn log_in(&self, endpoint: &Endpoint, purpose: Purpose) -> Result<Session> {
-        match self.log_in_with(endpoint, purpose, "UTF8") {
+    fn log_in(
+        &self,
+        endpoint: &Endpoint,
+        purpose: Purpose,
+        quiet: &mut Option<(String, Instant)>,
+    ) -> Result<Session> {
+        if !purpose.is_quiet() {
+            return self.log_in_any_encoding(endpoint, purpose, "");
+        }
+        let options = quiet.as_ref().map_or("", |(options, _)| options);
+        let is_lost_right = |error: &Error| {
+            !options.is_empty() && error.sql_state() == Some(&SqlState::INSUFFICIENT_PRIVILEGE)
+        };
+        let mut session = match self.log_in_any_encoding(endpoint, purpose, options) {
+            Err(error) if is_lost_right(&error) => {
+                *quiet = None;
+                self.log_in_any_encoding(endpoint, purpose, "")?
+            }
+            outcome => outcome?,
+        };
+        if quiet.as_ref().is_none_or(|(_, found)| found.elapsed() > QUIET_OPTIONS_LAST) {
+            let options = quiet::options(&mut session.client, major_of(session.server))?;
+            *quiet = Some((options, Instant::now()));
+        }
+        Ok(session)
+    }
+
+    fn log_in_any_encoding(
+        &self,
+        endpoint: &Endpoint,
+        purpose: Purpose,
+        options: &str,
+    ) -> Result<Session> {
+        match self.log_in_with(endpoint, purpose, options, "UTF8") {
             // MULE_INTERNAL has no conversion to UTF-8.
             Err(error) if error.sql_state() == Some(&SqlState::FEATURE_NOT_SUPPORTED) => {
-                self.log_in_with(endpoint, purpose, "SQL_ASCII")
+                self.log_in_with(endpoint, purpose, options, "SQL_ASCII")
             }
             outcome => outcome,
         }
@@ -240,14 +281,13 @@ impl LoginRoute {
         &self,
         endpoint: &Endpoint,
         purpose: Purpose,
+        options: &str,
         encoding: &str,
     ) -> Result<Session> {
         if self.database.contains(&0) || endpoint.role.contains('\0') {
             return Err(Error::Refused("a name cannot hold a NUL".into()));
         }
         let (socket, server) = self.connect(&endpoint.account)?;
-        let major =
-            server.and_then(|pid| discover::cluster_version(&process::path(pid, "cwd")).ok());
         let mut config = Config::new();
         config.user(&endpoint.role);
         if let Some(password) = self.password(endpoint, server) {
@@ -262,7 +302,7 @@ impl LoginRoute {
                 ("database", self.database.clone()),
                 ("client_encoding", encoding.into()),
                 ("application_name", APPLICATION.into()),
-                ("options", settings::options(purpose, major).into()),
+                ("options", (settings::options(purpose, major_of(server)) + options).into()),
             ],
             is_brief: purpose == Purpose::Question,
         };

@@ -4,9 +4,18 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {
     Work,
+    /// It asks the same for long.
+    Watch,
     /// It is over in moments, or given up.
     Question,
     ReadSettings,
+}
+
+impl Purpose {
+    /// What changes the server belongs in its log.
+    pub fn is_quiet(self) -> bool {
+        matches!(self, Self::Watch | Self::Question)
+    }
 }
 
 /// Nothing we run may hold a lock or a session for long, or resolve a name that a user defined.

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Activity, BackendKind, State};
 use crate::Pid;
+use crate::activity::{Kind, Session, State};
 use crate::placement::Identity;
 use crate::tunables::TUNABLES;
 
-/// `pg_stat_activity` at one moment.
-pub type Look = BTreeMap<Pid, Activity>;
+/// Every session at one moment.
+pub type Look = BTreeMap<Pid, Session>;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Crowding {
@@ -48,9 +48,9 @@ pub fn find(looks: &[Look], cpus: usize) -> Option<Crowding> {
         for (pid, now) in after {
             let session = now.leader.unwrap_or(*pid);
             let Some((was, is)) = before.get(&session).zip(after.get(&session)) else { continue };
-            if is.backend != Some(BackendKind::Client) {
+            if is.kind != Kind::Client {
                 continue;
-            } else if was.statement != is.statement {
+            } else if was.statement_start != is.statement_start {
                 turns.insert(session, &is.identity);
             } else if now.state == State::Active && now.wait.is_none() {
                 long.entry(session).or_insert((0.0, &is.identity)).0 += 1.0 / pairs;
@@ -94,19 +94,20 @@ impl fmt::Display for Suggestion {
 
 #[cfg(test)]
 mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
     use super::*;
 
     /// Each session is a role, an application, and how many looks each of its statements lasts.
-    fn looks(sessions: &[(&str, &str, i64)]) -> Vec<Look> {
-        let row = |look: i64, &(role, application, length): &(&str, &str, i64)| {
+    fn looks(sessions: &[(&str, &str, u64)]) -> Vec<Look> {
+        let row = |look: u64, &(role, application, length): &(&str, &str, u64)| {
             let [database, role, application] =
                 ["shop", role, application].map(|it| Some(it.into()));
-            Activity {
-                backend: Some(BackendKind::Client),
+            Session {
                 identity: Identity { database, role, application },
                 state: State::Active,
-                statement: Some(look / length),
-                ..Activity::default()
+                statement_start: Some(UNIX_EPOCH + Duration::from_secs(look / length)),
+                ..Session::new(Pid(0), Kind::Client)
             }
         };
         (0..11)

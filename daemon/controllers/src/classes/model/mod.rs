@@ -1,6 +1,5 @@
 //! Which of a server's processes get the CPU first.
 
-mod activity;
 mod class;
 pub mod crowding;
 pub(crate) mod keys;
@@ -10,11 +9,10 @@ mod status;
 mod weigher;
 mod weight;
 
-pub use self::activity::{Activity, Contest, State, Wait};
 pub use self::class::{BackendKind, Class, classify};
 pub use self::names::{Catalog, Names};
 pub use self::status::{ClassStatus, Weighing, WeightsStatus};
-pub use self::weigher::{Member, Weigher};
+pub use self::weigher::{Member, Members, Weigher};
 pub use self::weight::{Nice, Weight};
 
 /// What reports call the processes that are in no class.

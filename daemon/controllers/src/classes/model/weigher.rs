@@ -1,32 +1,43 @@
 //! Each process's weight: its class's, or more while heavier ones wait for it.
 //!
-//! Most locks are held for less time than lies between two looks. So a process that is caught holding
-//! others up keeps their weight for a while, and for twice as long each time that it is caught again.
+//! Most locks are held for less time than lies between two samples. So a process that is caught
+//! holding others up keeps their weight for a while, and for twice as long if it is caught again
+//! after that.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use super::{Activity, Class, Contest, State, Wait, Weight};
+use super::{Class, Weight};
 use crate::Pid;
+use crate::activity::{Kind, LockWait, Session, State, Wait, WaitKind};
+use crate::analysis::wait_class::WaitClass;
 use crate::back_off::BackOff;
 use crate::tunables::TUNABLES;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Member {
-    pub activity: Activity,
+    pub session: Session,
     /// Its place among the classes.
     pub class: Option<usize>,
 }
 
-type Members = BTreeMap<Pid, Member>;
+pub type Members = BTreeMap<Pid, Member>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Weigher {
     classes: Vec<Weight>,
     /// By a parallel query's leader, or by the process itself.
-    lifts: BTreeMap<Pid, (Weight, BackOff)>,
+    lifts: BTreeMap<Pid, Lift>,
     /// Those that waited for a lightweight lock at the last look, each with its statement.
-    waiting: BTreeSet<(Pid, Option<i64>)>,
+    waiting: BTreeSet<(Pid, Option<SystemTime>)>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Lift {
+    weight: Weight,
+    until: Duration,
+    lasts: Duration,
+    relapses: BackOff,
 }
 
 impl Weigher {
@@ -40,14 +51,23 @@ impl Weigher {
     }
 
     pub fn weight_of(&self, members: &Members, pid: Pid, now: Duration) -> Weight {
-        let pid = leader_of(members, pid);
-        let Some(Member { activity, class }) = members.get(&pid) else { return Weight::PLAIN };
-        if activity.is_vital {
-            return self.classes.iter().copied().fold(Weight::PLAIN, Weight::max);
+        let own = self.own_weight(members, pid);
+        let lift = self.lifts.get(&leader_of(members, pid)).filter(|lift| now < lift.until);
+        lift.map_or(own, |lift| lift.weight.max(own))
+    }
+
+    fn own_weight(&self, members: &Members, pid: Pid) -> Weight {
+        match members.get(&leader_of(members, pid)) {
+            // It reads for light scans too, so it weighs more only while a heavier one waits for it.
+            Some(member) if member.session.kind == Kind::IoWorker => Weight::PLAIN,
+            Some(member) if member.session.is_vital => self.heaviest(),
+            Some(Member { class: Some(class), .. }) => self.classes[*class],
+            _ => Weight::PLAIN,
         }
-        let own = class.map_or(Weight::PLAIN, |class| self.classes[class]);
-        let lift = self.lifts.get(&pid).filter(|(_, pause)| !pause.allows(now));
-        lift.map_or(own, |&(weight, _)| weight.max(own))
+    }
+
+    pub fn heaviest(&self) -> Weight {
+        self.classes.iter().copied().fold(Weight::PLAIN, Weight::max)
     }
 
     /// Those that have a lift, or have had one.
@@ -55,24 +75,32 @@ impl Weigher {
         self.lifts.keys().copied()
     }
 
-    /// Whether it matters who holds which lock.
-    pub fn needs_locks(&self, members: &Members, now: Duration) -> bool {
-        let waiters = members.iter().filter(|(_, it)| it.activity.wait == Some(Wait::Lock));
-        let heaviest = waiters.map(|(&pid, _)| self.weight_of(members, pid, now)).max();
-        // An idle one too: it may hold an advisory lock, and needs the CPU to give that up.
-        heaviest.is_some_and(|it| members.keys().any(|&pid| self.weight_of(members, pid, now) < it))
-    }
-
-    /// Whoever holds a lock, or is to get it next, is given the weight of the heaviest that waits.
-    pub fn lift_holders(&mut self, members: &Members, contests: &[Contest], now: Duration) {
+    /// Whoever is known to be waited for is given the weight of the heaviest that waits.
+    /// `working` are the sessions that are not idle.
+    pub fn lift_holders(
+        &mut self,
+        members: &Members,
+        working: &[Session],
+        locks: &[LockWait],
+        now: Duration,
+    ) {
         self.lifts.retain(|pid, _| members.contains_key(pid));
+        let implied = [wal_write(working), reads(members, working)];
         // A holder may itself wait for another lock.
         let mut has_lifted = true;
         while std::mem::take(&mut has_lifted) {
-            for Contest { waiters, holders } in contests {
+            for LockWait { waiters, holders } in locks.iter().chain(&implied) {
                 let weights = waiters.iter().map(|&pid| self.weight_of(members, pid, now));
                 let Some(heaviest) = weights.max() else { continue };
-                for &pid in holders.iter().chain(waiters) {
+                for &pid in holders {
+                    has_lifted |= self.lift(members, pid, heaviest, now);
+                }
+            }
+            // A lock passes to its waiters in turn, so the light ones among them hold it next.
+            for LockWait { waiters, .. } in locks {
+                let weights = waiters.iter().map(|&pid| self.weight_of(members, pid, now));
+                let heaviest = weights.max().unwrap_or_default();
+                for &pid in waiters {
                     has_lifted |= self.lift(members, pid, heaviest, now);
                 }
             }
@@ -80,60 +108,122 @@ impl Weigher {
     }
 
     /// Returns whether to look again at once: a wait that is over by then was an ordinary one.
-    pub fn note_light_waits(&mut self, members: &Members, now: Duration) -> bool {
-        let waiters = light_waits(members).into_iter();
-        let held_up = waiters.filter(|&(pid, _)| !self.suspects(members, pid, now).is_empty());
-        self.waiting = held_up.collect();
+    pub fn note_light_waits(
+        &mut self,
+        members: &Members,
+        working: &[Session],
+        now: Duration,
+    ) -> bool {
+        let is_held_up =
+            |waiter: &&Session| !self.suspects(members, working, waiter, now).is_empty();
+        self.waiting = light_waiters(working).filter(is_held_up).map(wait_of).collect();
         !self.waiting.is_empty()
     }
 
     /// After that second look. Nobody knows who holds such a lock, so all who might are lifted.
-    pub fn lift_suspects(&mut self, members: &Members, now: Duration) {
-        for &(waiter, _) in std::mem::take(&mut self.waiting).intersection(&light_waits(members)) {
-            let weight = self.weight_of(members, waiter, now);
-            for pid in self.suspects(members, waiter, now) {
+    pub fn lift_suspects(&mut self, members: &Members, working: &[Session], now: Duration) {
+        let earlier = std::mem::take(&mut self.waiting);
+        for waiter in light_waiters(working).filter(|it| earlier.contains(&wait_of(it))) {
+            let weight = self.weight_of(members, waiter.pid, now);
+            for pid in self.suspects(members, working, waiter, now) {
                 self.lift(members, pid, weight, now);
             }
         }
     }
 
-    fn suspects(&self, members: &Members, waiter: Pid, now: Duration) -> Vec<Pid> {
-        let weight = self.weight_of(members, waiter, now);
-        let is_for_wal = members[&waiter].activity.wait == Some(Wait::WalLock);
-        let may_hold = |(pid, Member { activity, .. }): &(&Pid, &Member)| {
-            activity.state == State::Active
-                && !matches!(activity.wait, Some(Wait::Rest | Wait::Lock))
-                && (activity.writes || !is_for_wal)
-                && self.weight_of(members, **pid, now) < weight
+    fn suspects(
+        &self,
+        members: &Members,
+        working: &[Session],
+        waiter: &Session,
+        now: Duration,
+    ) -> Vec<Pid> {
+        use WaitKind::{Activity, Client, Lock, Timeout};
+        let weight = self.weight_of(members, waiter.pid, now);
+        let may_hold = |session: &&Session| {
+            let rests = |wait: &Wait| matches!(wait.kind, Activity | Client | Lock | Timeout);
+            let writes =
+                session.has_written || session.kind == Kind::Autovacuum || is_on_wal(session);
+            session.state == State::Active
+                && !session.wait.as_ref().is_some_and(rests)
+                && (writes || !is_on_wal(waiter))
+                && self.weight_of(members, session.pid, now) < weight
         };
-        members.iter().filter(may_hold).map(|(&pid, _)| pid).collect()
+        working.iter().filter(may_hold).map(|session| session.pid).collect()
     }
 
+    /// Returns whether its weight has risen.
     fn lift(&mut self, members: &Members, pid: Pid, to: Weight, now: Duration) -> bool {
         let pid = leader_of(members, pid);
-        let is_lighter = members.contains_key(&pid) && self.weight_of(members, pid, now) < to;
-        if is_lighter {
-            let (weight, pause) = self.lifts.entry(pid).or_default();
-            *weight = to;
-            pause.fail(now, TUNABLES.lifting.lasts);
+        let present = self.weight_of(members, pid, now);
+        if !members.contains_key(&pid) || self.own_weight(members, pid) >= to || present > to {
+            return false;
         }
-        is_lighter
+        let lift = self.lifts.entry(pid).or_default();
+        if now >= lift.until {
+            lift.lasts = lift.relapses.fail(now, TUNABLES.lifting.lasts);
+        }
+        // While it goes on holding others up, the lift does not lapse.
+        (lift.weight, lift.until) = (to, now + lift.lasts);
+        present < to
     }
 }
 
 fn leader_of(members: &Members, pid: Pid) -> Pid {
-    members.get(&pid).and_then(|it| it.activity.leader).unwrap_or(pid)
+    members.get(&pid).and_then(|it| it.session.leader).unwrap_or(pid)
 }
 
-/// A few stand for all: a lock that is stuck gathers many.
-fn light_waits(members: &Members) -> BTreeSet<(Pid, Option<i64>)> {
-    let waits = |it: &Member| matches!(it.activity.wait, Some(Wait::WalLock | Wait::LightLock));
-    let waiters = members.iter().filter(|(_, it)| waits(it) && it.activity.statement.is_some());
-    waiters.map(|(&pid, it)| (pid, it.activity.statement)).take(TUNABLES.lifting.waiters).collect()
+fn waiting_for(working: &[Session], is_it: impl Fn(&Wait) -> bool) -> Vec<Pid> {
+    let waits = |session: &&Session| session.wait.as_ref().is_some_and(&is_it);
+    working.iter().filter(waits).map(|session| session.pid).collect()
+}
+
+/// Whoever writes or flushes the WAL has the lock that every commit needs. It keeps that wait
+/// event after the disk has answered, for as long as it waits for a CPU.
+fn wal_write(working: &[Session]) -> LockWait {
+    let on = |kind| move |wait: &Wait| wait.kind == kind && wait.class() == WaitClass::WalWrite;
+    LockWait {
+        waiters: waiting_for(working, on(WaitKind::LwLock)),
+        holders: waiting_for(working, on(WaitKind::Io)),
+    }
+}
+
+/// Any of the I/O workers may have a read that is waited for.
+fn reads(members: &Members, working: &[Session]) -> LockWait {
+    let waiters = waiting_for(working, |wait| wait.is("AioIoCompletion"));
+    if waiters.is_empty() {
+        return LockWait::default();
+    }
+    let workers = members.iter().filter(|(_, member)| member.session.kind == Kind::IoWorker);
+    LockWait { waiters, holders: workers.map(|(&pid, _)| pid).collect() }
+}
+
+fn is_on_wal(session: &Session) -> bool {
+    let start = session.wait.as_ref().and_then(|wait| wait.event.get(..3));
+    start.is_some_and(|start| start.eq_ignore_ascii_case("wal"))
+}
+
+/// Those that wait for one process, which the server does not name. A few stand for all: a lock
+/// that is stuck gathers many.
+fn light_waiters(working: &[Session]) -> impl Iterator<Item = &Session> {
+    const ON_ONE_BACKEND: [&str; 4] =
+        ["BufferIO", "ProcArrayGroupUpdate", "XactGroupUpdate", "SpinDelay"];
+    let is_light =
+        |wait: &Wait| wait.kind == WaitKind::LwLock || ON_ONE_BACKEND.iter().any(|it| wait.is(it));
+    let waits = move |session: &&Session| {
+        session.statement_start.is_some() && session.wait.as_ref().is_some_and(is_light)
+    };
+    working.iter().filter(waits).take(TUNABLES.lifting.waiters)
+}
+
+fn wait_of(session: &Session) -> (Pid, Option<SystemTime>) {
+    (session.pid, session.statement_start)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::UNIX_EPOCH;
+
     use super::*;
 
     const LOW: Option<usize> = Some(0);
@@ -142,13 +232,20 @@ mod tests {
     /// Active processes, numbered from 0.
     fn server(classes: &[Option<usize>]) -> (Weigher, Members) {
         let class = |weight| Class { weight: Weight(weight), ..Class::default() };
-        let activity = Activity { state: State::Active, statement: Some(1), ..Activity::default() };
-        let members = classes.iter().map(|&class| Member { activity: activity.clone(), class });
-        (Weigher::new(&[class(1), class(500)]), (0..).map(Pid).zip(members).collect())
+        let member = |(pid, &class)| {
+            let mut session = Session::new(pid, Kind::Client);
+            (session.state, session.statement_start) = (State::Active, Some(UNIX_EPOCH));
+            (pid, Member { session, class })
+        };
+        (Weigher::new(&[class(1), class(500)]), (0..).map(Pid).zip(classes).map(member).collect())
     }
 
-    fn of(members: &mut Members, pid: u32) -> &mut Activity {
-        &mut members.get_mut(&Pid(pid)).unwrap().activity
+    fn of(members: &mut Members, pid: u32) -> &mut Session {
+        &mut members.get_mut(&Pid(pid)).unwrap().session
+    }
+
+    fn working(members: &Members) -> Vec<Session> {
+        members.values().map(|member| member.session.clone()).collect()
     }
 
     fn weights(weigher: &Weigher, members: &Members, second: u64) -> Vec<u16> {
@@ -156,8 +253,8 @@ mod tests {
         members.keys().map(|&pid| weigher.weight_of(members, pid, now).0).collect()
     }
 
-    fn contest(waiter: u32, holder: u32) -> Contest {
-        Contest { waiters: vec![Pid(waiter)], holders: vec![Pid(holder)] }
+    fn lock(waiter: u32, holder: u32) -> LockWait {
+        LockWait { waiters: vec![Pid(waiter)], holders: vec![Pid(holder)] }
     }
 
     #[test]
@@ -170,41 +267,62 @@ mod tests {
 
     #[test]
     fn a_weight_passes_down_a_chain_of_locks_and_not_among_equals() {
-        let (mut weigher, mut members) = server(&[LOW, LOW, HIGH, LOW, LOW]);
-        of(&mut members, 3).wait = Some(Wait::Lock);
-        assert!(!weigher.needs_locks(&members, Duration::ZERO));
-        of(&mut members, 2).wait = Some(Wait::Lock);
-        assert!(weigher.needs_locks(&members, Duration::ZERO));
-        // A prepared transaction holds its locks as process 99, which is nobody.
-        let contests = [contest(1, 0), contest(2, 1), contest(3, 4), contest(2, 99)];
-        weigher.lift_holders(&members, &contests, Duration::ZERO);
+        let (mut weigher, members) = server(&[LOW, LOW, HIGH, LOW, LOW]);
+        let locks = [lock(1, 0), lock(2, 1), lock(3, 4), lock(2, 99)];
+        weigher.lift_holders(&members, &[], &locks, Duration::ZERO);
         assert_eq!(weights(&weigher, &members, 0), [500, 500, 500, 1, 1]);
     }
 
     #[test]
-    fn one_that_is_caught_again_is_lifted_for_longer() {
+    fn a_lift_lasts_from_the_last_catch_and_longer_after_a_relapse() {
         let (mut weigher, members) = server(&[LOW, None]);
         let mut lifted_for = |second| {
-            weigher.lift_holders(&members, &[contest(1, 0)], Duration::from_secs(second));
+            weigher.lift_holders(&members, &[], &[lock(1, 0)], Duration::from_secs(second));
             (second..).take_while(|&at| weights(&weigher, &members, at)[0] == 100).count()
         };
-        assert_eq!([0, 31, 92].map(&mut lifted_for), [30, 60, 120]);
+        assert_eq!([0, 20, 51, 112].map(&mut lifted_for), [30, 30, 60, 120]);
+    }
+
+    #[test]
+    fn whoever_flushes_the_wal_is_lifted_at_once_for_a_commit_that_waits() {
+        let (mut weigher, mut members) = server(&[None, LOW, LOW]);
+        of(&mut members, 1).wait = Some(Wait::named("IO", "WalSync"));
+        weigher.lift_holders(&members, &working(&members), &[], Duration::ZERO);
+        assert_eq!(weights(&weigher, &members, 0), [100, 1, 1]);
+        of(&mut members, 0).wait = Some(Wait::named("LWLock", "WALWrite"));
+        weigher.lift_holders(&members, &working(&members), &[], Duration::ZERO);
+        assert_eq!(weights(&weigher, &members, 0), [100, 100, 1]);
+    }
+
+    #[test]
+    fn an_io_worker_is_heavy_only_for_a_heavy_reader() {
+        let after_wait_of = |reader| {
+            let (mut weigher, mut members) = server(&[LOW, HIGH, None]);
+            *of(&mut members, 2) = Session::new(Pid(2), Kind::IoWorker);
+            of(&mut members, reader).wait = Some(Wait::named("IO", "AioIoCompletion"));
+            weigher.lift_holders(&members, &working(&members), &[], Duration::ZERO);
+            weights(&weigher, &members, 0)
+        };
+        assert_eq!([0, 1].map(after_wait_of), [[1, 500, 100], [1, 500, 500]]);
     }
 
     #[test]
     fn only_a_lightweight_wait_that_lasts_lifts_those_who_could_hold_the_lock() {
-        let after = |wait, next_statement| {
+        let after = |kind, event, next_statement| {
             let (mut weigher, mut members) = server(&[None, LOW, LOW, LOW]);
-            of(&mut members, 0).wait = Some(wait);
-            of(&mut members, 1).writes = true;
-            of(&mut members, 3).wait = Some(Wait::Rest);
-            assert!(weigher.note_light_waits(&members, Duration::ZERO));
-            of(&mut members, 0).statement = Some(next_statement);
-            weigher.lift_suspects(&members, Duration::ZERO);
+            of(&mut members, 0).wait = Some(Wait::named(kind, event));
+            of(&mut members, 1).has_written = true;
+            of(&mut members, 3).wait = Some(Wait::named("Timeout", "PgSleep"));
+            assert!(weigher.note_light_waits(&members, &working(&members), Duration::ZERO));
+            of(&mut members, 0).statement_start =
+                Some(UNIX_EPOCH + Duration::from_secs(next_statement));
+            weigher.lift_suspects(&members, &working(&members), Duration::ZERO);
             weights(&weigher, &members, 0)
         };
-        assert_eq!(after(Wait::LightLock, 2), [100, 1, 1, 1]);
-        assert_eq!(after(Wait::LightLock, 1), [100, 100, 100, 1]);
-        assert_eq!(after(Wait::WalLock, 1), [100, 100, 1, 1]);
+        assert_eq!(after("LWLock", "BufferContent", 1), [100, 1, 1, 1]);
+        assert_eq!(after("LWLock", "BufferContent", 0), [100, 100, 100, 1]);
+        // As PostgreSQL 19 calls it.
+        assert_eq!(after("Buffer", "BufferExclusive", 0), [100, 100, 100, 1]);
+        assert_eq!(after("LWLock", "WALInsert", 0), [100, 100, 1, 1]);
     }
 }

@@ -7,10 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use numasteer_linux::steering::process::{self, CpuTimes};
+use numasteer_model::activity::Session;
 use numasteer_model::placement::{Backend, Identity, Load};
 use numasteer_model::{CpuId, CpuSet, NodeId, Pid};
-use numasteer_postgres::catalog::Session;
-use numasteer_postgres::sql;
 use numasteer_postgres::title::{self, Kind};
 
 use super::host::Machine;
@@ -32,7 +31,6 @@ struct Child {
     /// What the server calls it, which in a pid namespace is not what we do.
     own_pid: Pid,
     identity: Option<Identity>,
-    asked: bool,
     born_on: Option<NodeId>,
     last_cpu: Option<CpuId>,
     times: Option<(CpuTimes, Instant)>,
@@ -53,9 +51,7 @@ pub struct Backends {
 
 impl Child {
     fn serves_client(&self) -> bool {
-        let ours = |identity: &Identity| identity.application.as_deref() == Some(sql::APPLICATION);
         self.kind.is_some_and(|kind| kind != Kind::Helper)
-            && !self.identity.as_ref().is_some_and(ours)
     }
 
     fn is_busy(&self) -> bool {
@@ -85,15 +81,14 @@ impl Backends {
     }
 
     /// Whether the server has a process that is not known here yet, or is gone itself.
-    /// `ours` serves the classes, which take a new backend every few seconds.
-    pub fn has_newcomer(&mut self, ours: Option<Pid>) -> bool {
+    pub fn has_newcomer(&mut self) -> bool {
         if self.listed_at.elapsed() < LISTING_EACH * self.children.len() as u32 {
             return false;
         }
         self.listed_at = Instant::now();
         let is_known = |pid: &Pid| self.children.get(pid).is_some_and(|it| it.kind.is_some());
         process::children(self.postmaster)
-            .map_or(true, |alive| alive.iter().any(|pid| Some(*pid) != ours && !is_known(pid)))
+            .map_or(true, |alive| alive.iter().any(|pid| !is_known(pid)))
     }
 
     pub fn note_sampled(&mut self, pid: Pid, cpu: CpuId) {
@@ -148,7 +143,6 @@ impl Backends {
                 follows_the_wal: false,
                 own_pid: pid,
                 identity: None,
-                asked: false,
                 born_on: None,
                 last_cpu: None,
                 times: None,
@@ -171,21 +165,14 @@ impl Backends {
         Ok(())
     }
 
-    /// The client backends whose names have not been asked for, or with `again` all of them.
-    /// These are the server's own pids, as are those that [`learn`](Self::learn) takes.
-    pub fn unnamed(&self, again: bool) -> Vec<Pid> {
-        let wanted = |child: &Child| child.kind == Some(Kind::Client) && (again || !child.asked);
-        self.children.values().filter(|child| wanted(child)).map(|child| child.own_pid).collect()
-    }
-
-    pub fn learn(&mut self, asked: &[Pid], mut sessions: BTreeMap<Pid, Session>) {
-        let asked: BTreeSet<&Pid> = asked.iter().collect();
-        let clients = self.children.values_mut().filter(|child| child.kind == Some(Kind::Client));
-        for child in clients.filter(|child| asked.contains(&child.own_pid)) {
-            let session = sessions.remove(&child.own_pid);
-            // One that is still authenticating has no row yet.
-            child.asked = session.is_some() || child.first_seen.elapsed() > Duration::from_secs(60);
-            child.identity = session.map(|session| session.identity).or(child.identity.take());
+    /// Our own sessions are not among these, and end before they would be placed without names.
+    pub fn learn(&mut self, sessions: &BTreeMap<Pid, Session>) {
+        for (pid, child) in self.children.iter_mut().filter(|(_, it)| it.kind == Some(Kind::Client))
+        {
+            let names = sessions.get(pid).map(|it| &it.identity).filter(|it| it.role.is_some());
+            if names.is_some() && child.identity.as_ref() != names {
+                child.identity = names.cloned();
+            }
         }
     }
 
@@ -201,8 +188,10 @@ impl Backends {
                 Kind::ParallelWorker { leader } => Some(self.known_to_us(leader)?),
                 _ => None,
             };
-            let waits =
-                names_coming && leader.is_none() && !child.asked && now < child.first_seen + NAMING;
+            let waits = names_coming
+                && leader.is_none()
+                && child.identity.is_none()
+                && now < child.first_seen + NAMING;
             (child.serves_client() && !waits).then(|| Backend {
                 pid,
                 identity: child.identity.clone().unwrap_or_default(),

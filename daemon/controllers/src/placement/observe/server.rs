@@ -10,7 +10,7 @@ use numasteer_linux::steering::sampler::Sample;
 use numasteer_model::history::{ClusterFigures, Mean, Reading};
 use numasteer_model::observation::Cluster;
 use numasteer_model::placement::{Accesses, Activity, Relation, Subject, Touch};
-use numasteer_model::policy::{Assign, ClusterPolicy};
+use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::Pace;
 use numasteer_model::{NodeId, Pid};
 use numasteer_postgres::discover::Postmaster;
@@ -49,7 +49,6 @@ pub struct Observer {
     pub is_steady: bool,
     endpoint: Endpoint,
     pages_failure: Option<String>,
-    rename_all: bool,
     draws: Draws,
     ticks: u64,
     /// The tick until which pages may be elsewhere than they were last seen.
@@ -59,6 +58,7 @@ pub struct Observer {
 
 /// What is known before a server is looked at.
 pub struct Inputs<'a> {
+    pub feed: &'a crate::activity::Feed,
     pub machine: &'a Machine,
     pub policy: &'a ClusterPolicy,
     /// Backends that serve a pooler, by the pooler's node.
@@ -85,7 +85,6 @@ impl Observer {
             is_steady: false,
             endpoint: server.endpoint(),
             pages_failure: None,
-            rename_all: false,
             draws: Draws::default(),
             ticks: 0,
             moving_until: 0,
@@ -134,7 +133,9 @@ impl Observer {
             self.pages_failure =
                 self.page_nodes.advance(segment, &self.map).err().map(|why| why.to_string());
         }
-        let backends = self.backends.snapshot(inputs.pooled, self.sql.failure().is_none(), now);
+        let has_names = inputs.feed.with_sessions(|all| self.backends.learn(all)).is_ok();
+        let names_coming = has_names || self.sql.failure().is_none();
+        let backends = self.backends.snapshot(inputs.pooled, names_coming, now);
         let placeable = |pid| backends.binary_search_by_key(&pid, |backend| backend.pid).is_ok();
         // Every new process reads the catalogs first, and so do autovacuum and our own sessions.
         touches.retain(|touch| placeable(touch.pid) || !touch.target.is_catalog());
@@ -212,9 +213,11 @@ impl Observer {
             self.pages_failure
                 .as_ref()
                 .map(|why| format!("the segment's pages cannot be found or moved: {why}")),
-            self.sql
-                .failure()
-                .map(|why| format!("no SQL access, so backends have no names: {why}")),
+            self.sql.failure().map(|why| {
+                format!(
+                    "no SQL access, so new relations have no names and throughput is unknown: {why}"
+                )
+            }),
             self.clients.failure.as_ref().map(|why| format!("clients cannot be found: {why}")),
             ranges.map(|why| format!("working on address ranges instead of relations: {why}")),
         ]
@@ -236,7 +239,6 @@ impl Observer {
 
     fn take_answer(&mut self, segment: &Segment) {
         if let Some(answer) = self.sql.collect() {
-            self.backends.learn(&answer.asked, answer.sessions);
             if let Some(layout) = answer.layout {
                 self.set_map(SegmentMap::from_answer(layout, segment));
             }
@@ -254,11 +256,6 @@ impl Observer {
     }
 
     fn ask(&mut self, policy: &ClusterPolicy, load: f64, wants_tps: bool) {
-        let pools = &policy.pools;
-        // A session can change its application name at any time; its other names it cannot.
-        let by_application = pools.assign == Assign::Application
-            || pools.rules.iter().any(|rule| rule.application.is_some());
-        self.rename_all |= by_application && self.ticks.is_multiple_of(RETRY_EVERY / 3);
         if self.ticks.is_multiple_of(RETRY_EVERY) {
             self.sql.retry_nameless();
         }
@@ -277,11 +274,10 @@ impl Observer {
                 }
                 SegmentMap::Buffers { .. } => false,
             },
-            pids: self.backends.unnamed(self.rename_all),
             relations,
         };
         let guarding = !self.is_steady && !self.activity.is_idle();
-        self.rename_all &= !self.sql.offer(question, load, guarding || wants_tps);
+        self.sql.offer(question, load, guarding || wants_tps);
     }
 }
 

@@ -9,13 +9,12 @@ use std::ops::Range;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use numasteer_model::Pid;
 use numasteer_model::analysis::throughput::{Rate, Throughput};
 use numasteer_model::ids::Oid;
 use numasteer_model::placement::Relation;
 use numasteer_postgres::buffers::SegmentLayout;
-use numasteer_postgres::catalog::{self, Blocks, Databases, Session};
-use numasteer_postgres::sql::Endpoint;
+use numasteer_postgres::catalog::{self, Blocks, Databases};
+use numasteer_postgres::sql::{Endpoint, Urgency};
 
 use self::names::RelationNames;
 
@@ -33,14 +32,11 @@ const MISSES: (f64, f64) = (0.01, 0.002);
 pub struct Question {
     pub endpoint: Endpoint,
     pub wants_layout: bool,
-    pub pids: Vec<Pid>,
     pub relations: Vec<Relation>,
 }
 
 pub struct Answer {
     pub layout: Option<Result<SegmentLayout, String>>,
-    pub asked: Vec<Pid>,
-    pub sessions: BTreeMap<Pid, Session>,
     huge_pages: Option<String>,
     databases: Databases,
     blocks: Blocks,
@@ -100,12 +96,11 @@ impl Sql {
         self.throughput.note_load(load)
     }
 
-    /// Sends the question if one is due, and returns whether it did.
-    pub fn offer(&mut self, mut question: Question, load: f64, wants_tps: bool) -> bool {
+    /// Sends the question if one is due.
+    pub fn offer(&mut self, mut question: Question, load: f64, wants_tps: bool) {
         let now = Instant::now();
         question.relations = self.relations.worth_asking(&question.relations, now);
-        let curious =
-            question.wants_layout || !question.pids.is_empty() || !question.relations.is_empty();
+        let curious = question.wants_layout || !question.relations.is_empty();
         let interval = match self.failures {
             0..=2 if curious => FOR_NAMES,
             0..=2 if wants_tps => FOR_TPS,
@@ -119,7 +114,6 @@ impl Sql {
             self.relations.note_asked(&question.relations, now);
             (self.waiting, self.asked_at) = (self.questions.send(question).is_ok(), Some(now));
         }
-        due
     }
 
     pub fn collect(&mut self) -> Option<Answer> {
@@ -179,29 +173,17 @@ impl Sql {
 }
 
 fn ask(question: Question) -> numasteer_postgres::Result<Answer> {
-    let mut client = question.endpoint.connect_briefly()?;
+    let urgency = if question.wants_layout { Urgency::Needed } else { Urgency::Routine };
+    let mut client = question.endpoint.ask_if_room(None, urgency)?.client;
     let layout = question
         .wants_layout
         .then(|| catalog::segment_layout(&mut client).map_err(|why| why.to_string()));
     let huge_pages = question.wants_layout.then(|| catalog::huge_pages(&mut client)).transpose()?;
-    let sessions = match question.pids.is_empty() {
-        true => BTreeMap::new(),
-        false => catalog::sessions(&mut client, &question.pids)?,
-    };
     let (databases, at) = (catalog::databases(&mut client)?, Instant::now());
     let blocks = catalog::blocks(&mut client)?;
     let relations = match question.relations.is_empty() {
         true => Vec::new(),
         false => catalog::name_relations(&question.endpoint, client, &question.relations)?,
     };
-    Ok(Answer {
-        layout,
-        huge_pages,
-        asked: question.pids,
-        sessions,
-        databases,
-        blocks,
-        relations,
-        at,
-    })
+    Ok(Answer { layout, huge_pages, databases, blocks, relations, at })
 }

@@ -27,7 +27,7 @@ use super::loaded_rules::{self, LoadedRules};
 use super::node::NodePooler;
 use super::orders::{NodeReport, Orders, Report};
 use super::program::PgBouncer;
-use super::slot::{self, Slot};
+use super::slot::Slot;
 
 /// How often the server is asked whether its roles or rules have changed.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -40,7 +40,7 @@ pub struct PoolerSet {
     poolers: BTreeMap<NodeId, NodePooler>,
     orders: Option<Orders>,
     engine: Option<Endpoint>,
-    slot: Option<Slot>,
+    slot: Slot,
     next_look: Instant,
     /// `None` while the files may be out of date, and so no pooler may start.
     written: Option<Written>,
@@ -72,7 +72,7 @@ impl PoolerSet {
             dir,
             orders: None,
             engine: None,
-            slot: None,
+            slot: Slot::default(),
             next_look: Instant::now(),
             written: None,
             rules: None,
@@ -126,6 +126,7 @@ impl PoolerSet {
             return;
         };
         self.engine_absent_since = None;
+        self.slot.give_way(engine);
         if Instant::now() >= self.next_look {
             self.look(orders, engine);
             self.next_look = Instant::now() + LOOK_EVERY;
@@ -221,7 +222,7 @@ impl PoolerSet {
         }
         earlier.values_mut().for_each(NodePooler::stop);
         if self.engine.as_ref() != engine {
-            self.slot = None;
+            self.slot = Slot::default();
         }
         (self.orders, self.engine) = (Some(orders.clone()), engine.cloned());
         self.look_again();
@@ -230,7 +231,11 @@ impl PoolerSet {
     fn look(&mut self, orders: &Orders, engine: &Endpoint) {
         // Whether the policy is at fault, so that waiting cannot help.
         let failure = match orders.check_ports(engine).map(|()| self.refresh(orders, engine)) {
-            Ok(Ok(())) => None,
+            Ok(Ok(false)) => {
+                self.are_rules_fresh = false;
+                return;
+            }
+            Ok(Ok(true)) => None,
             Err(error) => Some((error.to_string(), true)),
             Ok(Err(error)) if error.sql_state() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
                 Some((format!("poolers need an SQL superuser: {error}"), true))
@@ -276,12 +281,13 @@ impl PoolerSet {
         }
     }
 
-    /// Brings the files up to date.
-    fn refresh(&mut self, orders: &Orders, engine: &Endpoint) -> Result<()> {
-        let mut session = slot::session(self.slot.take(), engine).map_err(cannot_ask)?;
+    /// Brings the files up to date. Returns false if that has been put off for want of a slot.
+    fn refresh(&mut self, orders: &Orders, engine: &Endpoint) -> Result<bool> {
+        let session = self.slot.session(engine, self.written.is_some()).map_err(cannot_ask)?;
+        let Some(mut session) = session else { return Ok(false) };
         let loaded_at = self.refresh_in(&mut session, orders, engine)?;
-        self.slot = Some(Slot { session, loaded_at });
-        Ok(())
+        self.slot.end_look(session, loaded_at, engine);
+        Ok(true)
     }
 
     /// Returns the time of the reload that they reflect.

@@ -29,7 +29,7 @@ pub struct Slot {
 impl Slot {
     /// The server ends the session if it idles for 30 s, as it would if the guard froze.
     pub fn connect(endpoint: &Endpoint, data_dir: &Path) -> Result<Self> {
-        let mut client = endpoint.connect_anywhere()?;
+        let mut client = endpoint.connect_to_watch()?;
         client.batch_execute("SET idle_session_timeout = '30s'")?;
         let row = client.query_one(
             "SELECT pg_backend_pid(), pg_size_bytes(current_setting('wal_segment_size')),

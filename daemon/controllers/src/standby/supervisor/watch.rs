@@ -64,7 +64,7 @@ impl Watch {
 }
 
 fn keep_asking(standby: &Postmaster, latest: &Weak<Latest>) -> numasteer_postgres::Result<()> {
-    let (limits, mut ask) = Reading::asker(standby.endpoint().connect_anywhere()?)?;
+    let (limits, mut ask) = Reading::asker(standby.endpoint().connect_to_watch()?)?;
     let (mut lag, mut cut_off) = (Lag::default(), None);
     let (mut finder, mut unlogged, mut list_at) = (Unlogged::default(), Vec::new(), Instant::now());
     let began = Instant::now();

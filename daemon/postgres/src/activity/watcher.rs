@@ -1,0 +1,166 @@
+//! Follows one postmaster, across its restarts after a crash.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use numasteer_model::Pid;
+use numasteer_model::activity::{Counters, Sample, Session, Source};
+use numasteer_model::classes::Catalog;
+
+use super::Caller;
+use super::asker::{Asker, Wants};
+use super::facts::Facts;
+use super::roster::{Reading, Roster, SENDER_SETTLES};
+use super::segment::{self, Reader};
+use super::view::View;
+use crate::sql::{Endpoint, Urgency};
+use crate::{Error, Result};
+
+/// One role may have `track_activities` off for good, so it prompts a question only this often.
+const UNTRACKED_EVERY: Duration = Duration::from_secs(60);
+const WHILE_UNTRACKED: Duration = Duration::from_secs(10);
+
+pub struct Watcher {
+    endpoint: Endpoint,
+    postmaster: Pid,
+    origin: Origin,
+    asker: Asker,
+    facts: Facts,
+    are_facts_new: bool,
+    roster: Roster,
+    untracked_at: Option<Instant>,
+    pub wants: Wants,
+    pub counters: Option<Counters>,
+}
+
+enum Origin {
+    Segment(Box<Reader>),
+    View { view: Box<View>, why: String },
+}
+
+impl Watcher {
+    /// It takes one session, in which the segment's layout is proved.
+    pub fn open(endpoint: Endpoint, postmaster: Pid, caller: Caller) -> Result<Self> {
+        let mut client = match caller {
+            Caller::Daemon => endpoint.ask_if_room(None, Urgency::Needed)?.client,
+            Caller::Command => endpoint.connect_briefly()?,
+        };
+        let facts = Facts::read(&mut client)?;
+        require_tracking(&facts)?;
+        let origin = match segment::prove(&mut client, postmaster, facts.major) {
+            Ok(reader) => Origin::Segment(reader.into()),
+            Err(why) => {
+                let view = View::new(endpoint.clone(), caller, facts.major).into();
+                Origin::View { view, why: why.to_string() }
+            }
+        };
+        Ok(Self {
+            asker: Asker::new(endpoint.clone()),
+            endpoint,
+            postmaster,
+            origin,
+            facts,
+            are_facts_new: false,
+            roster: Roster::new(postmaster),
+            untracked_at: None,
+            wants: Wants::default(),
+            counters: None,
+        })
+    }
+
+    /// From the segment it never waits for the server. After an error it may be called again.
+    pub fn read(&mut self) -> Result<Reading> {
+        self.take_answer();
+        let reading = self.scan();
+        let may_be_proved = self.why_by_sql().is_some() && segment::is_known(self.facts.major);
+        self.asker.ask_if_due(&self.facts, self.wants, may_be_proved.then_some(self.postmaster));
+        reading
+    }
+
+    /// Call this if the next reading is `until_next` away.
+    pub fn rest(&mut self, last: &Sample, until_next: Duration) {
+        if let Origin::View { view, .. } = &mut self.origin {
+            view.rest(last.connections, until_next);
+        }
+    }
+
+    /// One process as it is now, and `None` if it has ended. It fails where that would take SQL.
+    pub fn read_one(&self, pid: Pid) -> Result<Option<Session>> {
+        let reader = match &self.origin {
+            Origin::Segment(reader) => reader,
+            Origin::View { why, .. } => return Err(Error::Refused(why.clone())),
+        };
+        let Some(own) = self.roster.own_pid(pid) else { return Ok(None) };
+        Ok(reader.read_one(own)?.and_then(|row| self.roster.describe_anew(&row, &self.facts)))
+    }
+
+    /// Why the segment is not read.
+    pub fn why_by_sql(&self) -> Option<&str> {
+        if let Origin::View { why, .. } = &self.origin { Some(why) } else { None }
+    }
+
+    pub fn catalog(&self) -> &Arc<Catalog> {
+        &self.facts.catalog
+    }
+
+    pub fn renew_catalog(&mut self) {
+        self.asker.renew_facts(Duration::ZERO, Urgency::Needed);
+    }
+
+    /// Whether names are on their way, which the next reading should not be late for.
+    pub fn awaits_names(&self) -> bool {
+        self.asker.is_urgent()
+    }
+
+    fn scan(&mut self) -> Result<Reading> {
+        require_tracking(&self.facts)
+            .inspect_err(|_| self.asker.renew_facts(WHILE_UNTRACKED, Urgency::Routine))?;
+        let (scan, source) = match &mut self.origin {
+            Origin::Segment(reader) => (reader.scan()?, Source::Segment),
+            Origin::View { view, .. } => (view.scan()?, Source::Sql),
+        };
+        if scan.saw_untracked && self.untracked_at.is_none_or(|at| at.elapsed() > UNTRACKED_EVERY) {
+            self.untracked_at = Some(Instant::now());
+            self.asker.renew_facts(Duration::ZERO, Urgency::Routine);
+        }
+        let are_new = std::mem::take(&mut self.are_facts_new);
+        let reading = self.roster.update(scan, &self.facts, are_new, source);
+        self.endpoint.note_connections(reading.sample.connections);
+        let news = std::mem::take(&mut self.roster.news);
+        if news.has_unknown_name {
+            self.renew_catalog();
+        }
+        if news.has_new_sender && self.wants.classes {
+            self.asker.renew_facts(SENDER_SETTLES, Urgency::Routine);
+        }
+        let mut sessions = reading.changed.iter().chain(&reading.sample.sessions);
+        if sessions.any(|session| !session.kind.is_helper()) {
+            self.asker.note_work();
+        }
+        Ok(reading)
+    }
+
+    fn take_answer(&mut self) {
+        let Some(answer) = self.asker.collect() else { return };
+        self.counters = answer.counters.or(self.counters);
+        if let Some(facts) = answer.facts {
+            (self.facts, self.are_facts_new) = (facts, true);
+            if self.wants.classes && self.roster.has_unsettled_sender(&self.facts) {
+                self.asker.renew_facts(SENDER_SETTLES, Urgency::Routine);
+            }
+        }
+        match (answer.reader, &mut self.origin) {
+            (Some(Ok(mut reader)), _) => {
+                reader.follow(self.roster.own_pids());
+                self.origin = Origin::Segment(reader.into());
+            }
+            (Some(Err(error)), Origin::View { why, .. }) => *why = error.to_string(),
+            _ => {}
+        }
+    }
+}
+
+fn require_tracking(facts: &Facts) -> Result<()> {
+    let why = "track_activities is off, so the server does not say what its sessions do";
+    if facts.tracks_activities { Ok(()) } else { Err(Error::Refused(why.into())) }
+}
