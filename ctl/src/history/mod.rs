@@ -2,6 +2,7 @@
 
 pub mod report;
 pub mod time;
+pub mod why;
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -59,7 +60,14 @@ impl<'a> Store<'a> {
 
     /// Those about the whole host are about each cluster too.
     pub fn events(&self, within: Span) -> anyhow::Result<Vec<Event>> {
-        let mut events = self.reader.events(within)?;
+        self.about_cluster(self.reader.events(within)?, within)
+    }
+
+    pub fn incidents(&self, within: Span) -> anyhow::Result<Vec<Event>> {
+        self.about_cluster(self.reader.incidents(within)?, within)
+    }
+
+    fn about_cluster(&self, mut events: Vec<Event>, within: Span) -> anyhow::Result<Vec<Event>> {
         if self.cluster.is_some() {
             let last = self.reader.before(within.until + 1)?.map(|time| self.reader.at(time));
             let last = last.and_then(Result::ok).flatten().map(|it| it.status.clusters);

@@ -3,13 +3,18 @@
 use numasteer_model::placement::Backends;
 use numasteer_model::status::{ClusterStatus, NodeStatus, Shape};
 use numasteer_model::text::{UNKNOWN, cpus, known, percent};
+use numasteer_model::watch::WatchStatus;
 use numasteer_model::{Bytes, NodeId};
 
 use super::wording;
 
-pub const HEADINGS: [&str; 7] =
-    ["CLUSTER", "ENGINE", ">PORT", "PLACEMENT", ">SEGMENT", ">RUNNING", ">REMOTE"];
 pub const NODE_HEADINGS: [&str; 5] = ["NODE", ">BUSY", ">FREE", ">RESIDENT", "CLUSTERS"];
+
+/// `host` is any cluster.
+pub fn headings(host: &ClusterStatus) -> [&'static str; 7] {
+    let last = if wording::is_uniform(host) { ">HELD UP" } else { ">REMOTE" };
+    ["CLUSTER", "ENGINE", ">PORT", "PLACEMENT", ">SEGMENT", ">RUNNING", last]
+}
 
 pub fn row(cluster: &ClusterStatus) -> [String; 7] {
     let ClusterStatus { name, paused, .. } = cluster;
@@ -28,7 +33,12 @@ pub fn row(cluster: &ClusterStatus) -> [String; 7] {
         shape,
         known(cluster.segment.as_ref(), |segment| segment.size_bytes.human()),
         known(running.filter(|each| !each.is_empty()), |each| cpus(each.iter().sum())),
-        known(cluster.remote_share, percent),
+        match wording::is_uniform(cluster) {
+            true => known(WatchStatus::of(cluster).and_then(|it| it.now), |now| {
+                cpus(now.time.held_up())
+            }),
+            false => known(cluster.remote_share, percent),
+        },
     ]
 }
 

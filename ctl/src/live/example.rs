@@ -33,6 +33,15 @@ pub fn status(nodes: u32) -> Status {
         remote_share: 0.02,
         node: Some(NodeId(0)),
     });
+    let watch = serde_json::json!({"now": {
+        "time": {"running": 1.5, "lock": 6},
+        "sessions": [{"who": {"database": "shop", "role": "web"}, "time": {"lock": 6}}],
+        "waits": {"Lock:tuple": 6},
+        "transactions_per_second": 1234,
+        "backend_memory_bytes": 80 << 20,
+        "disk": {"name": "nvme0n1", "latency": 0.004},
+    }});
+    cluster.sections.set(numasteer_model::watch::NAME, &watch);
     status
 }
 

@@ -67,12 +67,16 @@ fn stored(mut within: Span, last: Option<usize>, options: &CommonOptions) -> any
 
 fn render_stored(events: &[Event], gaps: &[Span]) -> String {
     let line = |at: u64, text: &str| (at, format!("{}  {}\n", time::shown(at), printable(text)));
+    let text = |event: &Event| match &event.incident {
+        Some(incident) => format!("incident: {}", incident.finding.summary),
+        None => event.text.clone(),
+    };
     let events = events.iter().map(|event| match (&event.decision, &event.cluster) {
         (Some(decision), _) => (event.unix_time, entry_at(&time::shown(event.unix_time), decision)),
         (_, Some(name)) if *name != ClusterName::default() => {
-            line(event.unix_time, &format!("{name}: {}", event.text))
+            line(event.unix_time, &format!("{name}: {}", text(event)))
         }
-        _ => line(event.unix_time, &event.text),
+        _ => line(event.unix_time, &text(event)),
     });
     let gaps = gaps.iter().map(|gap| {
         line(gap.since, &format!("gap: nothing was recorded for {}", time::length(gap.seconds())))

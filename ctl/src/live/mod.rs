@@ -17,17 +17,19 @@ use std::process::ExitCode;
 use numasteer_model::protocol::{EngineAction, Request};
 
 use crate::CommonOptions;
-use crate::history::report;
+use crate::history::{report, why};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show the engine, its remote share, the pools and the hottest relations
+    /// Say when the server was slow, why, and what to do about it; no daemon is needed
+    Why(why::Args),
+    /// Show the engine, its sessions, the pools and where its pages are
     Status(status::Args),
-    /// Watch nodes, pools, the node-to-node heat map and hot relations, live
+    /// Watch transactions, waits, the busiest sessions, memory, the disk and the nodes, live
     Top(top::Args),
     /// List the daemon's decisions, with their reasons and measured effects
     History(history::Args),
-    /// Write a page with plots of the stored past, and the decisions marked on them
+    /// Write a page with the incidents, and plots of the stored past
     Report(report::Args),
     /// Override one policy key, now and across restarts
     #[command(after_help = "Examples:\n  numasteerctl set placement.strategy interleave\n  \
@@ -75,6 +77,7 @@ pub enum EngineCommand {
 pub fn run(command: Command, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let change = |request| change::run(&request, options);
     match command {
+        Command::Why(args) => why::run(&args, options),
         Command::Status(args) => status::run(&args, options),
         Command::Top(args) => top::run(&args, options),
         Command::History(args) => history::run(&args, options),

@@ -58,7 +58,7 @@ fn clusters_of(status: &Status) -> String {
 fn render_all(status: &Status) -> String {
     let clusters = &status.clusters;
     let head = labelled("Policy", &status.policy_source) + &labelled("Host", &host(&status.host));
-    let rows = table(clusters::HEADINGS, clusters.iter().map(clusters::row));
+    let rows = table(clusters::headings(status.first()), clusters.iter().map(clusters::row));
     let nodes = table(clusters::NODE_HEADINGS, clusters::node_rows(status.first(), clusters));
     let limitations = clusters.iter().flat_map(clusters::remarks).collect();
     let all = ClusterStatus { limitations, ..ClusterStatus::default() };
@@ -78,7 +78,7 @@ fn render(status: &Status) -> String {
     let parts = [
         Some(summary(status)),
         nodes(cluster),
-        accesses(cluster),
+        accesses(cluster).filter(|_| !wording::is_uniform(cluster)),
         tenants(cluster),
         poolers::rows(cluster),
         relations(cluster),
@@ -96,11 +96,15 @@ fn summary(status: &Status) -> String {
     text += &labelled("Policy", &status.policy_source);
     text += &labelled("Host", &host(&status.host));
     text += &labelled("Placement", &wording::placement(status));
-    text.extend(wording::backends(cluster).map(|backends| labelled("Backends", backends)));
+    let backends = wording::backends(cluster).filter(|_| !wording::is_uniform(cluster));
+    text.extend(backends.map(|backends| labelled("Backends", backends)));
     if let Some(segment) = &cluster.segment {
         let kind = if segment.huge_pages { "huge pages" } else { "pages" };
         let (size, page) = (segment.size_bytes.human(), segment.page_size_bytes);
-        let moved = cluster.moved_bytes.human();
+        let moved = match wording::is_uniform(cluster) {
+            true => String::new(),
+            false => format!("; {} moved so far", cluster.moved_bytes.human()),
+        };
         // The kernel gives a page its memory, and a node, only when it is first used.
         let resident: Option<Vec<Bytes>> =
             cluster.nodes.iter().map(|it| it.segment_bytes).collect();
@@ -112,10 +116,10 @@ fn summary(status: &Status) -> String {
         let is_mixed =
             huge_pages::of(cluster).is_some_and(|it| !it.usage.is_reserved && it.share > Some(0.0));
         let pages = if is_mixed { String::new() } else { format!(" on {page} {kind}") };
-        let line = format!("{size}{pages}{resident}; {moved} moved so far");
+        let line = format!("{size}{pages}{resident}{moved}");
         text += &labelled("Segment", &line);
     }
-    text + &locality(cluster)
+    if wording::is_uniform(cluster) { text } else { text + &locality(cluster) }
 }
 
 fn host(host: &HostStatus) -> String {
@@ -225,7 +229,12 @@ fn clients(cluster: &ClusterStatus) -> String {
 }
 
 fn relations(cluster: &ClusterStatus) -> Option<String> {
-    let rows = cluster.relations.iter().take(LISTED).map(|relation| {
+    let hottest = cluster.relations.iter().take(LISTED);
+    if wording::is_uniform(cluster) {
+        let rows = hottest.map(|it| [wording::relation(it), percent(it.share)]);
+        return table(["HOTTEST RELATIONS", ">SHARE"], rows);
+    }
+    let rows = hottest.map(|relation| {
         [
             wording::relation(relation),
             percent(relation.share),
@@ -281,6 +290,22 @@ mod tests {
         {
             assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
         }
+    }
+
+    #[test]
+    fn one_node_has_no_remote_share_and_no_moves() {
+        let shown = |nodes| {
+            let mut status = example::status(nodes);
+            status.first_mut().segment = Some(
+                serde_json::from_value(
+                    serde_json::json!({"size_bytes": 1, "page_size_bytes": 1, "huge_pages": false}),
+                )
+                .unwrap(),
+            );
+            let text = render(&status);
+            ["Remote", "REMOTE", "ACCESSES", "moved", "public.orders"].map(|it| text.contains(it))
+        };
+        assert_eq!([shown(1), shown(2)], [[false, false, false, false, true], [true; 5]]);
     }
 
     #[test]

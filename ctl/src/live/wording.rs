@@ -17,6 +17,11 @@ pub fn unavailable(reason: Option<&str>) -> String {
     reason.map_or_else(|| "unavailable".into(), |reason| format!("unavailable: {reason}"))
 }
 
+/// With one node and one cache nothing is remote, and no page has anywhere to move.
+pub fn is_uniform(cluster: &ClusterStatus) -> bool {
+    cluster.nodes.len() == 1 && cluster.pools.len() <= 1
+}
+
 pub fn pending_restart(keys: &[String]) -> Option<String> {
     (!keys.is_empty())
         .then(|| format!("waiting for `numasteerctl engine restart`: {}", keys.join(", ")))

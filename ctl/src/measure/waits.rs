@@ -3,9 +3,13 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use numasteer_controllers::watch::others::Others;
+use numasteer_linux::steering::{affinity, load::host_ticks};
+use numasteer_model::analysis::wait_class::WaitClass;
 use numasteer_model::analysis::waits::{RankedWait, WaitProfile};
 use numasteer_model::protocol::Request;
 use numasteer_model::status::{RegionStatus, Status};
+use numasteer_model::watch::{Host, OtherProcess};
 use serde::Serialize;
 
 use super::interrupt::Interrupt;
@@ -16,6 +20,9 @@ use crate::live::client;
 use crate::{CommonOptions, output};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(50);
+const SCAN_EVERY: Duration = Duration::from_secs(10);
+/// A client or a backend that is queued for a CPU looks like a slow client.
+const CROWDED: &str = "Other processes fill the CPUs, and sessions queue behind them. List their units under neighbours, or run them elsewhere.";
 
 #[derive(clap::Args)]
 #[group(id = "waits")]
@@ -35,6 +42,8 @@ pub struct Outcome {
     pub samples: u64,
     pub seconds: f64,
     pub waits: Vec<RankedWait>,
+    /// Those that crowd the server's CPUs, if any do.
+    pub other_processes: Vec<OtherProcess>,
     /// The daemon's hottest shared structures.
     pub regions: Option<Vec<RegionStatus>>,
     pub regions_reason: Option<String>,
@@ -45,17 +54,34 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let mut sampler = WaitSampler::open(&target, args.database.as_deref(), SAMPLE_EVERY)?;
     let (interrupt, began) = (Interrupt::watch()?, Instant::now());
     let mut profile = WaitProfile::default();
+    let (ticks, mut others, mut scans) = (host_ticks()?, Others::default(), 0);
+    let is_servers = |pid| pid == target.server.pid;
     while began.elapsed() < args.duration && interrupt.check().is_ok() {
+        if began.elapsed() >= scans * SCAN_EVERY {
+            others.scan(&is_servers, false);
+            scans += 1;
+        }
         sampler.sample_if_due(&mut profile)?;
         std::thread::sleep(SAMPLE_EVERY);
     }
     let seconds = began.elapsed().as_secs_f64();
+    others.scan(&is_servers, false);
+    let cpus = affinity::get(target.server.pid)?;
+    let (busy, _) = host_ticks()?.cpus_since(&ticks, |cpu| cpus.contains(cpu));
+    let host =
+        Host { cpus: cpus.len() as f64, busy, others: others.commands(&cpus), ..Host::default() };
+    let other_processes = host.crowd();
     let (regions, regions_reason) = match regions(&target, options) {
         Ok(regions) => (Some(regions), None),
         Err(why) => (None, Some(why)),
     };
-    let (samples, waits) = (profile.samples, profile.ranked());
-    let outcome = Outcome { samples, seconds, waits, regions, regions_reason };
+    let (samples, mut waits) = (profile.samples, profile.ranked());
+    for wait in waits.iter_mut().filter(|_| !other_processes.is_empty()) {
+        if matches!(wait.class, WaitClass::Cpu | WaitClass::Client) {
+            wait.remedy = CROWDED;
+        }
+    }
+    let outcome = Outcome { samples, seconds, waits, other_processes, regions, regions_reason };
     output::show(options, &outcome, render::waits::text)?;
     Ok(ExitCode::SUCCESS)
 }

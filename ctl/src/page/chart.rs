@@ -1,13 +1,15 @@
-//! A line chart as SVG, with its legend.
+//! A line chart, or a stacked one, as SVG, with its legend.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use plotters::prelude::*;
 
-use super::{Colour, GREY, key, text};
+use super::{Colour, GREY, PINK, key, text};
 
 const WIDTH: u32 = 560;
+/// A stacked chart takes the whole page.
+const STACKED_WIDTH: u32 = 1160;
 const TOP_MARGIN: i32 = 14;
 const INK: Colour = Colour(0x55, 0x5c, 0x66);
 const GRID: Colour = Colour(0xe4, 0xe7, 0xeb);
@@ -33,6 +35,7 @@ pub struct XAxis {
     pub title: Option<&'static str>,
     pub ticks: Vec<(i64, String)>,
     pub shaded: Vec<Range<i64>>,
+    pub highlighted: Vec<Range<i64>>,
     /// A dashed line, and its label.
     pub rule: Option<(i64, &'static str)>,
     /// From left to right.
@@ -77,22 +80,32 @@ pub fn number(value: f64) -> String {
 
 impl Chart<'_> {
     pub fn html(&self) -> Result<String> {
-        let mut svg = String::new();
-        let marks = self.draw(&mut svg)?;
+        self.with_legend(false)
+    }
+
+    /// Each line is the top of an area, which lies on the one before.
+    pub fn stacked_html(&self) -> Result<String> {
+        self.with_legend(true)
+    }
+
+    fn with_legend(&self, is_stacked: bool) -> Result<String> {
+        let (mut svg, shape) = (String::new(), if is_stacked { "area" } else { "line" });
+        let marks = self.draw(&mut svg, is_stacked)?;
         let named = self.lines.iter().filter(|line| !line.name.is_empty());
-        let legend: String = named.map(|line| key("line", line.colour, &line.name)).collect();
+        let legend: String = named.map(|line| key(shape, line.colour, &line.name)).collect();
         // plotters has no way to give a shape a hint.
         Ok(svg.replace("</svg>", &format!("{marks}</svg>")) + &legend)
     }
 
     /// Returns the marks, which are yet to be added.
-    fn draw(&self, svg: &mut String) -> Result<String> {
+    fn draw(&self, svg: &mut String, is_stacked: bool) -> Result<String> {
         let Self { height, x, y, lines } = self;
         let (heights, y_ticks) = self.heights();
         let below = if x.title.is_some() { 44 } else { 24 };
         let across = x.range.start..x.range.end.max(x.range.start + 1);
         let ticks = x.ticks.iter().map(|(at, _)| *at).collect();
-        let area = SVGBackend::with_string(svg, (WIDTH, *height)).into_drawing_area();
+        let width = if is_stacked { STACKED_WIDTH } else { WIDTH };
+        let area = SVGBackend::with_string(svg, (width, *height)).into_drawing_area();
         let mut chart = ChartBuilder::on(&area)
             .margin_top(TOP_MARGIN)
             .margin_right(20)
@@ -102,12 +115,14 @@ impl Chart<'_> {
         let pixel = |at: i64| chart.backend_coord(&(at.clamp(across.start, across.end), 0.0)).0;
         let bottom = *height as i32 - below;
         let marks = marks(&x.marks, pixel, bottom);
-        let mut shaded: Vec<_> =
-            x.shaded.iter().map(|it| (pixel(it.start), pixel(it.end))).collect();
-        shaded.dedup();
-        for (left, right) in shaded {
-            let corners = [(left, TOP_MARGIN), (right.max(left + 1), bottom)];
-            area.draw(&Rectangle::new(corners, GREY.filled()))?;
+        for (ranges, colour) in [(&x.shaded, GREY), (&x.highlighted, PINK)] {
+            let mut ranges: Vec<_> =
+                ranges.iter().map(|it| (pixel(it.start), pixel(it.end))).collect();
+            ranges.dedup();
+            for (left, right) in ranges {
+                let corners = [(left, TOP_MARGIN), (right.max(left + 1), bottom)];
+                area.draw(&Rectangle::new(corners, colour.filled()))?;
+            }
         }
 
         let font = ("sans-serif", 15).into_font().color(&INK);
@@ -125,7 +140,18 @@ impl Chart<'_> {
             chart.draw_series(DashedLineSeries::new(ends, 4, 4, INK.into()))?;
             chart.draw_series([EmptyElement::at(ends[1]) + Text::new(label, (5, 2), font)])?;
         }
-        for Line { colour, runs, spreads, .. } in lines {
+        for Line { colour, runs, .. } in lines.iter().rev().filter(|_| is_stacked) {
+            for run in runs {
+                let points = run.iter().map(|&(at, value)| (at, y.height(value)));
+                let feet =
+                    [run.last(), run.first()].into_iter().flatten().map(|(at, _)| (*at, 0.0));
+                chart.draw_series([Polygon::new(
+                    Vec::from_iter(points.chain(feet)),
+                    colour.filled(),
+                )])?;
+            }
+        }
+        for Line { colour, runs, spreads, .. } in lines.iter().filter(|_| !is_stacked) {
             chart.draw_series(runs.iter().map(|run| {
                 let points: Vec<_> = run.iter().map(|&(at, value)| (at, y.height(value))).collect();
                 PathElement::new(points, colour.stroke_width(2))

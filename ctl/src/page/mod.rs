@@ -18,6 +18,9 @@ pub const COLOURS: [Colour; 7] = [
 /// For gaps, and for what has no colour of its own.
 pub const GREY: Colour = Colour(0xcf, 0xd3, 0xd9);
 
+/// For incidents.
+pub const PINK: Colour = Colour(0xfb, 0xe0, 0xdd);
+
 /// The `body` is HTML.
 pub fn document(title: &str, body: &str) -> String {
     format!(

@@ -16,6 +16,7 @@ mod registry;
 pub mod runtime;
 pub mod standby;
 pub mod threads;
+pub mod watch;
 
 pub use self::controller::Controller;
 pub use self::registry::{REGISTRY, facts, series};

@@ -9,6 +9,7 @@ use crate::controller::Controller;
 
 /// They are released in this order, so those that wait for another program come last.
 pub static REGISTRY: &[Controller] = &[
+    crate::watch::CONTROLLER,
     crate::host::CONTROLLER,
     crate::activity::CONTROLLER,
     crate::placement::CONTROLLER,

@@ -116,10 +116,24 @@ impl Reader {
 
     /// The oldest first.
     pub fn events(&self, within: Span) -> Result<Vec<Event>> {
+        self.events_with("", within)
+    }
+
+    /// The events of the incidents that reach into `within`, the oldest first.
+    pub fn incidents(&self, within: Span) -> Result<Vec<Event>> {
+        let mut events = self.events_with(r#""incident":{"#, Span { since: 0, ..within })?;
+        events.retain(|event| event.incident.as_ref().is_some_and(|it| it.end >= within.since));
+        Ok(events)
+    }
+
+    /// Only those whose JSON has this `text` are parsed.
+    fn events_with(&self, text: &str, within: Span) -> Result<Vec<Event>> {
         let mut events: Vec<(i64, Event)> = Vec::new();
         self.scan("events", "time", "id, json", within, |row| {
-            let event = serde_json::from_str(row.get_ref("json").ok()?.as_str().ok()?).ok()?;
-            events.push((row.get("id").ok()?, event));
+            let json = row.get_ref("json").ok()?.as_str().ok()?;
+            if json.contains(text) {
+                events.push((row.get("id").ok()?, serde_json::from_str(json).ok()?));
+            }
             Some(())
         })?;
         events.sort_by_key(|(id, event)| (event.unix_time, *id));

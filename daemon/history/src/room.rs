@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use numasteer_model::Bytes;
-use numasteer_model::history::{Batch, Figures, Span, compact_json};
+use numasteer_model::history::{Batch, Figures, Span};
 use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::{Result, rows};
@@ -82,7 +82,7 @@ fn thin(database: &Connection, from: u64, to: u64, before: u64) -> Result<bool> 
     }
     drop(oldest);
     let Some((first, last, span)) = merged else { return Ok(false) };
-    let figures = rows::pack(&compact_json(&figures).map_err(std::io::Error::from)?)?;
+    let figures = rows::pack(&figures.json().map_err(std::io::Error::from)?)?;
     let sql = "DELETE FROM moments WHERE id >= ?1 AND id < ?2 AND step = ?3";
     database.execute(sql, params![first, last, from])?;
     let sql = "UPDATE moments SET since = ?2, step = ?3, figures = ?4 WHERE id = ?1";

@@ -127,7 +127,7 @@ impl Writer {
     fn add(&mut self, batch: &Batch) -> Result<()> {
         let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
         for Record { span, figures, status } in &batch.moments {
-            let figures = rows::pack(&compact_json(figures).map_err(io::Error::from)?)?;
+            let figures = rows::pack(&figures.clone().json().map_err(io::Error::from)?)?;
             change.execute(
                 "INSERT INTO moments (since, until, step, figures, status) VALUES (?, ?, 0, ?, ?)",
                 params![span.since, span.until, figures, rows::pack(status)?],
@@ -203,7 +203,7 @@ fn add_late(database: &Connection, readings: &[(ClusterName, Reading)]) -> Resul
     }
     drop(newest);
     for (id, figures) in changed {
-        let figures = rows::pack(&compact_json(&figures).map_err(io::Error::from)?)?;
+        let figures = rows::pack(&figures.json().map_err(io::Error::from)?)?;
         database.execute("UPDATE moments SET figures = ?2 WHERE id = ?1", params![id, figures])?;
     }
     Ok(())

@@ -11,6 +11,7 @@ use numasteer_history::{Error, Reader, Writer, size_on_disk, store};
 use numasteer_model::history::{
     self, Batch, ClusterFigures, Event, EventKind, Figures, Mean, Reading, Record, Span,
 };
+use numasteer_model::incident::Incident;
 use numasteer_model::{Bytes, ClusterName};
 use tempfile::TempDir;
 
@@ -219,4 +220,24 @@ fn a_late_reading_goes_to_the_time_that_it_covers_and_to_no_other() {
     };
     Reader::open(site.0.path()).unwrap().figures(ALWAYS, take).unwrap();
     assert_eq!(counted, [(10, 5000.0), (20, 10_000.0)]);
+}
+
+#[test]
+fn an_incident_grows_in_place_outlives_thinning_and_is_found_by_any_of_its_times() {
+    let event = |end: u64| Event {
+        incident: Some(Incident { start: START + 15, end: START + end, ..Incident::default() }),
+        ..Event::new(START + 15, EventKind::Incident, "an incident began".into())
+    };
+    let with = |end, batch| Batch { events: vec![event(end)], ..batch };
+    let site = Site::with([with(20, run(0, 2, 8000)), with(500, run(20, 200, 8000))]);
+    let mut later = run(2 * DAY, 1, 0);
+    later.policy.size = Bytes::mib(1);
+    let mut writer = Writer::open(site.0.path(), None).unwrap();
+    writer.write(&later).unwrap();
+    while writer.make_room(&later).unwrap() {}
+    assert!(site.reader().spans(ALWAYS).unwrap()[0].seconds() > 10);
+    let found =
+        |since, until| site.reader().incidents(Span { since: START + since, until: START + until });
+    assert_eq!(found(400, 410).unwrap(), [event(500)]);
+    assert_eq!([found(0, 14).unwrap(), found(501, DAY).unwrap()], [[], []]);
 }

@@ -94,6 +94,21 @@ impl Remedy {
 }
 
 impl Cause {
+    pub const ALL: [Self; 12] = [
+        Self::Lock,
+        Self::Lwlock,
+        Self::OwnLoad,
+        Self::OtherProcess,
+        Self::Throttled,
+        Self::Steal,
+        Self::Memory,
+        Self::Disk,
+        Self::Checkpoint,
+        Self::Connections,
+        Self::Crash,
+        Self::Unknown,
+    ];
+
     /// As in JSON.
     pub fn name(self) -> &'static str {
         match self {

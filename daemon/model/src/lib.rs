@@ -46,6 +46,8 @@ pub mod placement;
 pub mod poolers;
 #[path = "../../controllers/src/standby/model/mod.rs"]
 pub mod standby;
+#[path = "../../controllers/src/watch/model/mod.rs"]
+pub mod watch;
 
 pub use cluster_name::ClusterName;
 pub use ids::{CpuId, NodeId, Pid};

@@ -14,6 +14,7 @@ fn scraped() -> String {
         "nodes": [{"id": 0, "cpus": [0], "busy": 1, "memory_bytes": 1, "free_bytes": 1, "segment_bytes": 1}],
         "pools": [{"node": 0, "cpus": [0], "pids": [], "running": 1, "waiting": 1}],
         "poolers": [{"node": 0, "port": 1, "restarts": 0}],
+        "watch": {"now": {"transactions_per_second": 1, "backend_memory_bytes": 1, "disk": {"latency": 1}}},
         "remote_share": 1,
         "remote_share_floor": 1,
     });

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use numasteer_model::ClusterName;
 use numasteer_model::history::{self, ClusterFigures, Figures, Span};
+use numasteer_model::watch::Totals;
 
 use crate::history::Store;
 
@@ -41,7 +42,7 @@ impl Columns {
                     until.min(span.until).saturating_sub(since.max(span.since)) as f64 / all as f64
                 }
             };
-            for (name, figures) in
+            for (name, mut figures) in
                 figures.0.into_iter().filter(|(name, _)| *name == host || store.is_about(name))
             {
                 let series = clusters.entry(name).or_insert_with(|| Series {
@@ -49,6 +50,8 @@ impl Columns {
                     columns: vec![ClusterFigures::default(); count],
                 });
                 series.whole += &figures.scaled(share_in(within.since, within.until));
+                // Only the whole shows whose time it was.
+                figures.totals = Totals::default();
                 for at in reached.clone() {
                     let left = within.since + at as u64 * width;
                     series.columns[at] += &figures.scaled(share_in(left, left + width));

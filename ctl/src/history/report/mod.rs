@@ -1,6 +1,7 @@
 //! `report`: a stretch of the history as one page.
 
 mod columns;
+mod incidents;
 mod page;
 mod time_axis;
 
@@ -11,7 +12,9 @@ use numasteer_model::history::Span;
 use serde_json::json;
 
 use self::columns::Columns;
-use super::{Store, time};
+use self::page::Report;
+use super::{Store, time, why};
+use crate::live::wording;
 use crate::save::save_page;
 use crate::{CommonOptions, output};
 
@@ -39,9 +42,17 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     let is_beginning = store.reader.before(asked.since)?.is_none();
     let since = if is_beginning { first.max(asked.since) } else { asked.since };
     let within = Span { since, until: asked.until };
-    let events = store.events(within)?;
-    let columns = Columns::read(&store, within)?;
-    let page = page::page(&columns, &events, store.reader.damaged() > 0)?;
+    let mut events = store.events(within)?;
+    events.retain(|event| event.incident.is_none());
+    let last = store.reader.before(within.until + 1)?.and_then(|time| store.at(time).ok());
+    let report = Report {
+        events,
+        incidents: why::incidents(&store, within)?,
+        columns: Columns::read(&store, within)?,
+        is_uniform: last.is_some_and(|it| wording::is_uniform(it.status.first())),
+        is_damaged: store.reader.damaged() > 0,
+    };
+    let page = page::page(&report)?;
     // The page has names in it, so a new one is for its owner alone.
     save_page(&args.html, &page, 0o600)?;
     store.warn_of_damage();

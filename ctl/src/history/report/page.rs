@@ -1,17 +1,21 @@
 //! The report's page.
 
+use numasteer_controllers::watch::report::SESSIONS;
 use numasteer_model::history::{ClusterFigures, Event, EventKind, Mean};
 use numasteer_model::status::Status;
 use numasteer_model::text::{cpus, percent};
+use numasteer_model::watch::duration;
 use numasteer_model::{Bytes, ClusterName};
 
 use super::columns::{Columns, Series};
+use super::incidents;
 use super::time_axis::time_axis;
 use crate::history::time;
+use crate::history::why::Listed;
 use crate::live::history::effect;
 use crate::live::wording::REMOTE_CAVEAT;
 use crate::page::chart::{Chart, Line, YAxis, number};
-use crate::page::{self, COLOURS, Colour, GREY, table, text};
+use crate::page::{self, COLOURS, Colour, GREY, PINK, table, text};
 
 const PEAK: Colour = Colour(0xb5, 0xd6, 0xea);
 const HEIGHT: u32 = 200;
@@ -20,36 +24,54 @@ const MOST_LISTED: usize = 200;
 const MOST_SHOWN: usize = 12;
 const MEGABYTE: f64 = (1 << 20) as f64;
 
-pub fn page(columns: &Columns, events: &[Event], is_damaged: bool) -> anyhow::Result<String> {
+pub struct Report {
+    pub columns: Columns,
+    pub events: Vec<Event>,
+    pub incidents: Vec<Listed>,
+    /// Whether the host has one node and one cache.
+    pub is_uniform: bool,
+    pub is_damaged: bool,
+}
+
+pub fn page(report: &Report) -> anyhow::Result<String> {
+    let Report { columns, events, incidents, is_uniform, is_damaged } = report;
     let Columns { within, gaps, clusters, width, host } = columns;
     let sections = clusters.iter().enumerate().map(|(number, (name, series))| {
         let title = format!(r#"<h2 id="c{number}">{}</h2>"#, page::name(name.as_str()));
         let its = events.iter().filter(|event| event.cluster.as_ref() == Some(name));
         Ok(title
-            + &plots(columns, Some(name), series, events)?
+            + &incidents::sessions(&series.whole.totals, within.seconds())
+            + &plots(report, Some(name), series)?
             + &listed("Decisions and changes", its))
     });
     let sections = sections.collect::<anyhow::Result<String>>()?;
-    let of_host = host.as_ref().map(|series| plots(columns, None, series, events));
+    let of_host = host.as_ref().map(|series| plots(report, None, series));
     let of_host = of_host.transpose()?.unwrap_or_default();
+    let x = time_axis(columns, [].into_iter(), incidents.iter().map(|it| &it.incident));
+    let stacked = incidents::stacked(columns, &x, &Vec::from_iter(clusters.values()))?;
+    let caveat =
+        if *is_uniform { String::new() } else { format!("The remote share {REMOTE_CAVEAT}.") };
     let is_plotted = |name: &ClusterName| clusters.contains_key(name);
     let rest = events.iter().filter(|event| !event.cluster.as_ref().is_some_and(is_plotted));
     let gaps = gaps
         .iter()
         .map(|gap| [unbroken(gap.since), unbroken(gap.until), time::length(gap.seconds())]);
     let gaps = folded("Gaps", ["FROM", "TO", "NOTHING RECORDED FOR"], gaps);
-    let damage = if is_damaged { " Damaged records were left out, and show as gaps." } else { "" };
+    let damage = if *is_damaged { " Damaged records were left out, and show as gaps." } else { "" };
     let [since, until] = [within.since, within.until].map(time::shown);
     let body = format!(
         r#"<h1>PostgreSQL on {host}</h1>
 <p class="quiet">{since} to {until}. Each point is the mean of {width}, or of a longer record.
-The remote share {REMOTE_CAVEAT}.{damage}</p>
+{caveat}{damage}</p>
+{incidents}{stacked}
 {summary}
-<p><span class="key decision">▼ a decision</span><span class="key change">▼ a change of policy, host or engine</span>{gap_key}<span class="key quiet">Point at a mark to read it.</span></p>
+<p><span class="key decision">▼ a decision</span><span class="key change">▼ a change of policy, host or engine</span>{incident_key}{gap_key}<span class="key quiet">Point at a mark to read it.</span></p>
 {sections}<h2>The host</h2>{of_host}{rest}{gaps}"#,
         host = page::name(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy()),
         width = time::length(*width),
-        summary = summary(columns, events),
+        incidents = incidents::list(incidents, clusters.len() > 1),
+        incident_key = page::area_key(PINK, "an incident"),
+        summary = summary(report),
         gap_key = page::area_key(GREY, "nothing recorded"),
         rest = listed("Changes", rest),
     );
@@ -64,7 +86,7 @@ fn unbroken(unix_time: u64) -> String {
     format!(r#"<span class="time">{}</span>"#, time::shown(unix_time))
 }
 
-fn summary(columns: &Columns, events: &[Event]) -> String {
+fn summary(Report { columns, events, incidents, is_uniform, .. }: &Report) -> String {
     if columns.clusters.is_empty() {
         return "<p>No cluster was observed in this time.</p>".into();
     }
@@ -77,37 +99,40 @@ fn summary(columns: &Columns, events: &[Event]) -> String {
             figure(whole.running.mean(), cpus),
             figure(whole.running.peak(), cpus),
             figure(whole.waiting.mean(), cpus),
+            incidents.iter().filter(|it| it.cluster.as_ref() == Some(name)).count().to_string(),
+            decisions.filter(|event| event.cluster.as_ref() == Some(name)).count().to_string(),
             figure(whole.remote_share.mean(), percent),
             figure(whole.moved.total(), size),
-            decisions.filter(|event| event.cluster.as_ref() == Some(name)).count().to_string(),
         ]
     });
-    table(
-        [
-            "CLUSTER",
-            ">CPUS RUNNING",
-            ">AT MOST",
-            ">CPUS WAITING",
-            ">REMOTE",
-            ">MOVED",
-            ">DECISIONS",
-        ],
-        rows,
-    )
+    let headings = [
+        "CLUSTER",
+        ">CPUS RUNNING",
+        ">AT MOST",
+        ">CPUS WAITING",
+        ">INCIDENTS",
+        ">DECISIONS",
+        ">REMOTE",
+        ">MOVED",
+    ];
+    fn without_placement<T>([rest @ .., _remote, _moved]: [T; 8]) -> [T; 6] {
+        rest
+    }
+    match is_uniform {
+        true => table(without_placement(headings), rows.map(without_placement)),
+        false => table(headings, rows),
+    }
 }
 
 /// One cluster's, or without a name the host's.
-fn plots(
-    columns: &Columns,
-    name: Option<&ClusterName>,
-    series: &Series,
-    events: &[Event],
-) -> anyhow::Result<String> {
+fn plots(report: &Report, name: Option<&ClusterName>, series: &Series) -> anyhow::Result<String> {
+    let Report { columns, events, incidents, is_uniform, .. } = report;
     let is_marked = |event: &&Event| {
         event.kind != EventKind::Daemon
             && event.cluster.as_ref().is_none_or(|its| Some(its) == name)
     };
-    let x = time_axis(columns, events.iter().filter(is_marked));
+    let its = incidents.iter().filter(|it| it.cluster.as_ref() == name).map(|it| &it.incident);
+    let x = time_axis(columns, events.iter().filter(is_marked), its);
     let line = |name: &str, colour, read: &dyn Fn(&ClusterFigures) -> Option<f64>| Line {
         name: name.into(),
         colour,
@@ -134,14 +159,14 @@ fn plots(
     let plain = |least_top| YAxis::FromZero { least_top, label: number };
     let mut plots = vec![
         ("Load, in CPUs".to_owned(), load, plain(0.1)),
-        (
-            "Remote share".into(),
-            only(&|it| it.remote_share.mean()),
-            YAxis::FromZero { least_top: 0.25, label: percent },
-        ),
         ("Transactions a second".into(), only(&|it| it.tps.mean()), plain(1.0)),
-        ("Moves, in MB a second".into(), only(&|it| Some(it.moved.mean()? / MEGABYTE)), plain(0.1)),
     ];
+    if !is_uniform {
+        let shares = YAxis::FromZero { least_top: 0.25, label: percent };
+        plots.push(("Remote share".into(), only(&|it| it.remote_share.mean()), shares));
+        let moves = only(&|it| Some(it.moved.mean()? / MEGABYTE));
+        plots.push(("Moves, in MB a second".into(), moves, plain(0.1)));
+    }
     plots.retain(|_| name.is_some());
     if !classes.is_empty() {
         plots.push((format!("{which}: CPUs running"), of_classes(0), plain(0.1)));
@@ -154,7 +179,8 @@ fn plots(
             plain(1.0),
         ));
     }
-    for declared in numasteer_controllers::series(&Status::default()) {
+    let declared = numasteer_controllers::series(&Status::default());
+    for declared in declared.into_iter().filter(|it| it.name != SESSIONS) {
         let Some((title, lines)) = declared.plot.zip(series.whole.series.get(declared.name)) else {
             continue;
         };
@@ -164,6 +190,7 @@ fn plots(
         let axis = match declared.name.rsplit('_').next() {
             Some("ratio") => YAxis::FromZero { least_top: 1.0, label: percent },
             Some("bytes") => YAxis::FromZero { least_top: MEGABYTE, label: size },
+            Some("seconds") => YAxis::FromZero { least_top: 0.001, label: duration },
             _ => plain(1.0),
         };
         plots.push((title.into(), lines.keys().zip(COLOURS).map(one).collect(), axis));
@@ -175,7 +202,10 @@ fn plots(
         let chart = Chart { height: HEIGHT, x: &x, y, lines };
         Ok((title, if chart.lines.is_empty() { NONE.into() } else { chart.html()? }))
     };
-    Ok(page::side_by_side(plots.into_iter().map(section).collect::<anyhow::Result<Vec<_>>>()?))
+    // That of the only cluster is at the top of the page.
+    let own = if columns.clusters.len() > 1 { &[series][..] } else { &[] };
+    Ok(incidents::stacked(columns, &x, own)?
+        + &page::side_by_side(plots.into_iter().map(section).collect::<anyhow::Result<Vec<_>>>()?))
 }
 
 fn listed<'a>(title: &str, events: impl Iterator<Item = &'a Event>) -> String {

@@ -1,13 +1,18 @@
 //! The axis of time that a cluster's plots share, with its gaps and events.
 
 use numasteer_model::history::{Event, EventKind, Span};
+use numasteer_model::incident::Incident;
 
 use super::columns::Columns;
 use crate::history::time;
 use crate::page::chart::{Mark, XAxis};
 
 /// `events` are in the order of time.
-pub fn time_axis<'a>(columns: &Columns, events: impl Iterator<Item = &'a Event>) -> XAxis {
+pub fn time_axis<'a>(
+    columns: &Columns,
+    events: impl Iterator<Item = &'a Event>,
+    incidents: impl Iterator<Item = &'a Incident>,
+) -> XAxis {
     let range = |span: &Span| span.since as i64..span.until as i64;
     let (ticks, format) = ticks(columns.within);
     let tick = |at: u64| (at as i64, time::local(at).strftime(format).to_string());
@@ -20,6 +25,7 @@ pub fn time_axis<'a>(columns: &Columns, events: impl Iterator<Item = &'a Event>)
         range: range(&columns.within),
         ticks: ticks.into_iter().map(tick).collect(),
         shaded: columns.gaps.iter().map(range).collect(),
+        highlighted: incidents.map(|it| it.start as i64..it.end as i64).collect(),
         marks: events.map(mark).collect(),
         ..XAxis::default()
     }

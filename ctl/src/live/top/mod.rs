@@ -2,9 +2,12 @@
 
 mod heat_map;
 mod screen;
+mod sessions;
 mod stored;
 mod terminal;
+mod trend;
 mod view;
+mod widgets;
 
 use std::io::{self, IsTerminal};
 use std::sync::Arc;

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use numasteer_model::analysis::stale;
 use numasteer_model::status::{ClusterStatus, Status};
+use numasteer_model::watch::WatchStatus;
+
+use crate::live::wording;
 
 /// More than any terminal has columns.
 const REMEMBERED: usize = 1024;
@@ -12,7 +15,7 @@ const REMEMBERED: usize = 1024;
 /// Everything that is drawn.
 pub struct Screen {
     pub status: Status,
-    /// The remote share at each refresh, the oldest first.
+    /// At each refresh, the oldest first: the remote share, or on one node the busy sessions.
     pub trend: VecDeque<Option<f64>>,
     pub interval: Duration,
     /// Why `status` is out of date.
@@ -45,7 +48,11 @@ impl Screen {
         if self.trend.len() == REMEMBERED {
             self.trend.pop_front();
         }
-        self.trend.push_back(reply.as_ref().ok().and_then(|it| it.first().remote_share));
+        let figure = |cluster: &ClusterStatus| match wording::is_uniform(cluster) {
+            true => Some(WatchStatus::of(cluster)?.now?.time.total()),
+            false => cluster.remote_share,
+        };
+        self.trend.push_back(reply.as_ref().ok().and_then(|it| figure(it.first())));
         let show = |status| self.status = status;
         self.lost = reply.map(show).err().map(|error| format!("{error:#}"));
         if self.lost.is_some() {

@@ -3,7 +3,8 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use numasteer_model::history::{LONGEST_SPAN, Span};
+use numasteer_controllers::watch::report::SESSIONS;
+use numasteer_model::history::{ClusterFigures, LONGEST_SPAN, Span};
 use numasteer_model::status::Status;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode};
@@ -12,6 +13,7 @@ use super::screen::Screen;
 use super::terminal::{SIGNAL_CHECK, print_line, quits};
 use super::view;
 use crate::history::{Recorded, Store};
+use crate::live::wording;
 
 const TREND_COLUMNS: u64 = 256;
 
@@ -29,15 +31,20 @@ pub fn stream(store: &Store, at: u64, count: Option<u64>) -> anyhow::Result<()> 
 pub fn screen(store: &Store, at: u64, colour: bool) -> anyhow::Result<Screen> {
     let Recorded { unix_time, status } = store.at(at)?;
     let first = status.clusters.first().map(|it| it.name.clone()).unwrap_or_default();
+    let is_uniform = wording::is_uniform(status.first());
+    let figure = |it: &ClusterFigures| match is_uniform {
+        true => it.series.get(SESSIONS)?.values().map(|state| state.mean()).sum(),
+        false => it.remote_share.mean(),
+    };
     let mut screen = Screen::new(status, LONGEST_SPAN, colour);
     let width = LONGEST_SPAN.as_secs();
     let mut trend = vec![None; TREND_COLUMNS as usize];
     let within = Span { since: unix_time.saturating_sub(TREND_COLUMNS * width), until: unix_time };
     store.reader.figures(within, |span, figures| {
-        let share = figures.0.get(&first).and_then(|it| it.remote_share.mean());
+        let value = figures.0.get(&first).and_then(figure);
         for (back, column) in (0..).zip(trend.iter_mut().rev()) {
             if (span.since + 1..=span.until).contains(&unix_time.saturating_sub(back * width)) {
-                *column = share;
+                *column = value;
             }
         }
     })?;

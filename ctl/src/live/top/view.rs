@@ -2,29 +2,36 @@
 
 use numasteer_controllers::classes::text as classes;
 use numasteer_controllers::huge_pages::report as huge_pages;
+use numasteer_controllers::watch::report as watch;
 use numasteer_model::Bytes;
 use numasteer_model::status::{ClusterStatus, Pinning, Status};
 use numasteer_model::text::{UNKNOWN, cpus, known, percent, printable};
+use numasteer_model::watch::WatchStatus;
 use ratatui::Frame;
-use ratatui::layout::Constraint::{self, Fill, Length};
+use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
-use ratatui::style::{Color, Modifier, Style};
+use ratatui::style::{Color, Modifier};
 use ratatui::text::{Line, Span};
-use ratatui::widgets::{Block, Borders, Paragraph, Row, Sparkline, Table, Wrap};
+use ratatui::widgets::{Paragraph, Table, Wrap};
 
-use super::heat_map;
 use super::screen::Screen;
+use super::widgets::{gauge, hue, section, table};
+use super::{heat_map, sessions, trend};
 use crate::history::time;
 use crate::live::{clusters, wording};
 
 const HISTORY_KEYS: &str = "←→ step  ↑↓ minute  PgUp PgDn hour  [ ] day  q quits";
 const LEAST_TREND_WIDTH: u16 = 30;
-const TREND_HEIGHT: u16 = 8;
+const TREND_HEIGHT: u16 = 6;
+const WAITS_WIDTH: u16 = 36;
+/// With fewer lines than this left, the sessions and the relations stand side by side.
+const TALL: u16 = 12;
 
 pub fn draw(frame: &mut Frame, screen: &Screen) {
     match (screen.several(), &screen.lost) {
         (_, Some(why)) if screen.at.is_some() => draw_gap(frame, screen, why),
         (Some(clusters), _) => draw_clusters(frame, screen, clusters),
+        _ if wording::is_uniform(screen.status.first()) => draw_one_node(frame, screen),
         (None, _) => draw_one(frame, screen),
     }
 }
@@ -51,7 +58,11 @@ fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
         u16::try_from(host.nodes.len() + 2).unwrap_or(u16::MAX).min(frame.area().height / 3);
     let [header, nodes, listed, footer] =
         Layout::vertical([Length(1), Length(height), Fill(1), Length(1)]).areas(frame.area());
-    let trouble = screen.lost.clone().or_else(|| warning_of_host(&screen.status));
+    let trouble = screen
+        .lost
+        .clone()
+        .or_else(|| all.iter().find_map(|it| Some(format!("{}: {}", it.name, incident(it)?))))
+        .or_else(|| warning_of_host(&screen.status));
     let headline = match trouble.or_else(|| all.iter().flat_map(clusters::remarks).next()) {
         Some(text) => Line::styled(printable(&text), hue(screen, Color::Yellow)),
         None => printable(&format!("Policy {}", screen.status.policy_source)).into(),
@@ -68,7 +79,7 @@ fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
     let cells: Vec<_> = all.into_iter().map(clusters::row).collect();
     // The name gets whatever the other columns leave.
     let columns = std::array::from_fn(|at| {
-        let heading = clusters::HEADINGS[at];
+        let heading = clusters::headings(host)[at];
         let widths = cells.iter().map(|row| row[at].len());
         let widest = widths.fold(heading.trim_start_matches('>').len(), usize::max);
         (heading, if at == 0 { Fill(1) } else { Length(widest.min(20) as u16) })
@@ -79,14 +90,37 @@ fn draw_clusters(frame: &mut Frame, screen: &Screen, all: &[ClusterStatus]) {
     frame.render_widget(hint(screen, "`top --cluster NAME` shows one in full"), footer);
 }
 
+fn rows(count: usize) -> u16 {
+    u16::try_from(count).unwrap_or(u16::MAX)
+}
+
+fn draw_one_node(frame: &mut Frame, screen: &Screen) {
+    let cluster = screen.status.first();
+    let (headlines, now) =
+        (headlines(screen, frame.area().width), WatchStatus::of(cluster).and_then(|it| it.now));
+    let [header, middle, rest, footer] = Layout::vertical([
+        Length(rows(headlines.len())),
+        Length(TREND_HEIGHT + 1),
+        Fill(1),
+        Length(1),
+    ])
+    .areas(frame.area());
+    let [busy, waits] = Layout::horizontal([Fill(1), Length(WAITS_WIDTH)]).spacing(2).areas(middle);
+    frame.render_widget(Paragraph::new(headlines), header);
+    trend::sessions(frame, busy, screen);
+    frame.render_widget(sessions::waits(now.as_ref()), waits);
+    draw_lists(frame, rest, screen);
+    frame.render_widget(hint(screen, "`numasteerctl why` explains what was slow"), footer);
+}
+
 fn draw_one(frame: &mut Frame, screen: &Screen) {
     let cluster = screen.status.first();
-    let heat = heat_map::lines(cluster, screen.colour);
-    let rows = |count: usize| u16::try_from(count).unwrap_or(u16::MAX);
+    let (headlines, heat) =
+        (headlines(screen, frame.area().width), heat_map::lines(cluster, screen.colour));
     let most = frame.area().height / 3;
     let heat_width = heat.iter().map(Line::width).max().map_or(0, rows).max(18);
-    let [header, middle, nodes, relations, footer] = Layout::vertical([
-        Length(3),
+    let [header, middle, nodes, rest, footer] = Layout::vertical([
+        Length(rows(headlines.len())),
         Length(rows(heat.len() + 1).max(TREND_HEIGHT).min(most)),
         Length(rows(wording::nodes_with_pools(cluster).count() + 2).min(most)),
         Fill(1),
@@ -94,20 +128,34 @@ fn draw_one(frame: &mut Frame, screen: &Screen) {
     ])
     .areas(frame.area());
     let heat_width = heat_width.min(middle.width.saturating_sub(LEAST_TREND_WIDTH));
-    let [trend, heat_area] =
+    let [remote, heat_area] =
         Layout::horizontal([Fill(1), Length(heat_width)]).spacing(2).areas(middle);
 
-    frame.render_widget(Paragraph::new(headlines(screen, header.width)), header);
-    draw_trend(frame, trend, screen);
+    frame.render_widget(Paragraph::new(headlines), header);
+    trend::remote_share(frame, remote, screen);
     frame.render_widget(Paragraph::new(heat).block(section("Buffer accesses")), heat_area);
     frame.render_widget(node_table(cluster), nodes);
-    let title =
-        format!("Classes: weights {}", classes::state(screen.status.first()).unwrap_or_default());
-    let rows = screen.status.first().classes.iter().map(classes::row).collect();
-    let relations = draw_classes(frame, relations, &printable(&title), rows);
-    frame.render_widget(relation_table(cluster), relations);
+    draw_lists(frame, rest, screen);
     let caveat = format!("the remote share {}", wording::REMOTE_CAVEAT);
     frame.render_widget(hint(screen, &caveat), footer);
+}
+
+/// The busiest sessions, the hot relations and the classes.
+fn draw_lists(frame: &mut Frame, area: Rect, screen: &Screen) {
+    let cluster = screen.status.first();
+    let title = format!("Classes: weights {}", classes::state(cluster).unwrap_or_default());
+    let rows = cluster.classes.iter().map(classes::row).collect();
+    let area = draw_classes(frame, area, &printable(&title), rows);
+    let [busiest, relations] = match cluster.relations.is_empty() {
+        false if area.height >= TALL => Layout::vertical([Fill(1); 2]).areas(area),
+        false if !wording::is_uniform(cluster) => {
+            Layout::horizontal([Fill(1); 2]).spacing(2).areas(area)
+        }
+        _ => [area, Rect::ZERO],
+    };
+    let now = WatchStatus::of(cluster).and_then(|it| it.now);
+    frame.render_widget(sessions::busiest(now.as_ref(), busiest.width), busiest);
+    frame.render_widget(relation_table(cluster), relations);
 }
 
 /// At the foot of `area`, and returns what is left of it.
@@ -123,14 +171,6 @@ fn draw_classes(frame: &mut Frame, area: Rect, title: &str, rows: Vec<[String; 6
     rest
 }
 
-fn section(title: &str) -> Block<'static> {
-    Block::new().borders(Borders::TOP).title(Span::styled(format!("{title} "), Modifier::BOLD))
-}
-
-fn hue(screen: &Screen, colour: Color) -> Style {
-    if screen.colour { colour.into() } else { Style::new() }
-}
-
 fn headlines(screen: &Screen, width: u16) -> Vec<Line<'static>> {
     let status = &screen.status;
     let line = |label: &str, text: &str| {
@@ -139,12 +179,38 @@ fn headlines(screen: &Screen, width: u16) -> Vec<Line<'static>> {
             clipped(&printable(text), usize::from(width).saturating_sub(11)).into(),
         ])
     };
-    let last = match screen.lost.clone().or_else(|| warning(status)) {
+    let (cluster, is_uniform) = (status.first(), wording::is_uniform(status.first()));
+    let sessions = WatchStatus::of(cluster).unwrap_or_default();
+    let trouble = screen.lost.clone().or_else(|| incident(cluster)).or_else(|| warning(status));
+    let second = match trouble {
         Some(text) => line("Attention", &text).style(hue(screen, Color::Yellow)),
-        None => line("Memory", &memory(status.first())),
+        None if is_uniform => line("Host", &host(cluster, &sessions)),
+        None => line("Placement", &wording::placement(status)),
     };
-    let engine = line("Engine", &wording::engine(&status.first().engine));
-    vec![engine, line("Placement", &wording::placement(status)), last]
+    vec![
+        line("Engine", &wording::engine(&cluster.engine)),
+        second,
+        line("Clients", &sessions::line(&sessions, watch::clients)),
+        line("Sessions", &sessions::line(&sessions, |now| watch::time(&now.time))),
+        line("Memory", &memory(cluster)),
+        line("Disk", &sessions::line(&sessions, watch::disk)),
+    ]
+}
+
+fn incident(cluster: &ClusterStatus) -> Option<String> {
+    Some(watch::headline(WatchStatus::of(cluster)?.current()?))
+}
+
+/// Of one node.
+fn host(cluster: &ClusterStatus, sessions: &WatchStatus) -> String {
+    let node = cluster.nodes.first();
+    let busy =
+        node.and_then(|it| Some(format!("{} of {} CPUs busy", percent(it.busy?), it.cpus.len())));
+    let free = node.and_then(|it| Some(format!("{} free", it.free_bytes?.human())));
+    let others = sessions.now.iter().flat_map(|now| &now.others);
+    let others = others.map(|it| format!("{} {}", it.command(), cpus(it.cpus)));
+    let paused = cluster.paused.then(|| "paused".to_owned());
+    Vec::from_iter([paused, busy, free].into_iter().flatten().chain(others)).join(", ")
 }
 
 fn clipped(text: &str, room: usize) -> String {
@@ -176,72 +242,10 @@ fn memory(cluster: &ClusterStatus) -> String {
     let huge =
         huge_pages::of(cluster).map(|it| huge_pages::summary(&it)).filter(|it| !it.is_empty());
     let pages = huge.map_or(format!(" on {page} pages"), |huge| format!(", {huge}"));
-    format!("{size} shared{pages}, {} moved{private}", cluster.moved_bytes.human())
-}
-
-fn draw_trend(frame: &mut Frame, area: Rect, screen: &Screen) {
-    let cluster = screen.status.first();
-    let Some(share) = cluster.remote_share else {
-        let why = printable(&wording::unavailable(cluster.remote_share_reason.as_deref()));
-        let text = Paragraph::new(why).wrap(Wrap { trim: true });
-        return frame.render_widget(text.block(section("Remote share")), area);
-    };
-    let floor = match (cluster.remote_share_floor, wording::floor_below_share(cluster)) {
-        (None, _) => String::new(),
-        (Some(_), Some(floor)) => format!(", floor {}", percent(floor)),
-        (Some(_), None) => ", at its floor".into(),
-    };
-    let block = section(&format!("Remote share {}{floor}", percent(share)));
-    let [axis, plot] = Layout::horizontal([Length(5), Fill(1)]).areas(block.inner(area));
-    let [plot, scale] = Layout::vertical([Fill(1), Length(1)]).areas(plot);
-    frame.render_widget(block, area);
-
-    // The newest refresh is at the right edge.
-    let columns = usize::from(plot.width);
-    let mut shown: Vec<Option<f64>> = screen.trend.iter().rev().take(columns).copied().collect();
-    shown.resize(columns, None);
-    let peak = shown.iter().flatten().copied().fold(0.0, f64::max);
-    let top = (peak * 4.0).ceil().max(1.0) / 4.0;
-    let eighths = f64::from(plot.height) * 8.0;
-    // The thinnest bar tells a measured zero from a gap.
-    let bar = |share: f64| (share / top * eighths).round().max(1.0) as u64;
-    let bars = shown.iter().rev().map(|share| share.map(bar));
-    let sparkline = Sparkline::default().data(bars).max(eighths as u64);
-    frame.render_widget(sparkline.style(hue(screen, Color::Cyan)), plot);
-
-    let mut labels = vec![Line::from(format!("{:>4}", percent(top)))];
-    labels.resize(usize::from(plot.height.saturating_sub(1)), Line::default());
-    labels.push(format!("{:>4}", percent(0.0)).into());
-    frame.render_widget(Paragraph::new(labels), axis);
-    let span = humantime::format_duration(screen.interval * u32::from(plot.width));
-    let (earlier, last) = if screen.at.is_some() { ("before", "then") } else { ("ago", "now") };
-    frame.render_widget(Line::styled(format!("{span} {earlier}"), Modifier::DIM), scale);
-    frame.render_widget(Line::styled(last, Modifier::DIM).right_aligned(), scale);
-}
-
-/// A heading that starts with `>` aligns its column to the right.
-fn table<const N: usize>(
-    title: &str,
-    columns: [(&str, Constraint); N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> Table<'static> {
-    let row = |cells: [String; N]| {
-        Row::new(cells.iter().zip(columns).map(|(cell, (heading, _))| {
-            let line = Line::from(printable(cell));
-            if heading.starts_with('>') { line.right_aligned() } else { line }
-        }))
-    };
-    let headings = row(columns.map(|(heading, _)| heading.trim_start_matches('>').into()));
-    Table::new(rows.map(row), columns.map(|(_, width)| width))
-        .header(headings.style(Modifier::DIM))
-        .column_spacing(2)
-        .block(section(title))
-}
-
-fn gauge(share: f64) -> String {
-    const WIDTH: usize = 10;
-    let filled = (share.clamp(0.0, 1.0) * WIDTH as f64).round() as usize;
-    format!("{:·<WIDTH$} {:>4}", "■".repeat(filled), percent(share))
+    match wording::is_uniform(cluster) {
+        true => format!("{size} shared{pages}"),
+        false => format!("{size} shared{pages}, {} moved{private}", cluster.moved_bytes.human()),
+    }
 }
 
 fn node_table(cluster: &ClusterStatus) -> Table<'static> {
@@ -272,21 +276,27 @@ fn node_table(cluster: &ClusterStatus) -> Table<'static> {
 }
 
 fn relation_table(cluster: &ClusterStatus) -> Table<'static> {
+    const TITLE: &str = "Hot relations";
+    let all = cluster.relations.iter();
+    if wording::is_uniform(cluster) {
+        let rows = all.map(|it| [wording::relation(it), gauge(it.share)]);
+        return table(TITLE, [("RELATION", Fill(1)), ("SHARE", Length(15))], rows);
+    }
     let columns = [
         ("RELATION", Fill(1)),
-        ("SHARE", Length(15)),
+        (">SHARE", Length(5)),
         (">REMOTE", Length(6)),
         (">NODE", Length(6)),
     ];
-    let rows = cluster.relations.iter().map(|relation| {
+    let rows = all.map(|it| {
         [
-            wording::relation(relation),
-            gauge(relation.share),
-            percent(relation.remote_share),
-            wording::relation_home(relation),
+            wording::relation(it),
+            percent(it.share),
+            percent(it.remote_share),
+            wording::relation_home(it),
         ]
     });
-    table("Hot relations", columns, rows)
+    table(TITLE, columns, rows)
 }
 
 #[cfg(test)]
@@ -334,7 +344,7 @@ mod tests {
         screen.status.first_mut().classes = vec![serde_json::from_value(class).unwrap()];
         screen.status.first_mut().weights.reason = Some("paused".into());
         let text = drawn(&screen, 80, 24).to_string();
-        for wanted in ["weights not in force: paused", "reports", "6.5", "public.orders"] {
+        for wanted in ["weights not in force: paused", "reports", "6.5", "shop/public"] {
             assert!(text.contains(wanted) && !text.contains('\x1b'), "no {wanted:?} in\n{text}");
         }
     }
@@ -345,22 +355,48 @@ mod tests {
 
     #[test]
     fn up_to_four_nodes_show_whole_at_80_by_24() {
-        for nodes in [1, 2, 4] {
+        for nodes in [2, 4] {
             let text = drawn(&screen(nodes), 80, 24).to_string();
             let last = nodes - 1;
             let pool = format!("{}-{}", last * 16, last * 16 + 15);
-            for wanted in [&format!("mem {last}"), &format!("cpus {last}"), &pool, "public.orders"]
-            {
+            for wanted in [
+                &format!("mem {last}"),
+                &format!("cpus {last}"),
+                &pool,
+                "shop/public",
+                "1234 transactions",
+                "lock 6",
+                "shop/web",
+                "nvme0n1",
+            ] {
                 assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
             }
         }
     }
 
     #[test]
+    fn one_node_shows_its_sessions_and_nothing_remote() {
+        let text = drawn(&screen(1), 80, 24).to_string();
+        for wanted in ["1234 transactions", "Lock:tuple", "shop/web", "80 MB", "nvme0n1: 4 ms"] {
+            assert!(text.contains(wanted), "no {wanted:?} in\n{text}");
+        }
+        assert!(
+            ["emote", "REMOTE", "moved", "mem 0"].iter().all(|it| !text.contains(it)),
+            "{text}"
+        );
+    }
+
+    #[test]
     fn no_size_of_terminal_or_host_breaks_it_and_no_colour_is_forced() {
-        for (nodes, width, height) in
-            [(0, 80, 24), (64, 80, 24), (4, 1, 1), (4, 20, 5), (16, 200, 60)]
-        {
+        for (nodes, width, height) in [
+            (0, 80, 24),
+            (64, 80, 24),
+            (4, 1, 1),
+            (1, 1, 1),
+            (1, 200, 60),
+            (4, 20, 5),
+            (16, 200, 60),
+        ] {
             let backend = drawn(&screen(nodes), width, height);
             assert!(backend.buffer().content.iter().all(|cell| cell.fg == Color::Reset));
         }

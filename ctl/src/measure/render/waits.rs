@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use numasteer_model::NodeId;
 use numasteer_model::analysis::waits::RankedWait;
 use numasteer_model::text::printable;
+use numasteer_model::watch::amount;
 
 use super::{UNAVAILABLE, percent};
 use crate::measure::waits::Outcome;
@@ -21,7 +22,16 @@ pub fn text(outcome: &Outcome) -> String {
             format!("{sampled}; sessions are averages.\n\n{}\n{}", table(waits), remedies(waits))
         }
     };
-    format!("{waits}\n{}", regions(outcome))
+    format!("{waits}\n{}{}", other_processes(outcome), regions(outcome))
+}
+
+fn other_processes(outcome: &Outcome) -> String {
+    let mut table = Table::new(["CROWDING THE CPUS", ">PROCESSES", ">CPUS", "UNIT"]);
+    for other in &outcome.other_processes {
+        let unit = other.who.unit.clone().unwrap_or_default();
+        table.row([other.command().into(), other.processes.to_string(), amount(other.cpus), unit]);
+    }
+    if outcome.other_processes.is_empty() { String::new() } else { format!("{table}\n") }
 }
 
 fn table(waits: &[RankedWait]) -> Table {

@@ -140,7 +140,7 @@ fn remote_share(observer: &Observer, sampling: &Sampling) -> Result<f64, String>
         }
         _ => observer.accesses.remote_share_of_data().ok_or_else(|| {
             if observer.activity.is_idle() {
-                "the server is idle, so it is not sampled"
+                "the backends use too little CPU time to be sampled"
             } else {
                 FEW_SAMPLES
             }

@@ -5,7 +5,7 @@
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use numasteer_model::history::{ClusterFigures, Event, Figures, Mean, Span};
+use numasteer_model::history::{ClusterFigures, Event, EventKind, Figures, Mean, Span};
 use numasteer_model::status::{ClusterStatus, Status};
 use numasteer_model::{Bytes, ClusterName};
 use serde_json::{Value, from_value, json};
@@ -97,9 +97,46 @@ fn cluster(number: u64, nodes: &[Value], noise: &Noise) -> ClusterStatus {
         "relations": Vec::from_iter((0..12).map(relation)),
         "regions": Vec::from_iter((0..8).map(region)),
         "tenants": Vec::from_iter(own.iter().map(tenant)),
+        "watch": watch(noise),
         "classes": (["reports", "upkeep", "other"].map(class)),
     });
     from_value(status).unwrap()
+}
+
+fn watch(noise: &Noise) -> Value {
+    let time = |level: f64| {
+        json!({"running": noise.around(level), "queued": noise.around(level / 10.0), "lock": noise.around(level / 20.0),
+            "lwlock": noise.around(level / 20.0), "disk": noise.around(level / 4.0), "client": noise.around(level / 2.0)})
+    };
+    let session = |n: u64| {
+        let query = Noise(noise.below(40).into()).below(i64::MAX as u64);
+        json!({"who": {"database": format!("tenant{}", n % 4), "role": "app", "application": "web", "query_id": query},
+            "time": time(1.5)})
+    };
+    json!({"seconds": time(1e7), "now": {
+        "time": time(12.0), "sessions": Vec::from_iter((0..8).map(session)),
+        "waits": {"Client:ClientRead": noise.around(6.0), "IO:WALSync": noise.around(1.0), "LWLock:WALWrite": noise.around(2.0)},
+        "transactions_per_second": noise.around(9000.0), "connections": 90 + noise.below(20), "connection_limit": 497,
+        "backend_memory_bytes": noise.below(1 << 18) << 12, "checkpointing": noise.around(0.1),
+        "disk": {"name": "nvme0n1", "latency": noise.around(0.002), "read": noise.around(1e7), "written": noise.around(1e8)},
+    }})
+}
+
+/// One an hour in each cluster.
+fn incidents(within: Span) -> Vec<Event> {
+    const PACE: u64 = 3600 / CLUSTERS;
+    let incident = |time: u64| {
+        let words = |length: usize| "so many words ".repeat(length / 14);
+        let incident = json!({"start": time, "end": time + 30, "felt": words(100), "cause": "lock", "summary": words(70),
+            "culprit": {"pid": time % 99_999, "database": "tenant1", "role": "app", "application": "web"},
+            "evidence": [words(90), words(90), words(90)], "remedy": {"text": words(180)}});
+        Event {
+            cluster: Some(name(time / PACE % CLUSTERS)),
+            incident: Some(from_value(incident).unwrap()),
+            ..Event::new(time, EventKind::Incident, "an incident began".into())
+        }
+    };
+    (within.since..within.until).filter(|time| time % PACE == 0).map(incident).collect()
 }
 
 pub fn observed(time: u64) -> Figures {
@@ -118,7 +155,8 @@ pub fn moved(time: u64, status: &ClusterStatus) -> Bytes {
     Bytes(Noise(seed.into()).below(8) << 21)
 }
 
-pub fn decisions(within: Span) -> Vec<Event> {
+/// Decisions and incidents.
+pub fn events(within: Span) -> Vec<Event> {
     let pace = DECIDES_EVERY / CLUSTERS;
     let decision = |time: u64| {
         let (noise, cluster) = (Noise(time.into()), name(time / pace % CLUSTERS));
@@ -131,5 +169,6 @@ pub fn decisions(within: Span) -> Vec<Event> {
         });
         Event::of_decision(cluster, from_value(decision).unwrap())
     };
-    (within.since..within.until).filter(|time| time % pace == 0).map(decision).collect()
+    let decisions = (within.since..within.until).filter(|time| time % pace == 0).map(decision);
+    decisions.chain(incidents(within)).collect()
 }

@@ -38,6 +38,7 @@ fn batch(until: u64, changes: &mut ChangeDetector) -> (Batch, Duration) {
     for _ in 0..SPAN {
         let observed = observed.clone();
         changes.detect(numasteer_controllers::facts(&status), &policies, until);
+        figures.add_series(numasteer_controllers::series(&status), 1.0);
         for status in &status.clusters {
             let moved = host::moved(until, status);
             let its = figures.0.entry(status.name.clone()).or_default();
@@ -47,7 +48,7 @@ fn batch(until: u64, changes: &mut ChangeDetector) -> (Batch, Duration) {
     }
     let status = history::status_json(status.clone()).unwrap();
     let span = Span { since: until - SPAN, until };
-    let (moments, events) = (vec![Record { span, figures, status }], host::decisions(span));
+    let (moments, events) = (vec![Record { span, figures, status }], host::events(span));
     // The first reading of a span begins in the one before.
     let [since, until] = [span.since - 1, span.since].map(|time| time as f64);
     let late =
@@ -76,7 +77,7 @@ fn fill(dir: &Path, Span { since, until }: Span) {
         database.execute(repeat, [start - since, end]).unwrap();
         database.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
         let mut last = batch(end, &mut changes).0;
-        last.events = host::decisions(Span { since: start, until: end });
+        last.events = host::events(Span { since: start, until: end });
         writer.write(&last).unwrap();
         while writer.make_room(&last).unwrap() {}
     }
@@ -139,8 +140,13 @@ fn main() -> ExitCode {
     let history = time(dir, &["history", "--since", "14d"]);
     let page = Bytes(dir.join("report.html").metadata().unwrap().len()).human();
     println!("status --at {at:.1?} at most, history {history:.1?}, report {report:.1?} for {page}");
-    let is_quick = at <= Duration::from_millis(200) && report <= Duration::from_secs(5);
+    let why = time(dir, &["why", "--since", "14d", "--json"]);
+    let incidents = Reader::open(dir).unwrap().incidents(whole).unwrap().len();
+    println!("why {why:.1?}, for {incidents} incidents");
+    let is_quick = why <= Duration::from_secs(2)
+        && at <= Duration::from_millis(200)
+        && report <= Duration::from_secs(5);
     let met = is_whole && size <= Bytes::mib(256) && cpu <= 0.002 && is_quick;
-    println!("targets (256 MB, 0.2%, 0.2 s, 5 s): {}", if met { "met" } else { "MISSED" });
+    println!("targets (256 MB, 0.2%, 0.2 s, 5 s, 2 s): {}", if met { "met" } else { "MISSED" });
     if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

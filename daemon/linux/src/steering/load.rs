@@ -16,6 +16,29 @@ pub struct CpuTicks {
     pub total: u64,
 }
 
+/// Counts since boot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostTicks {
+    /// Each with the ticks that a hypervisor took from it.
+    cpus: BTreeMap<CpuId, (CpuTicks, u64)>,
+    pub forks: u64,
+}
+
+impl HostTicks {
+    /// How many of the wanted CPUs were in use since an earlier reading, and how much of that
+    /// was stolen.
+    pub fn cpus_since(&self, then: &Self, is_wanted: impl Fn(CpuId) -> bool) -> (f64, f64) {
+        let shares =
+            self.cpus.iter().filter(|(cpu, _)| is_wanted(**cpu)).filter_map(|(cpu, now)| {
+                let then = then.cpus.get(cpu)?;
+                let total = now.0.total.checked_sub(then.0.total).filter(|it| *it > 0)? as f64;
+                let idle = now.0.idle.saturating_sub(then.0.idle) as f64;
+                Some(((1.0 - idle / total).max(0.0), now.1.saturating_sub(then.1) as f64 / total))
+            });
+        shares.fold((0.0, 0.0), |sum, its| (sum.0 + its.0, sum.1 + its.1))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NodeMemory {
     pub free: Bytes,
@@ -34,6 +57,19 @@ pub fn online_cpus() -> Result<CpuSet> {
 pub fn cpu_ticks() -> Result<BTreeMap<CpuId, CpuTicks>> {
     let text = Root::live().read("proc/stat")?;
     Ok(text.lines().filter_map(parse_cpu_line).collect())
+}
+
+pub fn host_ticks() -> Result<HostTicks> {
+    Ok(parse_host_ticks(&Root::live().read("proc/stat")?))
+}
+
+fn parse_host_ticks(text: &str) -> HostTicks {
+    let with_steal = |line: &str| {
+        let (cpu, ticks) = parse_cpu_line(line)?;
+        Some((cpu, (ticks, line.split(' ').nth(8)?.parse().ok()?)))
+    };
+    let forks = text.lines().find_map(|line| line.strip_prefix("processes ")?.parse().ok());
+    HostTicks { cpus: text.lines().filter_map(with_steal).collect(), forks: forks.unwrap_or(0) }
 }
 
 fn parse_cpu_line(line: &str) -> Option<(CpuId, CpuTicks)> {
@@ -89,6 +125,13 @@ mod tests {
         let ticks = CpuTicks { idle: 45, total: 100 };
         assert_eq!(parse_cpu_line("cpu12 30 0 20 40 5 0 3 2 9 0"), Some((CpuId(12), ticks)));
         assert_eq!(parse_cpu_line("cpu  30 0 20 40 5 0 3 2 9 0"), None);
+    }
+
+    #[test]
+    fn stolen_time_is_part_of_the_time_in_use() {
+        let then = parse_host_ticks("cpu0 0 0 0 0 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0\nprocesses 7");
+        let now = parse_host_ticks("cpu0 25 0 0 25 0 0 0 50\ncpu1 100 0 0 0 0 0 0 0\nprocesses 9");
+        assert_eq!((now.cpus_since(&then, |cpu| cpu == CpuId(0)), now.forks), ((0.75, 0.5), 9));
     }
 
     #[test]

@@ -23,6 +23,7 @@ pub mod process;
 mod ring;
 pub mod sampler;
 pub mod shared_pages;
+pub mod stalls;
 pub mod transparent;
 pub mod weights;
 mod window;

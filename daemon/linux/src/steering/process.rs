@@ -1,6 +1,8 @@
 //! What /proc says about one process.
 
+pub mod exit;
 pub mod lifeline;
+pub mod usage;
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read};

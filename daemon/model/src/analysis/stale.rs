@@ -1,6 +1,7 @@
 //! Figures that are no longer renewed must not pass for new ones.
 
 use crate::status::ClusterStatus;
+use crate::watch::{self, WatchStatus};
 
 /// Makes every figure of placement's unavailable, for this reason.
 pub fn withdraw_figures(cluster: &mut ClusterStatus, why: &str) {
@@ -24,9 +25,12 @@ pub fn withdraw_figures(cluster: &mut ClusterStatus, why: &str) {
     }
 }
 
-/// The same with its classes and its standby.
+/// The same with its sessions, its classes and its standby.
 pub fn withdraw_cluster_figures(cluster: &mut ClusterStatus, why: &str) {
     withdraw_figures(cluster, why);
+    cluster
+        .sections
+        .set(watch::NAME, &WatchStatus { reason: Some(why.into()), ..WatchStatus::default() });
     for class in &mut cluster.classes {
         (class.backends, class.running, class.waiting) = (None, None, None);
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::event_kind::EventKind;
 use crate::ClusterName;
 use crate::facts::Fact;
-use crate::incident::Incident;
+use crate::incident::{Culprit, Incident};
 use crate::policy::Policy;
 use crate::status::Decision;
 
@@ -67,7 +67,7 @@ impl ChangeDetector {
         let earlier = std::mem::replace(&mut self.incidents, now);
         let verdict = |event: &Event| {
             let finding = &event.incident.as_ref()?.finding;
-            Some((finding.cause, finding.culprit.clone()))
+            Some((finding.cause, Culprit { pid: None, ..finding.culprit.clone() }))
         };
         let was_told = |it: &Event| {
             earlier.iter().any(|old| old.is_same_as(it) && verdict(old) == verdict(it))

@@ -5,12 +5,15 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use super::Span;
+use super::{Span, compact_json};
 use crate::classes::ClassStatus;
 use crate::placement::Load;
 use crate::series::{Sample, Series};
 use crate::status::ClusterStatus;
+use crate::watch::{Totals, WatchStatus};
 use crate::{Bytes, ClusterName, observation};
+
+const MOST_STORED: usize = 8;
 
 /// A figure's mean, its highest reading, and the seconds for which it was known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -36,6 +39,9 @@ pub struct ClusterFigures {
     /// The controllers' series that have a plot, by name and then by their labels' values.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub series: BTreeMap<String, BTreeMap<String, Mean>>,
+    /// Whose time it was.
+    #[serde(skip_serializing_if = "Totals::is_empty")]
+    pub totals: Totals,
 }
 
 /// Figures that were measured over a stretch of time, and are known only at its end.
@@ -95,6 +101,12 @@ impl Figures {
         "(host)".parse().unwrap_or_default()
     }
 
+    /// The stored form, in which only the busiest sessions have entries of their own.
+    pub fn json(mut self) -> serde_json::Result<String> {
+        self.0.values_mut().for_each(|figures| figures.totals.cut(MOST_STORED));
+        compact_json(&self)
+    }
+
     /// Adds `seconds` of each series that has a plot.
     pub fn add_series(&mut self, all: Vec<Series>, seconds: f64) {
         for series in all.into_iter().filter(|series| series.plot.is_some()) {
@@ -134,12 +146,14 @@ impl ClusterFigures {
     /// `seconds` in which the cluster was as `status` says, and `moved` this much.
     pub fn of_status(status: &ClusterStatus, moved: Bytes, seconds: f64) -> Self {
         let of = |reading: Option<f64>| Mean::of(reading, seconds);
+        let now = WatchStatus::of(status).and_then(|watch| watch.now);
         let class = |it: &ClassStatus| (it.name.clone(), [it.running, it.waiting].map(of));
         Self {
             remote_share: of(status.remote_share),
             moved: of(Some(moved.0 as f64 / seconds)),
             lag_seconds: of(status.standby.as_ref().and_then(|standby| standby.lag_seconds)),
             classes: status.classes.iter().map(class).collect(),
+            totals: now.map(|now| now.totals(seconds)).unwrap_or_default(),
             ..Self::default()
         }
     }
@@ -161,20 +175,31 @@ impl ClusterFigures {
                     (name.clone(), lines.collect())
                 })
                 .collect(),
+            totals: self.totals.scaled(share),
         }
     }
 }
 
 impl AddAssign<&Self> for ClusterFigures {
     fn add_assign(&mut self, other: &Self) {
-        let Self { running, waiting, tps, remote_share, moved, lag_seconds, classes, series } =
-            other;
+        let Self {
+            running,
+            waiting,
+            tps,
+            remote_share,
+            moved,
+            lag_seconds,
+            classes,
+            series,
+            totals,
+        } = other;
         self.running += *running;
         self.waiting += *waiting;
         self.tps += *tps;
         self.remote_share += *remote_share;
         self.moved += *moved;
         self.lag_seconds += *lag_seconds;
+        self.totals += totals;
         for (name, [running, waiting]) in classes {
             let ours = self.classes.entry(name.clone()).or_default();
             ours[0] += *running;
