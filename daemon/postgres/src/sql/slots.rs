@@ -21,8 +21,9 @@ use crate::{Error, Result};
 const FEW: u32 = 3;
 /// A pool that has come near the limit is likely to again.
 const CROWDED_FOR: Duration = Duration::from_secs(60);
-/// Helpers are mostly the oldest children. Every later child is taken for a client.
-const TITLES_READ: usize = 64;
+/// Helpers are mostly the oldest children, and workers the youngest. So many titles are read at each
+/// end of the list, and every child between is taken for a client.
+const TITLES_READ: usize = 32;
 
 const LIMITS: &str = "
     SELECT current_setting('max_connections')::int,
@@ -93,7 +94,9 @@ impl Endpoint {
             let kind = process::title(**pid).ok().and_then(|title| title::kind_of(&title));
             kind.is_some_and(|kind| kind != Kind::Client)
         };
-        let others = children.iter().take(TITLES_READ).filter(is_no_client).count();
+        let (oldest, later) = children.split_at(TITLES_READ.min(children.len()));
+        let ends = oldest.iter().chain(later.iter().rev().take(TITLES_READ));
+        let others = ends.filter(is_no_client).count();
         Some(Connections { clients: (children.len() - others) as u32, ..limits })
     }
 

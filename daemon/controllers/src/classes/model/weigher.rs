@@ -66,7 +66,7 @@ impl Weigher {
         }
     }
 
-    pub fn heaviest(&self) -> Weight {
+    fn heaviest(&self) -> Weight {
         self.classes.iter().copied().fold(Weight::PLAIN, Weight::max)
     }
 

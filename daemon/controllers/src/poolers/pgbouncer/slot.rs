@@ -30,7 +30,7 @@ impl Slot {
     pub fn session(&mut self, engine: &Endpoint, are_rules_known: bool) -> Result<Option<Session>> {
         let retry_until = self.held.is_some().then(|| Instant::now() + RETRY_FOR);
         if let Some((mut session, loaded_at)) = self.held.take()
-            && must_be_kept(&mut session, loaded_at).unwrap_or(false)
+            && must_be_kept(&mut session, loaded_at, engine)
         {
             return Ok(Some(session));
         }
@@ -40,7 +40,7 @@ impl Slot {
             engine.note_connections(connections);
             let is_too_soon = unasked.is_some_and(|time| time < WHILE_CROWDED)
                 && engine.is_crowded()
-                && !is_in_reserve(connections.clients, connections);
+                && !is_in_reserve(connections);
             let is_full = connections.free() == 1 || connections.clients >= connections.most;
             if is_too_soon || is_full && may_wait {
                 return Ok(None);
@@ -62,32 +62,48 @@ impl Slot {
 
     /// After a look. The session is kept only once superusers have begun to take the reserved
     /// slots: no ordinary role could have ours then, and there may be none at the next look.
-    pub fn end_look(&mut self, session: Session, loaded_at: i64, engine: &Endpoint) {
-        let is_kept = (engine.connections())
-            .is_some_and(|all| is_in_reserve(all.clients.saturating_sub(1), all));
+    pub fn end_look(&mut self, mut session: Session, loaded_at: i64, engine: &Endpoint) {
+        // The count without SQL errs on the high side.
+        let is_kept =
+            engine.connections().filter(|all| others_are_in_reserve(*all)).is_some_and(|all| {
+                let exact =
+                    count_clients(&mut session).map(|(_, clients)| Connections { clients, ..all });
+                exact.is_ok_and(others_are_in_reserve)
+            });
         self.held = is_kept.then_some((session, loaded_at));
         self.looked_at = Some(Instant::now());
     }
 
     /// As soon as the session is no longer worth a slot.
     pub fn give_way(&mut self, engine: &Endpoint) {
-        let is_needed = |all: Connections| is_in_reserve(all.clients.saturating_sub(1), all);
-        self.held.take_if(|_| !engine.connections().is_some_and(is_needed));
+        self.held.take_if(|_| !engine.connections().is_some_and(others_are_in_reserve));
     }
 }
 
-fn is_in_reserve(clients: u32, limits: Connections) -> bool {
-    clients > limits.most.saturating_sub(limits.reserved)
+fn is_in_reserve(all: Connections) -> bool {
+    all.clients > all.most.saturating_sub(all.reserved)
+}
+
+/// For a count that has our own session.
+fn others_are_in_reserve(all: Connections) -> bool {
+    is_in_reserve(Connections { clients: all.clients.saturating_sub(1), ..all })
 }
 
 /// A new session wherever there is room for one, since `DROP DATABASE` waits only 5 s for ours to
 /// end. After a reload it has to be new: an old one gives the time at which it noticed the reload.
-fn must_be_kept(session: &mut Session, first_loaded_at: i64) -> Result<bool> {
+fn must_be_kept(session: &mut Session, first_loaded_at: i64, engine: &Endpoint) -> bool {
+    let counted = count_clients(session).ok().zip(engine.connections());
+    counted.is_some_and(|((loaded_at, clients), all)| {
+        clients + 1 >= all.most && loaded_at == first_loaded_at
+    })
+}
+
+/// With the time of the reload that the session has noticed.
+fn count_clients(session: &mut Session) -> Result<(i64, u32)> {
     let query = format!(
-        "SELECT {LOADED_AT}, count(*) + 1 >= current_setting('max_connections')::int
+        "SELECT {LOADED_AT}, count(*)::int
            FROM pg_stat_get_activity(NULL) WHERE backend_type = 'client backend'"
     );
     let row = session.client.query_typed_one(&query, &[])?;
-    let (loaded_at, is_full): (i64, bool) = (row.try_get(0)?, row.try_get(1)?);
-    Ok(is_full && loaded_at == first_loaded_at)
+    Ok((row.try_get(0)?, row.try_get::<_, i32>(1)?.unsigned_abs()))
 }

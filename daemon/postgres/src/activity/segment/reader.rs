@@ -88,7 +88,8 @@ impl Reader {
         if segment.is_confirmed() {
             return Ok(());
         }
-        let restarting = |_| Error::Refused("the server is restarting after a crash".into());
+        let restarting =
+            |_| Error::Refused("the server is stopping, or restarting after a crash".into());
         let present = Segment::find(segment.postmaster).map_err(Error::from).map_err(restarting)?;
         if present != *segment {
             self.arrays = Arrays::locate(present, *layout, *regions).map_err(restarting)?;
