@@ -282,6 +282,8 @@ tunables! {
         lasts: (Duration, Duration) = (seconds(30), seconds(960)),
         /// How many of those that wait for a lightweight lock are followed to the next look.
         waiters: usize = 16,
+        /// A transaction that has only read for this long is a report's, and no reason to share a lift.
+        long_read: Duration = Duration::from_millis(100),
     }
     /// When long queries crowd out short ones.
     crowding: Crowding {

@@ -223,6 +223,11 @@ pub fn whoever_holds_others_up_is_lifted() {
     await_nice(first.pid, 0);
     site.wait_for("status shows it", |status| status["clusters"][0]["classes"][0]["lifted"] == 2);
     assert_nice(bystander.pid, 19);
+
+    // The next connection of that pool need not be caught first.
+    let next = Session::open(&cluster, "reports");
+    site.wait_for("it is lifted", |status| status["clusters"][0]["classes"][0]["lifted"] == 3);
+    assert_nice(next.pid, 0);
 }
 
 pub fn what_all_depend_on_is_never_lowered() {
@@ -305,6 +310,12 @@ pub fn nothing_changes_where_it_may_not_and_status_says_why() {
     await_nice(report.pid, 0);
     wait_until("it says why", || weights(&site)["reason"].to_string().contains("track_activities"));
     assert_eq!(site.status()["clusters"][0]["classes"][0]["backends"], Value::Null);
+
+    // Placement still has the names of new backends.
+    cluster.sql("CREATE DATABASE late");
+    let mut late = Session::open(&cluster, "web");
+    late.ask("\\connect late\nSELECT 1");
+    site.wait_for("it is a tenant", |status| status["tenants"].to_string().contains("late"));
 }
 
 pub fn doctor_suggests_a_class_that_the_daemon_takes() {

@@ -24,6 +24,8 @@ pub struct Feed {
     unreported: Shared<Changes>,
     latest: Shared<Result<Arc<Sample>, String>>,
     sessions: Shared<BTreeMap<Pid, Session>>,
+    /// Whether the last attempt to bring them up to date succeeded.
+    are_sessions_current: Shared<bool>,
     catalog: Shared<Option<Arc<Catalog>>>,
     counters: Shared<Option<Counters>>,
     counters_wanted_at: Shared<Option<Instant>>,
@@ -44,6 +46,7 @@ impl Default for Feed {
             unreported: Shared::default(),
             latest: Shared::new(Err(NOT_YET.into())),
             sessions: Shared::default(),
+            are_sessions_current: Shared::default(),
             catalog: Shared::default(),
             counters: Shared::default(),
             counters_wanted_at: Shared::default(),
@@ -80,8 +83,10 @@ impl Feed {
     /// A sample out of turn, which covers no time and goes to nobody else.
     pub fn glance(&self) -> Result<Sample, String> {
         let sample = self.with_watcher(|watcher| {
-            let reading = watcher.read().map_err(|why| why.to_string())?;
+            let reading = watcher.read().map_err(|why| why.to_string());
+            let reading = reading.inspect_err(|_| self.are_sessions_current.set(false))?;
             self.sessions.with(|sessions| reading.apply_to(sessions));
+            self.are_sessions_current.set(true);
             self.catalog.set(Some(watcher.catalog().clone()));
             self.counters.set(watcher.counters);
             self.unreported.with(|changes| {
@@ -89,7 +94,7 @@ impl Feed {
                 changes.ended.extend(&reading.sample.ended);
                 changes.follows_crash |= reading.sample.follows_crash;
             });
-            Ok(reading.sample)
+            watcher.why_only_names().map_or(Ok(reading.sample), |why| Err(why.into()))
         });
         sample.unwrap_or_else(|| Err(NOT_YET.into()))
     }
@@ -101,6 +106,12 @@ impl Feed {
     ) -> Result<R, String> {
         self.latest()?;
         Ok(self.sessions.with(|sessions| read(sessions)))
+    }
+
+    /// The same for one who needs only their names, which a server has without `track_activities` too.
+    pub fn with_names<R>(&self, read: impl FnOnce(Option<&BTreeMap<Pid, Session>>) -> R) -> R {
+        let are_current = self.are_sessions_current.get();
+        self.sessions.with(|sessions| read(are_current.then_some(&*sessions)))
     }
 
     /// The server's databases and roles, once it has been asked.
@@ -124,6 +135,7 @@ impl Feed {
         *held = watcher;
         self.unreported.set(Changes::default());
         self.sessions.set(BTreeMap::new());
+        self.are_sessions_current.set(false);
         self.catalog.set(None);
         self.counters.set(None);
     }

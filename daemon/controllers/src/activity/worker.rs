@@ -23,6 +23,7 @@ const FOR_NAMES: Duration = Duration::from_millis(30);
 /// Each failure by SQL may be a line in the server's log.
 const AFTER_SQL_FAILURE: (Duration, Duration) =
     (Duration::from_millis(500), Duration::from_secs(20));
+const WHILE_ONLY_NAMES: Duration = Duration::from_secs(2);
 const AFTER_SEGMENT_FAILURE: Duration = Duration::from_millis(250);
 
 struct Sampler {
@@ -153,8 +154,13 @@ impl Sampler {
         self.publish(ActivityStatus { source: None, reason: Some(why.clone()) });
         let feed = &self.context.cluster.feed;
         feed.set_unavailable(why);
-        if feed.with_watcher(|watcher| watcher.why_by_sql().is_none()) == Some(true) {
-            return AFTER_SEGMENT_FAILURE;
+        let pause = feed.with_watcher(|watcher| match watcher.why_by_sql() {
+            _ if watcher.why_only_names().is_some() => Some(WHILE_ONLY_NAMES),
+            None => Some(AFTER_SEGMENT_FAILURE),
+            Some(_) => None,
+        });
+        if let Some(pause) = pause.flatten() {
+            return pause;
         }
         let pause = self.failures.fail(self.clock.elapsed(), AFTER_SQL_FAILURE);
         self.retry_at = Some(Instant::now() + pause);

@@ -152,12 +152,13 @@ impl Keeper {
         let Some(mut changed) = self.follow(sample) else { return };
         let now = self.clock.elapsed();
         self.weigher.lift_holders(&self.family.members, &sample.sessions, &sample.locks, now);
+        let has_lifted_pool = self.weigher.lift_pools(&self.family.members, sample, now);
         lift_more(&mut self.weigher, &self.family, now);
         // A weight changes only with what its process does, or with a lift.
         changed.extend(self.weigher.ever_lifted());
         let is_up_to_date = self.failure.is_none()
             && self.weights.as_ref().is_some_and(|weights| weights.unrecorded().is_none());
-        self.give(if is_up_to_date { changed } else { self.everybody() });
+        self.give(if is_up_to_date && !has_lifted_pool { changed } else { self.everybody() });
         self.plan_glances(sample, now);
         self.usage.measure(&self.family, &self.classes);
         if was_blind || self.reported_at.elapsed() >= REPORT_EVERY {

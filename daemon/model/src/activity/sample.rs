@@ -13,7 +13,7 @@ pub struct Sample {
     /// The time that it stands for: since the sample before, but not across a gap in the feed.
     pub covers: Duration,
     pub source: Source,
-    /// Every process that is not idle, by pid. Our own sessions are left out.
+    /// Every process that is not idle, by pid. The sessions through which we watch are left out.
     pub sessions: Vec<Session>,
     /// The processes that have come, or have done anything, since the sample before.
     pub stirred: Vec<Pid>,

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use numasteer_model::Pid;
-use numasteer_model::activity::{Connections, Kind, LockWait, Sample, Session, Source, State};
+use numasteer_model::activity::{
+    Connections, Kind, LockWait, Sample, Session, Source, State, WaitKind,
+};
 use numasteer_model::ids::Oid;
 use numasteer_model::placement::Identity;
 
@@ -18,6 +20,7 @@ use crate::sql::APPLICATION;
 pub const SENDER_SETTLES: Duration = Duration::from_secs(1);
 /// The kernel's list of children can skip one while another exits.
 const SEARCHES_FOR_A_PID: u8 = 3;
+const LONGEST_QUESTION: Duration = Duration::from_secs(4);
 
 /// A sample, whose `covers` is left to the caller.
 pub struct Reading {
@@ -156,7 +159,8 @@ impl Roster {
     /// Returns its pid if it is new or has changed.
     fn take_in(&mut self, row: Row, facts: &Facts) -> Option<Pid> {
         let pid = row.pid;
-        if self.known.get(&pid).is_some_and(|known| known.row == row) {
+        let is_ours = is_our_question(&row, facts);
+        if self.known.get(&pid).is_some_and(|known| known.row == row && known.is_ours == is_ours) {
             return None;
         }
         let database = row.database.filter(|oid| !facts.databases.contains_key(oid));
@@ -164,10 +168,6 @@ impl Roster {
         for oid in database.into_iter().chain(role) {
             self.news.has_unknown_name |= self.nameless.insert(oid);
         }
-        // Anybody can take the application name, so the role must be ours too.
-        let is_ours = row.kind == Kind::Client
-            && row.role == Some(facts.our_role)
-            && &*row.application == APPLICATION;
         if let Some(known) = self.known.get_mut(&pid) {
             (known.row, known.is_ours) = (row, is_ours);
         } else {
@@ -250,4 +250,18 @@ impl Roster {
                 && (is_maintenance || was_maintenance),
         })
     }
+}
+
+/// Anybody can take the application name, so the role must be ours too. Work of ours that takes
+/// long, such as prewarming, is shown like anybody's.
+fn is_our_question(row: &Row, facts: &Facts) -> bool {
+    let is_held_up = || {
+        let has_lasted = |start: SystemTime| start.elapsed().is_ok_and(|it| it > LONGEST_QUESTION);
+        row.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock)
+            || row.state() == State::Active && row.statement_start.is_some_and(has_lasted)
+    };
+    row.kind == Kind::Client
+        && row.role == Some(facts.our_role)
+        && &*row.application == APPLICATION
+        && !is_held_up()
 }

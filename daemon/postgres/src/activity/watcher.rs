@@ -18,7 +18,8 @@ use crate::{Error, Result};
 
 /// One role may have `track_activities` off for good, so it prompts a question only this often.
 const UNTRACKED_EVERY: Duration = Duration::from_secs(60);
-const WHILE_UNTRACKED: Duration = Duration::from_secs(10);
+const WHILE_UNTRACKED: Duration = Duration::from_secs(30);
+const UNTRACKED: &str = "track_activities is off, so the server does not say what its sessions do";
 
 pub struct Watcher {
     endpoint: Endpoint,
@@ -46,7 +47,9 @@ impl Watcher {
             Caller::Command => endpoint.connect_briefly()?,
         };
         let facts = Facts::read(&mut client)?;
-        require_tracking(&facts)?;
+        if caller == Caller::Command && !facts.tracks_activities {
+            return Err(Error::Refused(UNTRACKED.into()));
+        }
         let origin = match segment::prove(&mut client, postmaster, facts.major) {
             Ok(reader) => Origin::Segment(reader.into()),
             Err(why) => {
@@ -99,6 +102,11 @@ impl Watcher {
         if let Origin::View { why, .. } = &self.origin { Some(why) } else { None }
     }
 
+    /// Why a reading is good only for the sessions' names.
+    pub fn why_only_names(&self) -> Option<&'static str> {
+        (!self.facts.tracks_activities).then_some(UNTRACKED)
+    }
+
     pub fn catalog(&self) -> &Arc<Catalog> {
         &self.facts.catalog
     }
@@ -113,8 +121,9 @@ impl Watcher {
     }
 
     fn scan(&mut self) -> Result<Reading> {
-        require_tracking(&self.facts)
-            .inspect_err(|_| self.asker.renew_facts(WHILE_UNTRACKED, Urgency::Routine))?;
+        if !self.facts.tracks_activities {
+            self.asker.renew_facts(WHILE_UNTRACKED, Urgency::Routine);
+        }
         let (scan, source) = match &mut self.origin {
             Origin::Segment(reader) => (reader.scan()?, Source::Segment),
             Origin::View { view, .. } => (view.scan()?, Source::Sql),
@@ -158,9 +167,4 @@ impl Watcher {
             _ => {}
         }
     }
-}
-
-fn require_tracking(facts: &Facts) -> Result<()> {
-    let why = "track_activities is off, so the server does not say what its sessions do";
-    if facts.tracks_activities { Ok(()) } else { Err(Error::Refused(why.into())) }
 }

@@ -1,5 +1,6 @@
 //! Which of a server's processes get the CPU first.
 
+mod catalog;
 mod class;
 pub mod crowding;
 pub(crate) mod keys;
@@ -9,8 +10,9 @@ mod status;
 mod weigher;
 mod weight;
 
+pub use self::catalog::Catalog;
 pub use self::class::{BackendKind, Class, classify};
-pub use self::names::{Catalog, Names};
+pub use self::names::Names;
 pub use self::status::{ClassStatus, Weighing, WeightsStatus};
 pub use self::weigher::{Member, Members, Weigher};
 pub use self::weight::{Nice, Weight};

@@ -1,23 +1,14 @@
 //! The names that a server has, and what they mean for its classes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::Class;
+use super::catalog::Catalog;
 use super::pattern::fits;
 use crate::policy::nearest;
 
 /// Clients choose their application names, so only this many are remembered.
 const MOST_APPLICATIONS: usize = 256;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Catalog {
-    pub databases: BTreeSet<String>,
-    pub login_roles: BTreeSet<String>,
-    /// Each role that cannot log in.
-    pub groups: BTreeSet<String>,
-    /// For each role, those that it has been granted itself.
-    pub granted: BTreeMap<String, BTreeSet<String>>,
-}
 
 /// The application names that one server has had.
 #[derive(Debug, Default)]
@@ -26,20 +17,6 @@ pub struct Names {
 }
 
 impl Catalog {
-    /// Directly, or through other roles. A login role is no group.
-    pub fn is_member(&self, role: &str, group: &str) -> bool {
-        if !self.groups.contains(group) {
-            return false;
-        }
-        let mut found = BTreeSet::new();
-        let mut next = vec![role];
-        while let Some(role) = next.pop() {
-            let granted = self.granted.get(role).into_iter().flatten().map(String::as_str);
-            next.extend(granted.filter(|it| found.insert(*it)));
-        }
-        found.contains(group)
-    }
-
     fn lack_of_database(&self, name: &str) -> Option<String> {
         (!self.databases.contains(name)).then(|| {
             format!("the server has no database `{name}`{}", hint(nearest(name, &self.databases)))

@@ -2,14 +2,16 @@
 //!
 //! Most locks are held for less time than lies between two samples. So a process that is caught
 //! holding others up keeps their weight for a while, and for twice as long if it is caught again
-//! after that.
+//! after that. Each first catch is a stall, so the other connections of its pool are not waited for:
+//! they return to weight 100 with it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::{Class, Weight};
 use crate::Pid;
-use crate::activity::{Kind, LockWait, Session, State, Wait, WaitKind};
+use crate::activity::{Kind, LockWait, Sample, Session, State, Wait, WaitKind};
 use crate::analysis::wait_class::WaitClass;
 use crate::back_off::BackOff;
 use crate::tunables::TUNABLES;
@@ -28,9 +30,16 @@ pub struct Weigher {
     classes: Vec<Weight>,
     /// By a parallel query's leader, or by the process itself.
     lifts: BTreeMap<Pid, Lift>,
+    /// The pools of which a light client has been caught.
+    pool_lifts: BTreeMap<Pool, Lift>,
+    /// Until when each is left out of its pool's lift, for having only read for long.
+    readers: BTreeMap<Pid, Duration>,
     /// Those that waited for a lightweight lock at the last look, each with its statement.
     waiting: BTreeSet<(Pid, Option<SystemTime>)>,
 }
+
+/// A class, a database and a role.
+type Pool = (usize, Option<Arc<str>>, Option<Arc<str>>);
 
 #[derive(Clone, Debug, Default)]
 struct Lift {
@@ -38,6 +47,16 @@ struct Lift {
     until: Duration,
     lasts: Duration,
     relapses: BackOff,
+}
+
+impl Lift {
+    /// While others go on being held up, it does not lapse.
+    fn renew(&mut self, weight: Weight, now: Duration) {
+        if now >= self.until {
+            self.lasts = self.relapses.fail(now, TUNABLES.lifting.lasts);
+        }
+        (self.weight, self.until) = (weight, now + self.lasts);
+    }
 }
 
 impl Weigher {
@@ -52,8 +71,12 @@ impl Weigher {
 
     pub fn weight_of(&self, members: &Members, pid: Pid, now: Duration) -> Weight {
         let own = self.own_weight(members, pid);
-        let lift = self.lifts.get(&leader_of(members, pid)).filter(|lift| now < lift.until);
-        lift.map_or(own, |lift| lift.weight.max(own))
+        let pid = leader_of(members, pid);
+        let is_reader = || self.readers.get(&pid).is_some_and(|until| now < *until);
+        let shares = !self.pool_lifts.is_empty() && !is_reader();
+        let shared = shares.then(|| self.pool_lifts.get(&pool_of(members.get(&pid)?)?)).flatten();
+        let lifts = self.lifts.get(&pid).into_iter().chain(shared);
+        lifts.filter(|lift| now < lift.until).map(|lift| lift.weight).fold(own, Weight::max)
     }
 
     fn own_weight(&self, members: &Members, pid: Pid) -> Weight {
@@ -105,6 +128,31 @@ impl Weigher {
                 }
             }
         }
+    }
+
+    /// Lifts the pools of the sample's light lock holders. Returns whether one has begun.
+    pub fn lift_pools(&mut self, members: &Members, sample: &Sample, now: Duration) -> bool {
+        self.readers.retain(|_, until| now < *until);
+        for session in sample.sessions.iter().filter(|it| is_long_read(it, sample.at)) {
+            self.readers.insert(session.pid, now + TUNABLES.lifting.lasts.0);
+        }
+        let mut has_begun = false;
+        for LockWait { waiters, holders } in &sample.locks {
+            let heaviest = waiters.iter().map(|&pid| self.own_weight(members, pid)).max();
+            let to = heaviest.unwrap_or(Weight::LEAST).min(Weight::PLAIN);
+            // A report that holds a table says nothing of its pool's short transactions.
+            for &pid in holders.iter().filter(|pid| !self.readers.contains_key(pid)) {
+                let pool = members.get(&pid).and_then(pool_of);
+                let Some(pool) = pool.filter(|_| self.own_weight(members, pid) < to) else {
+                    continue;
+                };
+                let lift = self.pool_lifts.entry(pool).or_default();
+                let present = Some(lift.weight).filter(|_| now < lift.until);
+                has_begun |= present < Some(to);
+                lift.renew(present.map_or(to, |weight| weight.max(to)), now);
+            }
+        }
+        has_begun
     }
 
     /// Returns whether to look again at once: a wait that is over by then was an ordinary one.
@@ -159,18 +207,25 @@ impl Weigher {
         if !members.contains_key(&pid) || self.own_weight(members, pid) >= to || present > to {
             return false;
         }
-        let lift = self.lifts.entry(pid).or_default();
-        if now >= lift.until {
-            lift.lasts = lift.relapses.fail(now, TUNABLES.lifting.lasts);
-        }
-        // While it goes on holding others up, the lift does not lapse.
-        (lift.weight, lift.until) = (to, now + lift.lasts);
+        self.lifts.entry(pid).or_default().renew(to, now);
         present < to
     }
 }
 
 fn leader_of(members: &Members, pid: Pid) -> Pid {
     members.get(&pid).and_then(|it| it.session.leader).unwrap_or(pid)
+}
+
+fn pool_of(Member { session, class }: &Member) -> Option<Pool> {
+    let class = class.filter(|_| session.kind == Kind::Client && !session.is_maintenance)?;
+    Some((class, session.identity.database.clone(), session.identity.role.clone()))
+}
+
+fn is_long_read(session: &Session, at: SystemTime) -> bool {
+    let lasted = session.transaction_start.and_then(|start| at.duration_since(start).ok());
+    lasted.is_some_and(|time| time >= TUNABLES.lifting.long_read)
+        && !session.has_written
+        && session.wait.as_ref().is_none_or(|wait| wait.kind != WaitKind::Lock)
 }
 
 fn waiting_for(working: &[Session], is_it: impl Fn(&Wait) -> bool) -> Vec<Pid> {
@@ -281,6 +336,29 @@ mod tests {
             (second..).take_while(|&at| weights(&weigher, &members, at)[0] == 100).count()
         };
         assert_eq!([0, 20, 51, 112].map(&mut lifted_for), [30, 30, 60, 120]);
+    }
+
+    #[test]
+    fn a_holders_pool_returns_to_100_with_it_but_not_its_reports_or_another_roles() {
+        let (mut weigher, mut members) = server(&[HIGH, LOW, LOW, LOW, LOW]);
+        of(&mut members, 3).transaction_start = Some(UNIX_EPOCH);
+        of(&mut members, 4).identity.role = Some("other".into());
+        let sample = Sample {
+            at: UNIX_EPOCH + Duration::from_secs(1),
+            covers: Duration::ZERO,
+            source: crate::activity::Source::Segment,
+            sessions: working(&members),
+            stirred: Vec::new(),
+            ended: Vec::new(),
+            connections: Default::default(),
+            locks: vec![lock(0, 1)],
+            follows_crash: false,
+        };
+        weigher.lift_holders(&members, &sample.sessions, &sample.locks, Duration::ZERO);
+        assert!(weigher.lift_pools(&members, &sample, Duration::ZERO));
+        assert!(!weigher.lift_pools(&members, &sample, Duration::ZERO));
+        assert_eq!(weights(&weigher, &members, 0), [500, 500, 100, 1, 1]);
+        assert_eq!(weights(&weigher, &members, 30), [500, 1, 1, 1, 1]);
     }
 
     #[test]

@@ -10,6 +10,7 @@ use numasteer_linux::steering::process::{self, CpuTimes};
 use numasteer_model::activity::Session;
 use numasteer_model::placement::{Backend, Identity, Load};
 use numasteer_model::{CpuId, CpuSet, NodeId, Pid};
+use numasteer_postgres::sql;
 use numasteer_postgres::title::{self, Kind};
 
 use super::host::Machine;
@@ -31,6 +32,8 @@ struct Child {
     /// What the server calls it, which in a pid namespace is not what we do.
     own_pid: Pid,
     identity: Option<Identity>,
+    /// Or not yet logged in.
+    is_ours: bool,
     born_on: Option<NodeId>,
     last_cpu: Option<CpuId>,
     times: Option<(CpuTimes, Instant)>,
@@ -51,7 +54,7 @@ pub struct Backends {
 
 impl Child {
     fn serves_client(&self) -> bool {
-        self.kind.is_some_and(|kind| kind != Kind::Helper)
+        self.kind.is_some_and(|kind| kind != Kind::Helper) && !self.is_ours
     }
 
     fn is_busy(&self) -> bool {
@@ -143,6 +146,7 @@ impl Backends {
                 follows_the_wal: false,
                 own_pid: pid,
                 identity: None,
+                is_ours: false,
                 born_on: None,
                 last_cpu: None,
                 times: None,
@@ -165,14 +169,17 @@ impl Backends {
         Ok(())
     }
 
-    /// Our own sessions are not among these, and end before they would be placed without names.
-    pub fn learn(&mut self, sessions: &BTreeMap<Pid, Session>) {
-        for (pid, child) in self.children.iter_mut().filter(|(_, it)| it.kind == Some(Kind::Client))
-        {
-            let names = sessions.get(pid).map(|it| &it.identity).filter(|it| it.role.is_some());
+    /// From the feed, which leaves out the sessions through which we watch.
+    pub fn learn(&mut self, sessions: Option<&BTreeMap<Pid, Session>>) {
+        let clients = self.children.iter_mut().filter(|(_, it)| it.kind == Some(Kind::Client));
+        for (pid, child) in clients {
+            let names = sessions.and_then(|all| all.get(pid)).map(|it| &it.identity);
+            let names = names.filter(|it| it.role.is_some());
             if names.is_some() && child.identity.as_ref() != names {
                 child.identity = names.cloned();
             }
+            let is_ours = |it: &Identity| it.application.as_deref() == Some(sql::APPLICATION);
+            child.is_ours = child.identity.as_ref().map_or(sessions.is_some(), is_ours);
         }
     }
 

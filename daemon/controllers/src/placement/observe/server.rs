@@ -133,9 +133,8 @@ impl Observer {
             self.pages_failure =
                 self.page_nodes.advance(segment, &self.map).err().map(|why| why.to_string());
         }
-        let has_names = inputs.feed.with_sessions(|all| self.backends.learn(all)).is_ok();
-        let names_coming = has_names || self.sql.failure().is_none();
-        let backends = self.backends.snapshot(inputs.pooled, names_coming, now);
+        inputs.feed.with_names(|sessions| self.backends.learn(sessions));
+        let backends = self.backends.snapshot(inputs.pooled, self.sql.failure().is_none(), now);
         let placeable = |pid| backends.binary_search_by_key(&pid, |backend| backend.pid).is_ok();
         // Every new process reads the catalogs first, and so do autovacuum and our own sessions.
         touches.retain(|touch| placeable(touch.pid) || !touch.target.is_catalog());
