@@ -1,4 +1,4 @@
-# Watches the running cluster. It changes no setting or weight, pins no backend and moves no page.
+# Watches the running cluster. It changes no setting or weight, pins no backend, moves no page and ends no query.
 version: 1
 engine:
   mode: attach
@@ -6,4 +6,5 @@ placement:
   strategy: off
 memory:
   huge_pages: off
+  guard: report
 weights: off

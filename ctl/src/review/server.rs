@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use numasteer_controllers::huge_pages;
+use numasteer_controllers::{huge_pages, memory_guard};
 use numasteer_linux::steering::maps::Segment;
 use numasteer_model::Bytes;
 use numasteer_model::doctor::{Checkpoints, InactiveSlot, ServerEvidence, Unavailable, WalWritten};
@@ -80,6 +80,7 @@ pub fn examine(
         pages: pages.unwrap_or_default(),
         max_connections: number("max_connections")?,
         work_mem: Bytes(number("work_mem")?),
+        footprint: memory_guard::inspect(server.pid).ok(),
         turned_off: row.try_get("turned_off")?,
         inactive_slots: inactive_slots(&mut client)?,
         huge_pages: row.try_get("huge_pages")?,

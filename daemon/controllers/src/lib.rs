@@ -9,6 +9,7 @@ pub mod clusters;
 mod controller;
 pub mod host;
 pub mod huge_pages;
+pub mod memory_guard;
 pub mod neighbours;
 pub mod placement;
 pub mod poolers;

@@ -15,6 +15,7 @@ pub static REGISTRY: &[Controller] = &[
     crate::placement::CONTROLLER,
     crate::huge_pages::CONTROLLER,
     crate::classes::CONTROLLER,
+    crate::memory_guard::CONTROLLER,
     crate::standby::CONTROLLER,
     crate::poolers::CONTROLLER,
     crate::neighbours::CONTROLLER,

@@ -9,6 +9,7 @@ mod harmless;
 mod huge_pages;
 mod launching;
 mod letting_go;
+mod memory_guard;
 mod recording;
 mod sizing;
 mod strangers;
@@ -67,6 +68,9 @@ fn main() {
         classes::what_all_depend_on_is_never_lowered => root,
         classes::nothing_changes_where_it_may_not_and_status_says_why => root,
         classes::doctor_suggests_a_class_that_the_daemon_takes => root,
+        memory_guard::a_query_is_reported_spared_by_a_pause_and_then_cancelled => root,
+        memory_guard::a_parallel_query_is_cancelled_and_an_idle_session_ended[Host] => root,
+        memory_guard::a_parallel_query_is_cancelled_and_an_idle_session_ended[Container] => root && unshare,
         letting_go::every_way_frees_the_same_things_on_a_full_disk => root && unshare && two_cores,
         letting_go::a_lock_holder_is_lifted_on_a_full_disk => root && unshare,
         letting_go::a_purge_deletes_only_what_is_ours_and_of_no_more_use => true,

@@ -46,6 +46,8 @@ impl Host {
             // Huge pages stay, as moved pages do. `looking` shows that a pause stops it.
             "huge_pages" => return None,
             "watch" => return None,
+            // It holds nothing. `looking` shows that a pause stops it.
+            "memory_guard" => return None,
             "host" => return shown_in_the_lab("rollback_is_exact_after_a_kill_at_each_step"),
             "neighbours" => return shown_in_the_lab("every_way_of_letting_go_frees_a_neighbour"),
             new => panic!("say here how to see what the controller `{new}` holds"),

@@ -105,7 +105,7 @@ impl Drop for Unbroken {
     }
 }
 
-fn set_scheduler(policy: libc::c_int, sched_priority: libc::c_int) -> bool {
+pub(super) fn set_scheduler(policy: libc::c_int, sched_priority: libc::c_int) -> bool {
     // SAFETY: the kernel only reads the parameter, which outlives the call.
     unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
 }

@@ -17,6 +17,8 @@ mod mempolicy;
 pub mod origin;
 pub mod own_memory;
 pub mod peers;
+pub mod pidfd;
+pub mod pressure;
 pub mod priority;
 pub mod private_pages;
 pub mod process;

@@ -2,6 +2,7 @@
 //! of the shared segment that the process has touched.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use numasteer_model::{Bytes, Pid};
 
@@ -42,6 +43,17 @@ impl OwnMemory {
     pub fn total(&self) -> Bytes {
         self.anonymous + self.page_tables
     }
+}
+
+/// Its CPU time, by one system call that opens no file. A process that has not run has not grown.
+pub fn cpu_clock(pid: Pid) -> Option<Duration> {
+    // How the kernel numbers a process's clock. The C library would spend a call on checking it.
+    const SCHEDULER_CLOCK: libc::clockid_t = 2;
+    let clock = (!(pid.0 as libc::clockid_t) << 3) | SCHEDULER_CLOCK;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is valid to write to.
+    let is_there = unsafe { libc::clock_gettime(clock, &mut time) } == 0;
+    is_there.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 /// The POSIX and System V segments of PostgreSQL that it has mapped, by inode.

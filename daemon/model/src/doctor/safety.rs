@@ -7,12 +7,13 @@ use super::server::Check;
 use super::server_evidence::ServerEvidence;
 use crate::Bytes;
 
-pub(super) const CHECKS: [(&str, Check); 5] = [
+pub(super) const CHECKS: [(&str, Check); 6] = [
     ("fsync", fsync),
     ("full_page_writes", full_page_writes),
     ("autovacuum", autovacuum),
     ("inactive_slot", inactive_slot),
     ("work_mem", work_mem),
+    ("backend_memory", backend_memory),
 ];
 
 /// With less than a WAL file behind it, a slot's consumer may only be reconnecting.
@@ -85,6 +86,24 @@ fn work_mem(server: &ServerEvidence, host: &HostEvidence) -> Outcome {
         format!(
             "Lower it, and raise it with ALTER ROLE for those who need more. {}",
             server.change("work_mem", &format!("{megabytes}MB"), false)
+        ),
+    )
+}
+
+fn backend_memory(server: &ServerEvidence, _: &HostEvidence) -> Outcome {
+    let Some(footprint) = &server.footprint else {
+        return Outcome::Unavailable("its backends' memory cannot be read".into());
+    };
+    if !footprint.has_large_backend() {
+        return Outcome::Passed;
+    }
+    if footprint.is_at_risk() { Warning } else { Advice }.found(
+        "One backend holds much memory. If memory runs out, the kernel's kill restarts the server.",
+        footprint.text(),
+        format!(
+            "Look the pid up in pg_stat_activity. With numasteerd running, this has such a query \
+             cancelled before memory runs out:\n{}",
+            server.numasteerctl("set memory.guard on")
         ),
     )
 }

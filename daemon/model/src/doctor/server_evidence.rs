@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::small_pages::SmallPages;
 use crate::classes::crowding::Crowding;
 use crate::huge_pages::{State, Usage};
+use crate::memory_guard::Footprint;
 use crate::status::SegmentStatus;
 use crate::{Bytes, ClusterName};
 
@@ -26,6 +27,8 @@ pub struct ServerEvidence {
     pub checkpoints: Checkpoints,
     pub max_wal_size: Bytes,
     pub work_mem: Bytes,
+    /// `None` where its backends' memory cannot be read.
+    pub footprint: Option<Footprint>,
     /// Those of [`Self::SAFEGUARDS`] that are off.
     pub turned_off: Vec<String>,
     pub track_counts: bool,

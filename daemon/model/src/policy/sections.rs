@@ -6,12 +6,11 @@ use serde::Deserialize;
 use super::key::{Key, Layer, PolicySection};
 use super::yaml::Node;
 use super::{
-    EnginePolicy, Facts, HistoryPolicy, HostPolicy, MetricsPolicy, Origins, PlacementPolicy,
-    PoolsPolicy, Result, Weights,
+    EnginePolicy, Facts, HistoryPolicy, HostPolicy, MemoryPolicy, MetricsPolicy, Origins,
+    PlacementPolicy, PoolsPolicy, Result, Weights,
 };
 use crate::ClusterName;
 use crate::classes::Class;
-use crate::huge_pages::MemoryPolicy;
 use crate::neighbours::Neighbour;
 
 /// Makes the policy's types, the structs that a file is read into, and the code that merges the
@@ -121,7 +120,7 @@ sections! {
         pools: PoolsPolicy,
         /// Where the shared segment lives.
         placement: PlacementPolicy,
-        /// The pages that the shared segment is on.
+        /// The pages that the shared segment is on, and the guard against running out of memory.
         memory: MemoryPolicy,
         /// CPU weights for kinds of backend. The first match wins.
         classes: Vec<Class>,

@@ -11,6 +11,7 @@ use crate::classes::{BackendKind, Class, Weight};
 use crate::doctor::{Finding, Review, ServerEvidence, Severity};
 use crate::forecast::Forecast;
 use crate::huge_pages::{HugePagesMode, Obstacle};
+use crate::memory_guard::GuardMode;
 use crate::placement::Identity;
 use crate::policy::{ClusterPolicy, Draft, Facts, HugePages, Policy, PoolsBy, Strategy};
 use crate::text::percent;
@@ -55,6 +56,7 @@ impl Situation<'_> {
             ranked.extend(self.classes(server).map(|action| (Rank::Classes, action)));
             ranked.extend(self.huge_pages(server));
             ranked.extend(self.placement(server).map(|action| (Rank::Placement, action)));
+            ranked.extend(self.memory_guard(server));
         }
         let is_offered = |check| self.offers.iter().any(|offer| offer.setting.key == check);
         let others = self.review.findings.iter().filter(|finding| {
@@ -213,6 +215,24 @@ impl Situation<'_> {
             remedy: None,
             apply: Method::Compare,
         }))
+    }
+
+    /// `--apply` leaves it out: whether a query may be ended is for the operator to say.
+    fn memory_guard(&self, server: &Server) -> Option<(Rank, Action)> {
+        let is_undecided = self.start_of(server).memory.guard == GuardMode::Report;
+        let footprint = server.evidence.footprint.as_ref().filter(|_| is_undecided)?;
+        let action = Action {
+            name: "memory_guard",
+            subject: server.evidence.name.clone(),
+            effect: Effect::Live,
+            summary: "Cancel a runaway query before the kernel's kill restarts the server.".into(),
+            evidence: footprint.text(),
+            expected: "one failed query in place of a crash; nothing while there is room".into(),
+            policy: Keys::one(server.cluster.as_ref(), "memory.guard", "on"),
+            remedy: Some("It ends queries, so it is yours to add to the policy.".into()),
+            apply: Method::Leave,
+        };
+        Some((if footprint.is_at_risk() { Rank::Warning } else { Rank::Guess }, action))
     }
 
     fn host_setting(&self, offer: &Offer) -> Option<(Rank, Action)> {

@@ -1,38 +1,15 @@
-//! The `memory` section.
+//! `memory.huge_pages`.
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::Deserialize;
+use schemars::{Schema, SchemaGenerator, json_schema};
 
-use crate::policy::Result;
-use crate::policy::key::{Key, Layer, PolicySection, SCALAR, Section, Spelling};
+use crate::policy::key::{SCALAR, Spelling};
 use crate::policy::spelling::{Parsed, is_word, switch};
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct MemoryPolicy {
-    pub huge_pages: HugePagesMode,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum HugePagesMode {
     #[default]
     Auto,
     Off,
-}
-
-#[derive(Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct MemoryKeys {
-    /// `auto` puts the running server's shared memory on transparent huge pages; `off` leaves it as it is.
-    huge_pages: Key<HugePagesMode>,
-}
-
-impl PolicySection for MemoryPolicy {
-    type Keys = Section<MemoryKeys>;
-
-    fn merge(&mut self, keys: Key<Self::Keys>, _: Layer) -> Result<()> {
-        keys.keys().unwrap_or_default().huge_pages.merge(&mut self.huge_pages);
-        Ok(())
-    }
 }
 
 impl Spelling for HugePagesMode {

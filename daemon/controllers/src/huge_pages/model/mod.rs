@@ -9,7 +9,7 @@ mod throttle;
 mod usage;
 
 pub use self::chunks::{Chunk, Chunks, Margin, Signs};
-pub use self::keys::{HugePagesMode, MemoryPolicy};
+pub use self::keys::HugePagesMode;
 pub use self::nodes::{Placement, node_for};
 pub use self::room::{NodeRoom, Room};
 pub use self::status::{Hold, HugePagesStatus, State, Wait};
