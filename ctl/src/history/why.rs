@@ -180,7 +180,7 @@ fn explanation(label: &str, finding: &Finding) -> String {
     let Finding { cause, summary, culprit, evidence, remedy } = finding;
     // A key stays on one line, to be copied.
     let keys = remedy.policy.iter().map(|(key, value)| {
-        format!("  {:10}{}\n", "Policy", printable(&format!("{key}: {value}")))
+        format!("  {:10}{}\n", "Policy", printable(&format!("{key} = {value}")))
     });
     line(label, &format!("{}: {summary}", cause.name()))
         + &line("Culprit", &culprit.to_string())
@@ -231,7 +231,7 @@ mod tests {
             "for 12s in shop\n  Cause     lock: it",
             "Also      connections",
             "one; two",
-            "memory.guard: on",
+            "memory.guard = on",
         ] {
             assert!(text.contains(wanted) && !text.contains('\x1b'), "no {wanted:?} in\n{text}");
         }

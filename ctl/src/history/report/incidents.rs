@@ -64,10 +64,9 @@ pub fn list(all: &[Listed], has_several_clusters: bool) -> String {
 }
 
 fn explanation(Finding { cause, summary, culprit, evidence, remedy }: &Finding) -> String {
-    let keys = remedy
-        .policy
-        .iter()
-        .map(|(key, value)| format!("<br><code>{}</code>", page::text(&format!("{key}: {value}"))));
+    let keys = remedy.policy.iter().map(|(key, value)| {
+        format!("<br><code>{}</code>", page::text(&format!("{key} = {value}")))
+    });
     format!(
         r#"<details class="cause"><summary><b>{}</b> {}<br><span class="quiet">{}</span></summary>{}.<br>{}{}</details>"#,
         cause.name(),

@@ -24,6 +24,8 @@ const RESTED: Duration = Duration::from_secs(10);
 const SIZES_AT_ONCE: usize = 16;
 /// Samples can be missed, so the list of processes is checked this often.
 const RECOUNT: Duration = Duration::from_secs(10);
+/// Ticks and samples are out of step by less than this.
+const LATE: Duration = Duration::from_millis(1500);
 /// A process in a statement of this age has its size and its I/O read at each tick.
 const LONG: Duration = Duration::from_millis(250);
 
@@ -83,7 +85,10 @@ impl Backends {
         descriptors: usize,
     ) -> BTreeMap<Pid, Measured> {
         let now = Instant::now();
+        // After a rest, all the work was done in the time of these samples.
+        let covered: Duration = samples.iter().map(|sample| sample.covers).sum();
         let passed = self.measured_at.replace(now).map(|at| now - at);
+        let passed = passed.map(|it| if it > covered + LATE { covered } else { it });
         let work = self.follow(samples, feed);
         let sessions = feed.with_sessions(|all| {
             let tracked = self.tracked.keys().filter(|pid| work.contains_key(pid));

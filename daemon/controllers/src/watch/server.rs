@@ -1,6 +1,6 @@
 //! Watching one cluster, through whichever servers it has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -8,13 +8,13 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use numasteer_linux::steering::load::HostTicks;
 use numasteer_linux::steering::process::exit::ExitWatch;
 use numasteer_linux::steering::stalls;
-use numasteer_model::activity::{Counters, Kind, Sample};
+use numasteer_model::activity::{Counters, Kind, Sample, Session};
 use numasteer_model::incident::Culprit;
 use numasteer_model::watch::{
     self, Clients, Crash, Detector, Figures, Host, Measured, OtherProcess, Second, Spent,
     WatchStatus,
 };
-use numasteer_model::{CpuSet, Pid};
+use numasteer_model::{Bytes, CpuSet, Pid};
 use numasteer_postgres::discover::Postmaster;
 
 use super::backends::Backends;
@@ -28,6 +28,7 @@ const COUNTERS_LAST: Duration = Duration::from_secs(30);
 /// With no sample for this long, the figures are withdrawn.
 const SILENCE: Duration = Duration::from_secs(5);
 const KILLS_COUNTED: Duration = Duration::from_secs(10);
+const LARGEST_KEPT: usize = 4;
 /// A server that stays down is no longer that incident's business after this many seconds.
 const LONGEST_CRASH: f64 = 3600.0;
 /// The signs of one crash come within this many seconds of each other.
@@ -43,6 +44,8 @@ pub struct Watched {
     published: Option<WatchStatus>,
     /// Of the last second that was judged.
     last: Second,
+    /// The largest backend of each of the last seconds. One that is being killed shrinks first.
+    largest: VecDeque<(Culprit, Bytes)>,
     sampled_at: SystemTime,
     /// With the Unix time at which it was noticed.
     crash: Option<(Crash, f64)>,
@@ -75,6 +78,11 @@ fn unix(time: SystemTime) -> f64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
+/// Such as a walsender with nothing to send.
+fn rests(session: &Session) -> bool {
+    session.kind != Kind::Client && session.wait.as_ref().map(Spent::in_wait) == Some(Spent::Client)
+}
+
 impl Reading {
     /// The CPUs that the server is known to have used.
     pub fn cpus(&self) -> f64 {
@@ -98,6 +106,7 @@ impl Watched {
             status: WatchStatus::default(),
             published: None,
             last: Second::default(),
+            largest: VecDeque::new(),
             sampled_at: SystemTime::now(),
             crash: None,
             kills: None,
@@ -149,7 +158,7 @@ impl Watched {
             return false;
         };
         let is_quiet = |it: &Arc<Sample>| {
-            it.sessions.is_empty() && it.stirred.is_empty() && it.ended.is_empty()
+            it.sessions.iter().all(rests) && it.stirred.is_empty() && it.ended.is_empty()
         };
         let is_at_rest = self.samples.iter().all(is_quiet) && !self.last.clients.is_full();
         if !(std::mem::replace(&mut server.was_at_rest, is_at_rest) && is_at_rest) {
@@ -182,6 +191,8 @@ impl Watched {
         self.last = Second::of(&samples, &measured, clients, host, &find);
         log::trace!("{}", self.cluster.says(&serde_json::json!(self.last).to_string()));
         self.detector.add(&self.last);
+        self.largest.extend(self.last.clients.largest.clone());
+        self.largest.drain(..self.largest.len().saturating_sub(LARGEST_KEPT));
         self.status.seconds += self.last.time.scaled(self.last.until - self.last.since);
         self.status.now = Some(Figures::of(&self.last));
     }
@@ -230,7 +241,7 @@ impl Watched {
                         .map(|(who, signal)| (who.clone(), signal.to_string())),
                     is_out_of_memory: self.kills.is_some()
                         && stalls::out_of_memory_kills() > self.kills,
-                    largest: self.last.clients.largest.clone(),
+                    largest: self.largest.drain(..).max_by_key(|(_, size)| *size),
                     is_postmaster: has_died,
                     clients: self.last.clients.connected,
                 };

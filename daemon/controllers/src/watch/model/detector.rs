@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::findings;
+use super::findings::{self, LARGE};
 use super::second::Second;
 use super::signals::{self, Signal};
 use super::usual::{HABIT, Usual};
@@ -248,7 +248,7 @@ fn crash_finding(crash: &Crash) -> Finding {
     );
     if crash.is_out_of_memory {
         evidence.push("the kernel killed a process for lack of memory".into());
-        if let Some((who, size)) = &crash.largest {
+        if let Some((who, size)) = crash.largest.as_ref().filter(|(_, size)| *size >= LARGE) {
             evidence.push(format!("the largest backend had {} of its own: {who}", size.human()));
             culprit = if crash.victim.is_some() { culprit } else { who.clone() };
         }

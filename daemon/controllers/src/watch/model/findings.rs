@@ -7,10 +7,13 @@ use super::signals::{is_stall, is_storm, is_surge};
 use super::time::Spent;
 use super::usual::{Usual, stretch};
 use super::wording::{amount, counted, duration, traffic, usually};
+use crate::Bytes;
 use crate::analysis::wait_class::WaitClass;
 use crate::incident::{Cause, Culprit, Finding, Remedy};
 use crate::text::percent;
 
+/// A smaller backend is not to blame for a lack of memory.
+pub const LARGE: Bytes = Bytes::mib(32);
 const POOLER: (&str, &str) = ("pools.pooler.port", "6432");
 
 pub fn of(cause: Cause, second: &Second, usual: &Usual) -> Finding {
@@ -32,7 +35,7 @@ pub fn of(cause: Cause, second: &Second, usual: &Usual) -> Finding {
 /// What clients felt.
 pub fn felt(second: &Second, usual: &Usual) -> String {
     let held = second.time.held_up();
-    let age = second.statement_age.filter(|age| Some(age / 2.0) > usual.statement_age.get());
+    let age = second.statement_age.filter(|age| Some(age / 2.0) > usual.statement_age());
     let parts = [
         second.clients.is_full().then(|| "new clients could not connect".into()),
         (second.clients.transactions_per_second == Some(0.0) && held > 0.0).then(|| {
@@ -41,7 +44,7 @@ pub fn felt(second: &Second, usual: &Usual) -> String {
         }),
         (held >= 0.05).then(|| format!("{} held up at a time", counted(held, "session"))),
         age.map(|age| {
-            let usually = usually(usual.statement_age.get(), duration);
+            let usually = usually(usual.statement_age(), duration);
             format!("statements had run for {}{usually}", duration(age))
         }),
         is_storm(second).then(|| "new connections waited for a CPU".into()),
@@ -117,7 +120,12 @@ fn lwlock(second: &Second) -> Finding {
     // The server does not say who holds one. A heavy statement is likelier to than a waiter.
     let heavy = top(second, |it| it.heavy).filter(|it| it.heavy >= 0.25);
     let waited = format!("{} waited for lightweight locks", sessions(second, Spent::Lwlock));
-    let remedy = Remedy::new(class.remedy());
+    let remedy = Remedy::new(match class {
+        WaitClass::Other => {
+            "Have fewer sessions do that at a time. \"Wait Events\" in PostgreSQL's manual says what the lock guards."
+        }
+        known => known.remedy(),
+    });
     Finding {
         cause: Cause::Lwlock,
         summary: format!("sessions contended for {}", event.trim_end_matches(':')),
@@ -176,7 +184,9 @@ fn other_process(second: &Second, usual: &Usual) -> Finding {
         count => format!("{count} processes of {}", other.command()),
     };
     let cpus = counted(second.host.cpus, "CPU");
-    let all = amount(second.host.other_cpus());
+    let rest = Some(second.host.other_cpus() - other.cpus).filter(|rest| *rest >= 0.1);
+    let rest =
+        rest.map(|rest| format!(", and further programs on {}", amount(rest))).unwrap_or_default();
     let remedy = match other.who.unit.as_ref().filter(|unit| unit.ends_with(".service")) {
         Some(unit) => Remedy::new("Give that unit less weight, or run it elsewhere.")
             .with("neighbours", json!([{"unit": unit, "weight": 10}]).to_string()),
@@ -188,10 +198,7 @@ fn other_process(second: &Second, usual: &Usual) -> Finding {
         cause: Cause::OtherProcess,
         summary: format!("{name} took the CPUs"),
         evidence: vec![
-            format!(
-                "{name} ran on {} of {cpus}, and all other programs on {all}",
-                amount(other.cpus)
-            ),
+            format!("{name} ran on {} of {cpus}{rest}", amount(other.cpus)),
             queue(second),
         ],
         culprit: other.who,
@@ -250,8 +257,7 @@ fn memory(second: &Second) -> Finding {
     let others = host.others.iter().filter(|it| shares_memory(&it.who.unit));
     let other = others.max_by_key(|it| it.memory_bytes);
     let other = other.filter(|it| Some(it.memory_bytes) > second.clients.memory_bytes);
-    // One backend among many of its size is not to blame.
-    let backend = second.clients.largest.as_ref().filter(|(_, size)| size.0 >= 32 << 20);
+    let backend = second.clients.largest.as_ref().filter(|(_, size)| *size >= LARGE);
     let (mut culprit, remedy) = match (other, backend) {
         (Some(other), _) => {
             evidence.push(format!("{} had {}", other.command(), other.memory_bytes.human()));

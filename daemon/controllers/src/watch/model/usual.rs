@@ -26,7 +26,8 @@ pub struct Average {
 pub struct Usual {
     /// The sessions that each cause holds up.
     pub held: BTreeMap<Cause, Average>,
-    pub statement_age: Average,
+    /// Its logarithm, so that a few long statements do not set it.
+    statement_age: Average,
     pub transactions: Average,
     pub connected: Average,
     pub disk_latency: Average,
@@ -65,6 +66,10 @@ impl Usual {
         usual.learn(held, seconds, if is_trouble && !is_given { HABIT } else { MEMORY });
     }
 
+    pub fn statement_age(&self) -> Option<f64> {
+        self.statement_age.get().map(f64::exp)
+    }
+
     pub fn held_by(&self, cause: Cause) -> f64 {
         self.held.get(&cause).and_then(|it| it.get()).unwrap_or_default()
     }
@@ -72,7 +77,7 @@ impl Usual {
     pub fn learn(&mut self, second: &Second, is_trouble: bool) {
         let seconds = second.until - second.since;
         for (average, value) in [
-            (&mut self.statement_age, second.statement_age),
+            (&mut self.statement_age, second.statement_age.map(|age| age.max(1e-5).ln())),
             (&mut self.transactions, second.clients.transactions_per_second),
             (&mut self.connected, Some(second.clients.connected.into())),
             (&mut self.disk_latency, second.host.disk_latency()),
