@@ -135,7 +135,7 @@ def score(staged: Sequence[Staged], why: Callable[..., Any]) -> int:
                 and abs(late) <= START_TOLERANCE
             )
         right += is_right
-        print(f"{'right' if is_right else 'WRONG'}  {case.name:28}{found}", flush=True)
+        print(f"{'right' if is_right else 'WRONG'}  {case.name:33}{found}", flush=True)
     return right
 
 

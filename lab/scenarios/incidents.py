@@ -182,7 +182,6 @@ def incidents_under_limits(guest: Guest) -> None:
         Case("disk", neighbour_fills_the_disks_queue),
         Case("checkpoint", checkpoint_for_wal),
         Case("memory", neighbour_over_the_memory_limit),
-        Case("crash", query_killed_for_memory),
     ]
     _suite(guest, "limits", _start_server(), cases)
 
@@ -208,8 +207,8 @@ def incidents_in_a_container(guest: Guest) -> None:
 
 
 @scenario(nodes=1, cpus=2, node_memory_mb=2048, own_boot=True)
-def incident_on_a_slow_disk(guest: Guest) -> None:
-    """`why` blames a device that takes 100 ms for each write of the WAL, and no process."""
+def incidents_of_a_slow_disk_and_a_kill(guest: Guest) -> None:
+    """`why` names a device that takes 100 ms a write, and the query that the kernel kills."""
     loop = _move_wal_to_a_disk_of_its_own()
 
     @contextmanager
@@ -218,4 +217,5 @@ def incident_on_a_slow_disk(guest: Guest) -> None:
         yield {}
         _delay_wal(loop, 0)
 
-    _suite(guest, "slow-disk", _start_server(), [Case("disk", slow_device)])
+    cases = [Case("disk", slow_device), Case("crash", query_killed_for_memory)]
+    _suite(guest, "slow-disk", _start_server(), cases)

@@ -3,12 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use numasteer_controllers::watch::report as watch;
 use numasteer_model::ClusterName;
 use numasteer_model::history::Span;
 use numasteer_model::incident::{Finding, Incident};
 use numasteer_model::status::{ClusterStatus, EngineState};
-use numasteer_model::text::printable;
+use numasteer_model::text::{known, printable};
 use numasteer_model::watch::{SessionTime, Totals, WatchStatus, amount};
 use serde::Serialize;
 
@@ -190,10 +189,17 @@ fn explanation(label: &str, finding: &Finding) -> String {
 }
 
 fn sessions(cluster: &ClusterName, totals: &Totals) -> String {
-    let mut table =
-        Table::new([format!("SESSIONS{}", named(Some(cluster))), ">BUSY".into(), "SPENT".into()]);
-    for session @ SessionTime { time, .. } in &totals.sessions {
-        table.row([session.name(), amount(time.total()), watch::time(time)]);
+    let whose = format!("SESSIONS{}", named(Some(cluster)));
+    let mut table = Table::new([&whose, ">QUERY ID", ">BUSY", "MOSTLY"]);
+    for session @ SessionTime { who, time } in &totals.sessions {
+        let query_id = known(who.query_id, |id| id.to_string());
+        let mostly = time.ranked().into_iter().take(2).map(|(spent, _)| spent.name());
+        table.row([
+            session.name(),
+            query_id,
+            amount(time.total()),
+            Vec::from_iter(mostly).join(", "),
+        ]);
     }
     let others =
         totals.ranked_others().into_iter().map(|(name, cpus)| format!("{name} {}", amount(cpus)));

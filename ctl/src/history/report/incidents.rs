@@ -3,6 +3,7 @@
 use numasteer_controllers::watch::report::{self as watch, SESSIONS};
 use numasteer_model::history::ClusterFigures;
 use numasteer_model::incident::{Finding, Incident};
+use numasteer_model::text::known;
 use numasteer_model::watch::{Spent, Totals, amount};
 
 use super::columns::{Columns, Series};
@@ -116,14 +117,20 @@ pub fn sessions(totals: &Totals, seconds: u64) -> String {
         return String::new();
     }
     let rows = totals.sessions.iter();
-    let rows =
-        rows.map(|it| [page::name(&it.name()), amount(it.time.total()), watch::time(&it.time)]);
+    let rows = rows.map(|it| {
+        [
+            page::name(&it.name()),
+            known(it.who.query_id, |id| id.to_string()),
+            amount(it.time.total()),
+            watch::time(&it.time),
+        ]
+    });
     let others = totals.ranked_others().into_iter().filter(|(_, cpus)| *cpus >= 0.005);
     let others: Vec<_> =
         others.map(|(name, cpus)| format!("{} {}", page::name(name), amount(cpus))).collect();
     let others = (!others.is_empty()).then(|| {
         format!(r#"<p class="quiet">Other processes, in CPUs: {}.</p>"#, others.join(", "))
     });
-    table(["DATABASE/ROLE/APPLICATION AND QUERY ID", ">SESSIONS", "SPENT"], rows)
+    table(["DATABASE/ROLE/APPLICATION", ">QUERY ID", ">SESSIONS", "SPENT"], rows)
         + &others.unwrap_or_default()
 }

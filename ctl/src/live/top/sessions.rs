@@ -9,8 +9,9 @@ use ratatui::widgets::Table;
 use super::widgets::table;
 use crate::live::wording;
 
-/// Narrower than this, a session shows only what it did most.
-const WIDE: u16 = 70;
+/// From these widths a session has its query id and pid, and then all the ways that it spent its time.
+const WIDE: u16 = 76;
+const VERY_WIDE: u16 = 120;
 
 /// One of the status's lines, or why there is none.
 pub fn line(watch: &WatchStatus, show: fn(&Figures) -> String) -> String {
@@ -26,22 +27,26 @@ pub fn waits(now: Option<&Figures>) -> Table<'static> {
 
 pub fn busiest(now: Option<&Figures>, width: u16) -> Table<'static> {
     const TITLE: &str = "Busiest sessions";
-    const WHO: &str = "DATABASE/ROLE/APPLICATION";
-    let all = now.into_iter().flat_map(|now| &now.sessions);
-    if width < WIDE {
-        let rows = all.map(|it| {
-            let most = known(it.time.ranked().first(), |(spent, _)| spent.name().into());
-            [it.name(), amount(it.time.total()), most]
-        });
-        return table(TITLE, [(WHO, Fill(1)), (">BUSY", Length(4)), ("MOSTLY", Length(9))], rows);
-    }
-    let rows = all.map(|it| {
-        let pid = known(it.who.pid, |pid| pid.to_string());
-        [it.name(), pid, amount(it.time.total()), watch::time(&it.time)]
+    let (who, busy) = (("DATABASE/ROLE/APPLICATION", Fill(1)), (">BUSY", Length(4)));
+    let spent = if width < VERY_WIDE { ("MOSTLY", Length(10)) } else { ("SPENT", Fill(1)) };
+    let rows = now.into_iter().flat_map(|now| &now.sessions).map(|it| {
+        [
+            it.name(),
+            known(it.who.query_id, |id| id.to_string()),
+            known(it.who.pid, |pid| pid.to_string()),
+            amount(it.time.total()),
+            match width < VERY_WIDE {
+                true => known(it.time.ranked().first(), |(spent, _)| spent.name().into()),
+                false => watch::time(&it.time),
+            },
+        ]
     });
-    table(
-        TITLE,
-        [(WHO, Fill(1)), (">PID", Length(7)), (">BUSY", Length(4)), ("SPENT", Fill(1))],
-        rows,
-    )
+    if width < WIDE {
+        return table(
+            TITLE,
+            [who, busy, spent],
+            rows.map(|[who, _, _, busy, spent]| [who, busy, spent]),
+        );
+    }
+    table(TITLE, [who, (">QUERY ID", Length(20)), (">PID", Length(7)), busy, spent], rows)
 }

@@ -23,7 +23,8 @@ pub fn without_excerpt(error: impl AsRef<str>) -> String {
     error.as_ref().lines().next().unwrap_or_default().into()
 }
 
-/// Figures keep three decimals. The rest is noise, which would take most of the space.
+/// Figures keep three decimals, and small ones such as a disk's latency five. The rest is noise,
+/// which would take most of the space.
 pub fn compact_json(value: &impl Serialize) -> serde_json::Result<String> {
     let mut json = Vec::new();
     value.serialize(&mut Serializer::with_formatter(&mut json, Rounding))?;
@@ -34,8 +35,9 @@ struct Rounding;
 
 impl Formatter for Rounding {
     fn write_f64<W: ?Sized + Write>(&mut self, writer: &mut W, value: f64) -> io::Result<()> {
+        let scale = if value.abs() < 0.01 { 1e5 } else { 1e3 };
         // Adding 0 makes -0 plain.
-        CompactFormatter.write_f64(writer, (value * 1000.0).round() / 1000.0 + 0.0)
+        CompactFormatter.write_f64(writer, (value * scale).round() / scale + 0.0)
     }
 }
 
@@ -57,6 +59,7 @@ mod tests {
         assert!(!json.contains("hunter2"), "{json}");
         let status = serde_json::from_str::<Status>(&json).unwrap();
         assert_eq!(status.first().remote_share, Some(0.123));
+        assert_eq!(compact_json(&0.000_251_2).unwrap(), "0.00025");
         assert_eq!(status.overrides["pools.reserve"], "1");
     }
 }

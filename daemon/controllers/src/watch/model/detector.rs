@@ -23,6 +23,8 @@ const TOGETHER: f64 = 4.0;
 const LISTED: f64 = 20.0;
 /// It begins only where its cause holds up this many times as many sessions as usual.
 const UNUSUAL: f64 = 2.0;
+/// An episode has its culprit after this long, and another one makes a new incident.
+const SETTLED: f64 = 10.0;
 const MOST_SUSPECTS: usize = 32;
 
 #[derive(Default)]
@@ -59,6 +61,8 @@ struct Episode {
     felt: (f64, String),
     /// The start of its incident.
     incident: Option<u64>,
+    /// The last seconds, if they had another culprit and were much worse. It takes over if they last.
+    rival: Option<Box<Episode>>,
 }
 
 #[derive(Default)]
@@ -140,7 +144,17 @@ impl Detector {
         if !signal.is_grave && second.until - episode.since > HABIT {
             return;
         }
-        episode.add(signal, second, &self.usual);
+        let finding = findings::of(signal.cause, second, &self.usual);
+        if episode.is_outdone_by(&finding, signal.held) {
+            episode.until = second.until;
+            let rival = episode.rival.get_or_insert_with(|| Box::new(new()));
+            rival.add(signal, finding, second, &self.usual);
+            let Some(rival) = episode.rival.take_if(|it| it.shown_for >= CONFIRMED) else { return };
+            *episode = *rival;
+        } else {
+            episode.rival = None;
+            episode.add(signal, finding, second, &self.usual);
+        }
         // A stall shows only once it has lasted for a second.
         let is_stall = signal.is_grave && signal.cause == Cause::Lock;
         if episode.incident.is_none() && episode.shown_for >= CONFIRMED - f64::from(is_stall) {
@@ -168,8 +182,12 @@ impl Detector {
     }
 }
 
+fn key(finding: &Finding) -> (Cause, Culprit) {
+    (finding.cause, Culprit { pid: None, ..finding.culprit.clone() })
+}
+
 impl Episode {
-    fn add(&mut self, signal: Signal, second: &Second, usual: &Usual) {
+    fn add(&mut self, signal: Signal, finding: Finding, second: &Second, usual: &Usual) {
         let seconds = second.until - second.since;
         self.until = second.until;
         self.shown_for += seconds;
@@ -179,8 +197,7 @@ impl Episode {
         if is_worst(signal.held, self.felt.0) {
             self.felt = (signal.held.max(self.felt.0), findings::felt(second, usual));
         }
-        let finding = findings::of(signal.cause, second, usual);
-        let key = (finding.cause, Culprit { pid: None, ..finding.culprit.clone() });
+        let key = key(&finding);
         if self.suspects.len() == MOST_SUSPECTS && !self.suspects.contains_key(&key) {
             let weights = self.suspects.values().map(|it| it.weight);
             let least = weights.fold(f64::INFINITY, f64::min);
@@ -192,6 +209,13 @@ impl Episode {
             suspect.most_held = suspect.most_held.max(signal.held);
             suspect.finding = finding;
         }
+    }
+
+    fn is_outdone_by(&self, finding: &Finding, held: f64) -> bool {
+        let Some(part) = self.part().filter(|_| self.shown_for >= SETTLED) else { return false };
+        held >= UNUSUAL * part.weight / self.shown_for
+            && finding.culprit != Culprit::default()
+            && key(finding) != key(&part.finding)
     }
 
     fn is_symptom(&self) -> bool {

@@ -46,6 +46,12 @@ fn web(count: u32) -> Vec<Session> {
     (0..count).map(|pid| active(pid, "web", None)).collect()
 }
 
+fn other(command: &str, cpus: f64) -> OtherProcess {
+    let (command, unit) = (Some(command.into()), Some(format!("{command}.service")));
+    let who = Culprit { command, unit, ..Culprit::default() };
+    OtherProcess { who, cpus, ..OtherProcess::default() }
+}
+
 fn incidents(seconds: impl Iterator<Item = Second>) -> Vec<Incident> {
     let (mut detector, mut all) = (Detector::default(), BTreeMap::new());
     for second in seconds {
@@ -99,15 +105,6 @@ fn the_head_of_a_chain_is_blamed_for_as_long_as_the_stall_lasts() {
 
 #[test]
 fn a_client_on_the_host_is_no_intruder_but_a_backup_is() {
-    let other = |command: &str, cpus| OtherProcess {
-        who: Culprit {
-            command: Some(command.into()),
-            unit: Some(format!("{command}.service")),
-            ..Culprit::default()
-        },
-        cpus,
-        ..OtherProcess::default()
-    };
     let with = |others| Host { others, ..host(4.0) };
     let each = |at| match at {
         ..20 => second(at, &[], &[], [0.0; 2], host(0.0)),
@@ -121,6 +118,20 @@ fn a_client_on_the_host_is_no_intruder_but_a_backup_is() {
     assert_eq!(outline(&found), [(Cause::OtherProcess, 100, 120)]);
     let neighbours = &found[0].finding.remedy.policy["neighbours"];
     assert!(neighbours.contains("backup.service"), "{neighbours}");
+}
+
+#[test]
+fn an_intruder_that_stays_does_not_hide_a_worse_one() {
+    let each = |at| {
+        let (cpu, others) = match at {
+            ..60 => ([0.25, 0.25], vec![other("make", 2.5)]),
+            _ => ([0.1, 0.9], vec![other("make", 0.5), other("gzip", 3.2)]),
+        };
+        second(at, &web(3), &[], cpu, Host { others, ..host(4.0) })
+    };
+    let found = incidents((0..70).map(each));
+    assert_eq!(outline(&found), [(Cause::OtherProcess, 0, 60), (Cause::OtherProcess, 60, 70)]);
+    assert_eq!(found[1].finding.culprit.command.as_deref(), Some("gzip"));
 }
 
 #[test]

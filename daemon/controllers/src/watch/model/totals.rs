@@ -30,15 +30,12 @@ pub struct Totals {
 }
 
 impl SessionTime {
-    /// Such as `shop/app/psql 8123`. The names are not escaped.
+    /// Such as `shop/app/psql`. The names are not escaped.
     pub fn name(&self) -> String {
-        let Culprit { database, role, application, command, query_id, .. } = &self.who;
+        let Culprit { database, role, application, command, .. } = &self.who;
         let names = [database, role, application, command].into_iter().flatten();
-        match (Vec::from_iter(names.map(String::as_str)).join("/"), query_id) {
-            (names, _) if names.is_empty() => "(the rest)".into(),
-            (names, Some(id)) => format!("{names} {id}"),
-            (names, None) => names,
-        }
+        let name = Vec::from_iter(names.map(String::as_str)).join("/");
+        if name.is_empty() { "(the rest)".into() } else { name }
     }
 }
 
