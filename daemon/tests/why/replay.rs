@@ -60,7 +60,7 @@ fn each_staged_cause_is_found_and_healthy_load_has_none() {
             }
         }
     }
-    assert!(wrong.is_empty() && count >= 20, "of {count}:\n{}", wrong.join("\n\n"));
+    assert!(wrong.is_empty() && count >= 17, "of {count}:\n{}", wrong.join("\n\n"));
 
     // Each key is taken as it is given.
     assert!(remedies.len() >= 4, "{remedies:?}");

@@ -230,7 +230,10 @@ impl Tracked {
         let running = share(now.ran.saturating_sub(then.ran));
         let queued = share(now.waited?.saturating_sub(then.waited?)).min(1.0 - running);
         let io = moved.map(|(now, then)| now.saturating_sub(then).0 as f64 / passed.as_secs_f64());
-        Some(Measured { session, running, queued, io })
+        let is_stopped = is_long
+            && running + queued < 0.01
+            && usage::Usage::of(session.pid).is_some_and(|it| !it.is_runnable);
+        Some(Measured { session, running, queued, is_stopped, io })
     }
 }
 

@@ -98,6 +98,8 @@ pub struct Measured {
     pub session: Session,
     pub running: f64,
     pub queued: f64,
+    /// In a long statement, it neither ran nor could.
+    pub is_stopped: bool,
     /// Bytes a second to and from disks, where that was read.
     pub io: Option<f64>,
 }
@@ -220,6 +222,7 @@ impl Second {
         let runs = if self.host.cpus > 0.0 { (room / unmeasured).clamp(0.0, 1.0) } else { 1.0 };
         let queues = (1.0 - runs).max(if ran > 0.02 { runs * waited / ran } else { 0.0 });
 
+        let mut stopped = Vec::new();
         let mut add = |session: &'a Session, [running, queued]: [f64; 2], weight: f64, age: f64| {
             let tally = Tally::of(tallies, session);
             tally.time[Spent::Running] += running;
@@ -234,6 +237,10 @@ impl Second {
             }
         };
         for (session, weight, age) in on_cpu.filter(|(_, weight, _)| *weight > 0.0) {
+            if measured.get(&session.pid).is_some_and(|it| it.is_stopped) {
+                stopped.push((session, weight));
+                continue;
+            }
             let shares = measured.get(&session.pid).map_or([runs, queues], |it| {
                 [it.running, it.queued].map(|time| time / seen[&session.pid])
             });
@@ -243,6 +250,11 @@ impl Second {
             if !seen.contains_key(&session.pid) && is_client(session) {
                 add(session, [*running, *queued], 0.0, 0.0);
             }
+        }
+        let spent = if self.host.is_short_of_memory() { Spent::Reclaiming } else { Spent::Other };
+        for (session, weight) in stopped.into_iter().filter(|(it, _)| is_client(it)) {
+            Tally::of(tallies, session).time[spent] += weight;
+            self.late[spent] += weight;
         }
     }
 
@@ -308,7 +320,7 @@ impl Second {
     }
 
     /// Splits the time on a CPU by what the host says of it.
-    fn finish(&mut self, tally: Tally) -> Option<Group> {
+    fn finish(&self, tally: Tally) -> Option<Group> {
         let Tally { session, has_several, mut time, missing, on_cpu, heavy } = tally;
         let Host { steal, memory_stall, cpus, ref quota, .. } = self.host;
         let mut who = culprit(session?);
@@ -323,14 +335,10 @@ impl Second {
         if self.host.is_short_of_memory() {
             time.shift(Spent::Running, Spent::Reclaiming, memory_stall);
             time[Spent::Reclaiming] += missing;
-        } else if missing > 0.9 * on_cpu && missing > 0.5 {
+        } else if missing > (0.9 * on_cpu).max(0.5) && (self.host.is_saturated() || quota.is_some())
+        {
             // Time in a queue is counted only when it ends.
-            if self.host.is_saturated() || quota.is_some() {
-                time[Spent::Queued] += missing;
-            } else {
-                time[Spent::Other] += missing;
-                self.late[Spent::Other] += if heavy.is_empty() { 0.0 } else { missing };
-            }
+            time[Spent::Queued] += missing;
         }
         if let Some(quota) = quota {
             let wanted = (time[Spent::Running] + time[Spent::Queued]).max(f64::MIN_POSITIVE);

@@ -45,7 +45,8 @@ pub fn all(second: &Second, usual: &Usual) -> [Signal; 10] {
     let mut lwlock = lwlock(second);
     lwlock.shows &= !is_starved && !disk.shows;
     let late = second.late[Spent::Other];
-    let unknown = Signal::new(Cause::Unknown, late, late >= ONE && !is_starved);
+    let unknown =
+        Signal::new(Cause::Unknown, late, late >= ONE && !throttled.shows && !memory.shows);
 
     let is_slowed = is_starved || disk.shows || own_load.shows || lwlock.shows || unknown.shows;
     let is_passed_on = second.holder.as_ref().is_some_and(|holder| {

@@ -33,8 +33,9 @@ fn second(at: u64, sessions: &[Session], locks: &[LockWait], cpu: [f64; 2], host
     };
     let [running, queued] = cpu;
     let on_cpu = sessions.iter().filter(|it| it.wait.is_none()).take(64).cloned();
-    let measured =
-        on_cpu.map(|session| (session.pid, Measured { session, running, queued, io: None }));
+    let measured = on_cpu.map(|session| {
+        (session.pid, Measured { session, running, queued, is_stopped: false, io: None })
+    });
     Second::of(&[&sample], &measured.collect(), Clients::default(), host, &|_| None)
 }
 

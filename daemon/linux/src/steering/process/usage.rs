@@ -18,6 +18,8 @@ pub struct Usage {
     pub name: String,
     pub parent: Pid,
     pub is_kernel_thread: bool,
+    /// On a CPU, or queued for one.
+    pub is_runnable: bool,
     /// Since boot.
     pub started: Duration,
     /// With that of the children that it has reaped.
@@ -33,6 +35,7 @@ impl Usage {
         Some(Self {
             parent: Pid(stat.ppid.try_into().ok()?),
             is_kernel_thread: stat.flags & KERNEL_THREAD != 0,
+            is_runnable: stat.state == 'R',
             started: ticks(stat.starttime),
             cpu_time: ticks(
                 (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime),
