@@ -16,7 +16,8 @@ _SPIN = "DO 'BEGIN LOOP END LOOP; END'"
 @contextmanager
 def idle_transaction(stage: Stage) -> Iterator[Names]:
     with stage.loop("forgetful", f"BEGIN;\n{_ALL_BRANCHES};\n\\sleep 600 s\nEND;", 1) as culprit:
-        yield {**culprit, "pid": stage.pid_of("forgetful")}
+        yield culprit
+        culprit["pid"] = stage.pid_of("forgetful")
 
 
 @contextmanager

@@ -26,6 +26,8 @@ class Stage:
     environment: dict[str, str]
     # For the clients' scripts.
     directory: Path
+    # From the pid that the server gives a process.
+    host_pid: Callable[[int], int] = int
 
     def client(self, name: str, program: str, *arguments: str) -> subprocess.Popen[str]:
         return subprocess.Popen(
@@ -54,7 +56,7 @@ class Stage:
         query = f"SELECT min(pid) FROM pg_stat_activity WHERE application_name = '{name}'"
         while not (pid := self.sql(query)):
             time.sleep(0.1)
-        return int(pid)
+        return self.host_pid(int(pid))
 
     @contextmanager
     def _running(self, name: str, program: str, *arguments: str) -> Iterator[Names]:
@@ -84,7 +86,7 @@ class Stage:
 @dataclass(frozen=True)
 class Case:
     cause: str
-    # The trouble lasts for as long as the context, which gives the culprit.
+    # The trouble lasts for as long as the context, which gives the culprit and may add to it later.
     stage: Callable[[Stage], AbstractContextManager[Names]]
     # A second cause that must be told too.
     also: str | None = None

@@ -156,7 +156,8 @@ def _suite(guest: Guest, name: str, cluster: Cluster, cases: Sequence[Case]) -> 
     guest.daemon.start({"version": 1, "extends": "observe-only", "clusters": "all"})
     run("systemctl", "unset-environment", "NUMASTEER_LOG")
     wait_until("the daemon to watch", lambda: "\nClients " in guest.daemon.ctl("status").stdout)
-    stage = Stage(BIN_DIR, {**cluster.environment, "PGDATABASE": "shop"}, Path("/tmp"))
+    environment = {**cluster.environment, "PGDATABASE": "shop"}
+    stage = Stage(BIN_DIR, environment, Path("/tmp"), lambda pid: cluster.pids_here([pid])[0])
     staged = staging.play(stage, cases, _RATE)
     time.sleep(1)
     guest.daemon.kill()
@@ -193,16 +194,11 @@ def incidents_in_a_container(guest: Guest) -> None:
         scope = f"libpod-{server.podman('inspect', '--format={{.Id}}', 'box').strip()}.scope"
 
         @contextmanager
-        def lock_in_a_container(stage: Stage) -> Iterator[Names]:
-            with idle_transaction(stage) as culprit:
-                yield {**culprit, "pid": server.pids_here([int(culprit["pid"])])[0]}
-
-        @contextmanager
         def quota_of_the_container(_: Stage) -> Iterator[Names]:
             with _limited(scope, "CPUQuota", "4%") as culprit:
                 yield culprit
 
-        cases = [Case("lock", lock_in_a_container), Case("throttled", quota_of_the_container)]
+        cases = [Case("lock", idle_transaction), Case("throttled", quota_of_the_container)]
         _suite(guest, "container", server, cases)
 
 

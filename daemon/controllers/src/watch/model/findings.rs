@@ -187,7 +187,10 @@ fn other_process(second: &Second, usual: &Usual) -> Finding {
     let rest = Some(second.host.other_cpus() - other.cpus).filter(|rest| *rest >= 0.1);
     let rest =
         rest.map(|rest| format!(", and further programs on {}", amount(rest))).unwrap_or_default();
-    let remedy = match other.who.unit.as_ref().filter(|unit| unit.ends_with(".service")) {
+    // A policy may list neither a server nor the daemon as a neighbour.
+    let is_ours = |name: &str| name.starts_with("postgres") || name.starts_with("numasteer");
+    let unit = other.who.unit.as_ref().filter(|it| it.ends_with(".service") && !is_ours(it));
+    let remedy = match unit.filter(|_| !is_ours(other.command())) {
         Some(unit) => Remedy::new("Give that unit less weight, or run it elsewhere.")
             .with("neighbours", json!([{"unit": unit, "weight": 10}]).to_string()),
         None => Remedy::new(
