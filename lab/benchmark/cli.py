@@ -1,79 +1,92 @@
 """lab/bench's command line."""
 
 import argparse
+import json
 import os
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from benchmark import results
 from benchmark.report import write_report
 from guest.scenario import Shape
 from guest.system import DEBIAN_12
-from guest.traffic import CONTENDERS, SERIES, compete, loads_of
+from guest.traffic import compete
+from guest.traffic_rows import ROWS, SERIES, SETUPS, Row
 from runner import CHECKOUT
 from runner.cli import DEFAULT_BIN_DIR
 from runner.image import ensure_image
 from runner.payload import Payload
 from runner.session import Outcome, Step, run_steps
 
-_STEP_SECONDS = 900
+_STEP_SECONDS = 1200
 
 
 def main() -> int:
     options = _parser().parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     path = options.output / "results.json"
-    runs = results.load(path)
-    steps = (
-        {}
-        if options.report
-        else _steps(options, set() if options.fresh else {it.key for it in runs})
-    )
+    done = set() if options.fresh else {it.key for it in results.load(path)}
+    batches = {} if options.report else _batches(options, done)
+    numbers = {step.name: step.notes["number"] for steps in batches.values() for step in steps}
 
     def keep(outcome: Outcome) -> None:
-        notes = steps[outcome.name].notes
-        for window in outcome.windows if outcome.passed else ():
-            run = results.Run(
-                window.name,
-                notes["contender"],
-                notes["number"],
-                window.work,
-                window.parts,
-                window.symbols,
-                outcome.records["release"],
-                _describe_host(),
-            )
-            runs[:] = [*(earlier for earlier in runs if earlier.key != run.key), run]
-        results.save(path, runs)
+        """A row counts once its clients have ended with no failure, whatever happened later."""
+        runs = {it.key: it for it in results.load(path)}
+        for window in outcome.windows:
+            row, contender = window.name.split("/")
+            if row in outcome.records.get("finished", ()):
+                run = results.Run(
+                    row,
+                    contender,
+                    numbers[outcome.name],
+                    window.work,
+                    window.parts,
+                    window.symbols,
+                    outcome.records["release"],
+                    _describe_host(),
+                )
+                runs[run.key] = run
+        results.save(path, list(runs.values()))
 
     outcomes = []
-    for nodes in sorted({SERIES[step.notes["series"]].nodes for step in steps.values()}):
-        batch = [step for step in steps.values() if SERIES[step.notes["series"]].nodes == nodes]
-        shape, payload = Shape(nodes, nodes, metered=True), Payload(options.bin_dir)
-        outcomes += run_steps(ensure_image(), DEBIAN_12.kernels[0], shape, payload, batch, keep)
-    write_report(runs, options.output)
+    for shape, steps in batches.items():
+        payload = Payload(options.bin_dir)
+        outcomes += run_steps(ensure_image(), DEBIAN_12.kernels[0], shape, payload, steps, keep)
+    write_report(results.load(path), options.output)
     failures = sum(not outcome.passed for outcome in outcomes)
     print(f"{len(outcomes) - failures} measured, {failures} failed; see {options.output}/README.md")
     return 1 if failures else 0
 
 
-def _steps(options: argparse.Namespace, done: set[tuple[str, str, int]]) -> dict[str, Step]:
+def _batches(
+    options: argparse.Namespace, done: set[tuple[str, str, int]]
+) -> dict[Shape, list[Step]]:
     """Round by round, so that drift on the host falls on every contender alike."""
-    steps = {}
+
+    def is_wanted(row: Row, setup: str, number: int) -> bool:
+        if options.row:
+            is_selected = row.name in options.row
+        else:
+            is_selected = row.is_main or (number == 1 and not options.main)
+        return is_selected and any(
+            (row.name, it, number) not in done for it in row.contenders(setup)
+        )
+
+    batches: dict[Shape, list[Step]] = defaultdict(list)
     for number in range(1, options.runs + 1):
-        for series in options.series or SERIES:
-            for contender in SERIES[series].settle_seconds:
-                keys = {
-                    (it.name, contender, number)
-                    for it in loads_of(SERIES[series], contender, number)
-                }
-                if contender in (options.contender or CONTENDERS) and not keys <= done:
-                    name = f"{series}/{contender}/{number}"
-                    notes = {"series": series, "contender": contender, "number": number}
-                    steps[name] = Step(
-                        name, compete.__module__, compete.__name__, _STEP_SECONDS, notes
-                    )
-    return steps
+        for name in options.series or SERIES:
+            series = SERIES[name]
+            cpus = series.nodes * series.cpus_per_node
+            shape = Shape(series.nodes, cpus, metered=True, has_card=True)
+            for setup in options.contender or SETUPS:
+                if rows := [row.name for row in series.rows if is_wanted(row, setup, number)]:
+                    notes = {"series": name, "setup": setup, "rows": rows, "number": number}
+                    notes["policy"] = options.policy
+                    title = f"{name}/{setup}/{number}"
+                    step = Step(title, compete.__module__, compete.__name__, _STEP_SECONDS, notes)
+                    batches[shape].append(step)
+    return batches
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,11 +95,14 @@ def _parser() -> argparse.ArgumentParser:
         description="Measures the runs that the results lack, and writes the tables.",
     )
     add = parser.add_argument
-    add("--contender", action="append", choices=CONTENDERS, help="only this one; may be repeated")
+    add("--contender", action="append", choices=SETUPS, help="only this one; may be repeated")
     add("--series", action="append", choices=SERIES, help="only this one; may be repeated")
-    add("--runs", type=int, default=3, help="runs for each row (default: %(default)s)")
+    add("--row", action="append", choices=ROWS, help="only this one; may be repeated")
+    add("--main", action="store_true", help="only the main rows")
+    add("--runs", type=int, default=3, help="for main and named rows (default: %(default)s)")
     add("--fresh", action="store_true", help="measure the selected rows again")
     add("--report", action="store_true", help="measure nothing; only write the tables")
+    add("--policy", type=json.loads, metavar="JSON", help="try this one, with another --output")
     add("--bin-dir", type=Path, default=DEFAULT_BIN_DIR, metavar="DIR", help="the binaries")
     add("--output", type=Path, default=CHECKOUT / "docs/benchmarks", metavar="DIR")
     return parser

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from guest import kernel
+from guest import kernel, network
 from guest.postgres import BIN_DIR, LAUNCH_DATA_DIR, Cluster
 from guest.shell import run
 
@@ -30,7 +30,8 @@ def start_bare_server(
         "huge_pages": "on" if huge_pages else "off",
         "max_connections": "250",
         "port": str(port),
-        "hba_file": str(_trusting_loopback(data_dir)),
+        "hba_file": str(_trusting_tcp(data_dir)),
+        "listen_addresses": "*",
         **(settings or {}),
     }
     options = shlex.join(f"--{name}={value}" for name, value in settings.items())
@@ -39,10 +40,11 @@ def start_bare_server(
     return Cluster(port=port)
 
 
-def _trusting_loopback(data_dir: Path) -> Path:
+def _trusting_tcp(data_dir: Path) -> Path:
     """The prebuilt clusters ask TCP clients for an ident service, which the guest lacks."""
     rules = Path(f"/tmp/hba-of-{data_dir.name}.conf")
-    rules.write_text("host all all 127.0.0.1/32 trust\n" + (data_dir / "pg_hba.conf").read_text())
+    trusted = "".join(f"host all all {it}/32 trust\n" for it in ("127.0.0.1", network.CLIENT_HOST))
+    rules.write_text(trusted + (data_dir / "pg_hba.conf").read_text())
     return rules
 
 

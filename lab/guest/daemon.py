@@ -1,6 +1,7 @@
 """numasteerd under systemd, and numasteerctl."""
 
 import json
+import socket
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from guest.shell import run, unit_property
 UNIT = "numasteer.service"
 ENGINE_UNIT = "numasteer-engine.service"
 POLICY_FILE = Path("/etc/numasteer/policy.yaml")
+SOCKET = "/run/numasteer/control.sock"
 STATE_DIR = Path("/var/lib/numasteer")
 
 
@@ -97,6 +99,15 @@ class Daemon:
 
     def status(self) -> Json:
         status: Json = self.json("status")
+        return status
+
+    def status_by_socket(self) -> Json:
+        """Starts no program, which takes a busy emulated guest seconds."""
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(SOCKET)
+            connection.sendall(b'{"version":1,"command":"status"}\n')
+            reply: Json = json.loads(connection.makefile().readline())
+        status: Json = reply["ok"]
         return status
 
     def log(self, lines: int = 1000) -> str:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from guest import network
 from guest.check import expect, wait_until
 from guest.libpq import Session
 from guest.postgres import BIN_DIR, Cluster, Tenant
@@ -41,32 +42,12 @@ def scanning() -> list[str]:
     return [f"--file={script}@1000"]
 
 
-class Load:
-    """One pgbench on one tenant, from now until `finish`."""
-
-    def __init__(
-        self,
-        cluster: Cluster,
-        tenant: Tenant,
-        *,
-        clients: int,
-        write: bool,
-        options: Sequence[str],
-    ) -> None:
-        self.cluster, self.tenant, self.clients = cluster, tenant, clients
+class _LocalProgram:
+    def __init__(self, cluster: Cluster, arguments: Sequence[str]) -> None:
         descriptor, log_path = tempfile.mkstemp(prefix="pgbench-")
         self._log = Path(log_path)
-        command = [
-            str(BIN_DIR / "pgbench"),
-            "--no-vacuum",
-            "--protocol=prepared",
-            f"--client={clients}",
-            f"--time={_UNTIL_STOPPED_SECONDS}",
-            *_script_options(cluster, tenant, write),
-            *options,
-            tenant.database,
-        ]
-        self._process = subprocess.Popen(
+        command = [str(BIN_DIR / "pgbench"), f"--time={_UNTIL_STOPPED_SECONDS}", *arguments]
+        self.process = subprocess.Popen(
             as_user(cluster.user, command),
             stdin=subprocess.DEVNULL,
             stdout=descriptor,
@@ -76,9 +57,59 @@ class Load:
         )
         os.close(descriptor)
 
+    def look(self, end_with: int = 0) -> tuple[int | None, str]:
+        """The exit status, if it has ended, and the output. A signal is sent and waited out."""
+        if end_with:
+            self.process.send_signal(end_with)
+            self.process.wait(timeout=120)
+        return self.process.poll(), self._log.read_text()
+
+
+class _RemoteProgram:
+    def __init__(self, cluster: Cluster, arguments: Sequence[str], queue: int) -> None:
+        arguments = [f"--port={cluster.port}", f"--username={cluster.user}", *arguments]
+        self._load = network.ask("start", arguments=arguments, queue=queue)["load"]
+
+    def look(self, end_with: int = 0) -> tuple[int | None, str]:
+        reply = network.ask("look", load=self._load, signal=end_with)
+        return reply["status"], reply["report"]
+
+
+class Load:
+    """One pgbench on one tenant, from now until `finish`.
+
+    With a `queue` it runs on the other host, and connects to `network.address(queue)`.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        tenant: Tenant,
+        *,
+        clients: int,
+        write: bool,
+        options: Sequence[str],
+        queue: int | None = None,
+    ) -> None:
+        self.cluster, self.tenant, self.clients = cluster, tenant, clients
+        arguments = [
+            "--no-vacuum",
+            "--protocol=prepared",
+            f"--client={clients}",
+            *_script_options(cluster, tenant, write),
+            *options,
+            tenant.database,
+        ]
+        self._program = (
+            _LocalProgram(cluster, arguments)
+            if queue is None
+            else _RemoteProgram(cluster, arguments, queue)
+        )
+
     @property
     def pid(self) -> int:
-        return self._process.pid
+        assert isinstance(self._program, _LocalProgram), "it runs on the other host"
+        return self._program.process.pid
 
     def backends(self) -> list[int]:
         with self.cluster.connect() as session:
@@ -95,15 +126,14 @@ class Load:
             wait_until(f"{self.tenant}'s clients to connect", connected, interval=0.2)
 
     def expect_running(self) -> None:
-        expect(self._process.poll() is None, f"pgbench ended early:\n{self._log.read_text()}")
+        status, report = self._program.look()
+        expect(status is None, f"pgbench ended early:\n{report}")
 
     def finish(self) -> int:
         """Ends the run, expects that no transaction failed, and returns how many were done."""
         self.expect_running()
         # pgbench takes SIGALRM for the end of --time, and prints its summary.
-        self._process.send_signal(signal.SIGALRM)
-        status = self._process.wait(timeout=120)
-        report = self._log.read_text()
+        status, report = self._program.look(end_with=signal.SIGALRM)
         done = re.search(r"transactions actually processed: (\d+)", report)
         count = int(done[1]) if done else 0
         clean = status == 0 and "number of failed transactions: 0 " in report
@@ -111,8 +141,7 @@ class Load:
         return count
 
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._program.look(end_with=signal.SIGKILL)
 
 
 def _script_options(cluster: Cluster, tenant: Tenant, write: bool) -> list[str]:

@@ -45,6 +45,21 @@ class Guest:
         self.loads.append(Load(cluster, tenant, clients=clients, write=write, options=options))
         return self.loads[-1]
 
+    def load_from_outside(
+        self,
+        cluster: Cluster,
+        tenant: Tenant,
+        *,
+        clients: int = 8,
+        write: bool = False,
+        options: Sequence[str] = (),
+        queue: int = 0,
+    ) -> Load:
+        """Starts pgbench on the other host, after `network.connect`."""
+        load = Load(cluster, tenant, clients=clients, write=write, options=options, queue=queue)
+        self.loads.append(load)
+        return load
+
     def load_each(
         self, cluster: Cluster, tenants: Sequence[Tenant], *, clients: int = 4, write: bool = False
     ) -> None:

@@ -1,8 +1,8 @@
 """The remote share, measured without the daemon and by other means than it uses.
 
 A tenant's backends are taken to use all of its buffers evenly. The remote share is then the
-chance that a random moment of backend CPU time and a random buffer page of the same tenant are on
-different nodes.
+chance that a random moment of backend CPU time and a random byte of the same tenant's buffers are
+on different nodes.
 """
 
 import json
@@ -17,21 +17,19 @@ from guest.postgres import MAJOR, Cluster, Tenant
 from guest.segment import Segment
 
 _BUFFER_BYTES, _DIRECT_IO_ALIGNMENT = 8192, 4096
-# A buffer lies in up to three pages: that of its header, its middle and its end.
-_PROBE_OFFSETS = (0, 2048, 4096, 6144)
 # A look at every small page keeps the oracle runnable for seconds, which can make the scheduler
 # move backends. So each look takes every fourth stripe, in rotation. A stripe is what one page
 # fault maps.
 _STRIPE_PAGES, _STRIPE_ROTATION = 16, 4
 
 Backends = dict[Tenant, list[int]]
-# For each tenant, how many quarters of its buffers each page of the segment holds.
+# For each tenant, how many bytes of its buffers each page of the segment holds.
 BufferPages = dict[Tenant, Counter[int]]
 
 
 @dataclass(frozen=True)
 class Reading:
-    # For each tenant, by node: its buffers' quarters, and its backends' clock ticks.
+    # For each tenant, by node: its buffers' bytes, and its backends' clock ticks.
     pages: dict[Tenant, Counter[int]]
     ticks: dict[Tenant, Counter[int]]
     node_busy: dict[int, float]
@@ -118,15 +116,15 @@ class Oracle:
         return ticks, use
 
     def buffer_nodes(self) -> dict[Tenant, Counter[int]]:
-        """For each tenant, how many quarters of its sampled buffers each node holds."""
+        """For each tenant, how many bytes of its sampled buffers each node holds."""
         samples = self._settled_samples or self._find_samples()
         pages = samples[self._looks % len(samples)]
         self._looks += 1
         nodes = self.segment.page_nodes(set[int]().union(*pages.values()))
         found: dict[Tenant, Counter[int]] = {tenant: Counter() for tenant in pages}
-        for tenant, quarters_by_page in pages.items():
-            for page in quarters_by_page.keys() & nodes.keys():
-                found[tenant][nodes[page]] += quarters_by_page[page]
+        for tenant, bytes_by_page in pages.items():
+            for page in bytes_by_page.keys() & nodes.keys():
+                found[tenant][nodes[page]] += bytes_by_page[page]
             expect(found[tenant], f"{tenant} has no buffers")
         return found
 
@@ -159,13 +157,15 @@ class Oracle:
                 for buffer in json.loads(encoded)
             ]
             fully_loaded &= len(buffers) >= blocks
-            pages = [
-                (self._blocks_offset + buffer * _BUFFER_BYTES + probe) // self.segment.page_bytes
-                for buffer in buffers
-                for probe in _PROBE_OFFSETS
-            ]
-            for turn, sample in enumerate(samples):
-                sample[tenant] = Counter(p for p in pages if p // _STRIPE_PAGES % rotation == turn)
+            for sample in samples:
+                sample[tenant] = Counter()
+            size = self.segment.page_bytes
+            for start in (self._blocks_offset + buffer * _BUFFER_BYTES for buffer in buffers):
+                # On PostgreSQL 15 a buffer lies in up to three pages.
+                end = start + _BUFFER_BYTES
+                for page in range(start // size, (end - 1) // size + 1):
+                    inside = min(end, (page + 1) * size) - max(start, page * size)
+                    samples[page // _STRIPE_PAGES % rotation][tenant][page] += inside
         if fully_loaded and not self._evicting:
             self._settled_samples = samples
         return samples

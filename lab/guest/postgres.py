@@ -103,6 +103,18 @@ class Cluster:
             for _, session, relation, first, last in sorted(turns, key=lambda turn: turn[0]):
                 session.rows(_LOAD_BLOCKS, relation, first, last)
 
+    def load_alternately(self, tenants: Sequence[Tenant]) -> None:
+        """A block of each in turn, which is the worst that prewarming them at once can do."""
+        with ExitStack() as stack:
+            sessions = [stack.enter_context(self.connect(it.database)) for it in tenants]
+            blocks = (
+                [(oid, at) for oid, count in _prepare_loading(*pair) for at in range(count)]
+                for pair in zip(sessions, tenants, strict=True)
+            )
+            for turn in zip(*blocks, strict=False):
+                for session, (relation, block) in zip(sessions, turn, strict=True):
+                    session.rows(_LOAD_BLOCKS, relation, block, block)
+
 
 _LOAD_BLOCKS = "SELECT pg_temp.prewarm($1, 'buffer', 'main', $2, $3)"
 

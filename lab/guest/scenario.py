@@ -20,6 +20,8 @@ class Shape:
     caches_per_node: int = 1
     # Under the traffic meter, which is several times slower.
     metered: bool = False
+    # A network card, with clients on another host behind it.
+    has_card: bool = False
 
     def __post_init__(self) -> None:
         if self.nodes < 1 or self.cpus < self.nodes or self.cpus % self.nodes:
@@ -60,6 +62,7 @@ def scenario(
     cpus: int | None = None,
     node_memory_mb: int = 1024,
     caches_per_node: int = 1,
+    has_card: bool = False,
     groups: Sequence[str] = (),
     timeout: int = 600,
     own_boot: bool = False,
@@ -69,7 +72,7 @@ def scenario(
     """Declares a scenario, named after its function. docs/lab.md explains the arguments."""
 
     def declare(body: Body) -> Body:
-        shape = Shape(nodes, cpus or nodes, node_memory_mb, caches_per_node)
+        shape = Shape(nodes, cpus or nodes, node_memory_mb, caches_per_node, has_card=has_card)
         name = body.__name__.replace("_", "-")
         _declared.append(
             Scenario(name, body, shape, tuple(groups), timeout, own_boot, package, system)

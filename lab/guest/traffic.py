@@ -1,204 +1,197 @@
-"""The guest's part of the traffic benchmark: one contender under a series of loads."""
+"""The guest's part of the traffic benchmark: one way to run the server, under a series' rows."""
 
+import mmap
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
 from pathlib import Path
 
-from guest import kernel, meter
+from guest import kernel, meter, network
 from guest.bare_server import set_kernel_balancing, start_bare_server
+from guest.check import wait_until
 from guest.load import scanning
 from guest.machine import Guest
-from guest.postgres import BILLING, CRM, LAUNCH_DATA_DIR, SHOP, WIKI, Cluster, Tenant
+from guest.postgres import LAUNCH_DATA_DIR, SHOP, Cluster
 from guest.protocol import Json
 from guest.shell import run
 from guest.standby import readers, standby_policy, wait_for_readers
+from guest.traffic_rows import (
+    BALANCING,
+    INTERLEAVE,
+    NUMASTEER,
+    ROWS,
+    SERIES,
+    WITH_RFS,
+    Row,
+    Series,
+)
 
-CLIENTS_PER_NODE = 4
+LOCAL_CLIENTS_PER_NODE, REMOTE_CLIENTS_PER_NODE = 4, 8
 BUFFERS_MB_PER_NODE = 64
-WARM_SECONDS, WINDOW_SECONDS = 3, 8
-# Before a series' later loads, which find the pages placed.
-LATER_SETTLE_SECONDS = 20
-# For contenders that move nothing: a new server's WAL writer is busy at first.
-STILL_SETTLE_SECONDS = (8, 2)
-# A fresh guest's first vacuum would fall into some windows and not into others.
-_SETTINGS = {"autovacuum": "off"}
-_PLAIN: Json = {"version": 1, "engine": {"mode": "attach"}}
-
-
-@dataclass(frozen=True)
-class Load:
-    name: str
-    title: str
-    programs: int = 2
-    write: bool = False
-    scan: bool = False
-    tcp: bool = False
-    # The policy also names pgbench in `pools.clients`.
-    names_clients: bool = False
-    # A row with no target is measured in the first round only.
-    once: bool = False
-
-
-@dataclass(frozen=True)
-class Arrangement:
-    servers: Sequence[Cluster]
-    # Where each pgbench connects, in rotation.
-    targets: Sequence[tuple[Cluster, Tenant]]
-
-
-Start = Callable[[Guest, "Series"], Arrangement]
-
-
-@dataclass(frozen=True)
-class Series:
-    nodes: int
-    tenants: tuple[Tenant, ...]
-    loads: tuple[Load, ...]
-    # Its contenders, each with how long the first load runs before its window.
-    settle_seconds: dict[str, int]
-
-
-def _one_server(series: Series, prefix: Sequence[str] = ()) -> Arrangement:
-    buffers = BUFFERS_MB_PER_NODE * series.nodes
-    server = start_bare_server(shared_buffers_mb=buffers, prefix=prefix, settings=_SETTINGS)
-    server.load_together(series.tenants)
-    return Arrangement([server], [(server, tenant) for tenant in series.tenants])
-
-
-def _interleaved(_: Guest, series: Series) -> Arrangement:
-    set_kernel_balancing(False)
-    return _one_server(series, ("numactl", "--interleave=all"))
-
-
-def _untouched(_: Guest, series: Series) -> Arrangement:
-    set_kernel_balancing(True)
-    return _one_server(series)
-
-
-def _steered(guest: Guest, series: Series) -> Arrangement:
-    arrangement = _untouched(guest, series)
-    guest.daemon.launch(_PLAIN)
-    return arrangement
-
-
-def _with_standby(guest: Guest, series: Series) -> Arrangement:
-    (primary,) = _untouched(guest, series).servers
-    guest.daemon.start({**standby_policy(LAUNCH_DATA_DIR), "pools": {"clients": ["pgbench"]}})
-    standby = wait_for_readers(guest)
-    standby.load_by_reading(SHOP)
-    return Arrangement([primary, standby], [(readers(node), SHOP) for node in kernel.node_cpus()])
-
-
-def _cluster_on_each_node(_: Guest, __: Series) -> Arrangement:
-    set_kernel_balancing(False)
-    servers = []
-    for node, name in zip(kernel.node_cpus(), ("alpha", "beta", "gamma", "data"), strict=False):
-        server = start_bare_server(
-            shared_buffers_mb=BUFFERS_MB_PER_NODE,
-            prefix=("numactl", f"--cpunodebind={node}", f"--membind={node}"),
-            settings=_SETTINGS,
-            data_dir=Path("/srv/lab") / name,
-            port=5441 + node,
-        )
-        server.load_in_order([SHOP])
-        servers.append(server)
-    return Arrangement(servers, [(server, SHOP) for server in servers])
-
-
-CONTENDERS: dict[str, Start] = {
-    "interleave": _interleaved,
-    "balancing": _untouched,
-    "numasteer": _steered,
-    "standby": _with_standby,
-    "limit": _cluster_on_each_node,
+WARM_SECONDS, WINDOW_SECONDS, SLOW_WINDOW_SECONDS = 1.5, 4, 7
+# A load has settled once less than this has moved in that time.
+QUIET_MB, QUIET_SECONDS = 1, 4
+# The least and the most time to settle, for a server's first window and for its later ones.
+SETTLE_SECONDS = {
+    INTERLEAVE: ((6, 6), (1, 1)),
+    BALANCING: ((20, 36), (4, 8)),
 }
-_STILL = dict.fromkeys(("interleave", "limit"), STILL_SETTLE_SECONDS[0])
-_TWO_PROGRAMS = Load("standby-reads", "One database, reads, a standby on the other node")
-SERIES = {
-    "two": Series(
-        2,
-        (SHOP, BILLING),
-        (
-            Load("two-reads", "Two databases, reads"),
-            Load("two-tcp", "Two databases, reads over TCP", tcp=True, once=True),
-            Load("two-scans", "Two databases, scans", scan=True, once=True),
-            Load("two-writes", "Two databases, writes", write=True),
-            Load(
-                "two-writes-named",
-                "Two databases, writes, `pools.clients: [pgbench]`",
-                write=True,
-                names_clients=True,
-                once=True,
-            ),
-        ),
-        {"balancing": 90, "numasteer": 72, **_STILL},
-    ),
-    "one": Series(
-        2,
-        (SHOP,),
-        (Load("one-reads", "One database, reads", programs=1), _TWO_PROGRAMS),
-        {"balancing": 35, "numasteer": 35, "interleave": _STILL["interleave"]},
-    ),
-    "standby": Series(2, (SHOP,), (_TWO_PROGRAMS,), {"standby": 45}),
-    "four": Series(
-        4,
-        (SHOP, BILLING, CRM, WIKI),
-        (Load("four-reads", "Four databases on 4 nodes, reads", programs=4, once=True),),
-        {"balancing": 70, "numasteer": 70, **_STILL},
-    ),
+# The daemon judges a change for 10 s, and watches for 15 s more before it rests.
+STEADY_SECONDS, LONGEST_STEERING_SECONDS, AWAKE_SECONDS = 35, 120, 7
+# By then a new backend has filled its caches.
+READS_EACH, WRITES_EACH = 100, 25
+# A fresh guest's first vacuum, and the image of each page's first change, would fall into some
+# windows and not into others.
+_SETTINGS = {"autovacuum": "off", "full_page_writes": "off"}
+_FAULT_AROUND = Path("/sys/kernel/debug/fault_around_bytes")
+# What `tune` suggests for clients on another host.
+POLICY: Json = {
+    "version": 1,
+    "engine": {"mode": "attach"},
+    "host": {"numa_balancing": "0"},
+    "placement": {"strategy": "adaptive", "steer_packets": "on"},
 }
-
-
-def loads_of(series: Series, contender: str, number: int) -> list[Load]:
-    """Those that a contender meets in this round."""
-
-    def is_met(load: Load) -> bool:
-        if load is _TWO_PROGRAMS and contender != "standby":
-            # Its target is set by the limit, so the peers are only there to be seen.
-            return contender != "numasteer" and number == 1
-        return (number == 1 or not load.once) and (
-            contender == "numasteer" or not load.names_clients
-        )
-
-    return [load for load in series.loads if is_met(load)]
 
 
 def compete(guest: Guest) -> None:
-    series, contender = SERIES[guest.notes["series"]], guest.notes["contender"]
+    series, setup = SERIES[guest.notes["series"]], guest.notes["setup"]
+    guest.record(release=os.uname().release)
+    server = _start_server(series, setup)
+    finished: list[str] = []
+    # No daemon sees its card become another kind, so each kind gets a new one.
+    for card, rows in groupby((ROWS[name] for name in guest.notes["rows"]), lambda it: it.card):
+        if card:
+            network.connect(card)
+        for row in rows:
+            has_standby = row.standby and setup == NUMASTEER
+            servers = [server, _start_standby(guest)] if has_standby else [server]
+            if setup == NUMASTEER and not guest.daemon.pid():
+                _start_daemon(guest)
+            # New backends then map the buffers in a moment, and are like those that have lasted.
+            _FAULT_AROUND.write_text(str(2 * 2**20))
+            _start_loads(guest, series, row, server, has_standby)
+            with _counting(servers, row) as (transactions, regions):
+                _warm_up(guest, row, transactions)
+                _FAULT_AROUND.write_text(str(64 * 2**10))
+                for at, contender in enumerate(row.contenders(setup)):
+                    if setup == NUMASTEER:
+                        _await_daemon_at_rest(guest)
+                    else:
+                        if card:
+                            _set_rfs(contender.endswith(WITH_RFS))
+                        _settle(*SETTLE_SECONDS[setup][1 if finished or at else 0])
+                    seconds = SLOW_WINDOW_SECONDS if row.scan or row.write else WINDOW_SECONDS
+                    name = f"{row.name}/{contender}"
+                    meter.window(
+                        name, transactions, regions, warm_seconds=WARM_SECONDS, seconds=seconds
+                    )
+            guest.finish_loads()
+            finished.append(row.name)
+            guest.record(finished=finished)
+        if setup == NUMASTEER:
+            print(guest.daemon.ctl("history").stdout)
+            guest.daemon.stop()
+
+
+def _start_daemon(guest: Guest) -> None:
+    guest.daemon.launch(guest.notes["policy"] or POLICY)
+    # Among many busy backends, an emulated CPU would take seconds over each of its rounds. Each
+    # session is a scheduling group, so the group's priority is the one that counts.
+    Path(f"/proc/{guest.daemon.pid()}/autogroup").write_text("-10")
+
+
+def _set_rfs(enabled: bool) -> None:
+    """The kernel patches its receiving code for this, which an emulated CPU must not be running."""
+    run("pkill", "-STOP", "--uid", "postgres")
+    network.set_rfs(enabled)
+    run("pkill", "-CONT", "--uid", "postgres")
+
+
+def _start_server(series: Series, setup: str) -> Cluster:
     # An earlier run's file pages would favour its nodes.
     run("sync")
     Path("/proc/sys/vm/drop_caches").write_text("1")
-    arrangement = CONTENDERS[contender](guest, series)
-    later = STILL_SETTLE_SECONDS[1] if contender in _STILL else LATER_SETTLE_SECONDS
-    for at, load in enumerate(loads_of(series, contender, guest.notes["number"])):
-        if load.names_clients:
-            guest.daemon.reload({**_PLAIN, "pools": {"clients": ["pgbench"]}})
-        clients = CLIENTS_PER_NODE * series.nodes // load.programs
-        options = [*(scanning() if load.scan else []), *(["--host=127.0.0.1"] if load.tcp else [])]
-        for program in range(load.programs):
-            server, tenant = arrangement.targets[program % len(arrangement.targets)]
-            guest.load(server, tenant, clients=clients, write=load.write, options=options)
-        settle_seconds = later if at else series.settle_seconds[contender]
-        measure(load.name, arrangement.servers, settle_seconds, 2 if load.scan else 1)
-        guest.finish_loads()
-    guest.record(release=os.uname().release)
+    set_kernel_balancing(setup != INTERLEAVE)
+    server = start_bare_server(
+        shared_buffers_mb=BUFFERS_MB_PER_NODE * series.nodes,
+        prefix=("numactl", "--interleave=all") if setup == INTERLEAVE else (),
+        settings=_SETTINGS,
+    )
+    server.load_together(series.tenants)
+    return server
 
 
-def measure(
-    name: str, servers: Sequence[Cluster], settle_seconds: float, commits_each: int = 1
+def _start_standby(guest: Guest) -> Cluster:
+    guest.daemon.start({**standby_policy(LAUNCH_DATA_DIR), "pools": {"clients": ["pgbench"]}})
+    standby = wait_for_readers(guest)
+    standby.load_by_reading(SHOP)
+    return standby
+
+
+def _start_loads(
+    guest: Guest, series: Series, row: Row, server: Cluster, has_standby: bool
 ) -> None:
-    """One window on the running load. Nothing of the lab's runs while it settles."""
+    tenants = series.tenants * row.programs
+    options = [*(scanning() if row.scan else []), *(["--host=127.0.0.1"] if row.tcp else [])]
+    for at, tenant in enumerate(tenants):
+        if row.card:
+            clients = REMOTE_CLIENTS_PER_NODE * series.nodes // len(tenants)
+            guest.load_from_outside(server, tenant, clients=clients, write=row.write)
+        else:
+            clients = LOCAL_CLIENTS_PER_NODE * series.nodes // len(tenants)
+            target = readers(at) if has_standby else server
+            guest.load(target, tenant, clients=clients, write=row.write, options=options)
+
+
+@contextmanager
+def _counting(
+    servers: Sequence[Cluster], row: Row
+) -> Iterator[tuple[Callable[[], float], list[meter.Region]]]:
+    """A running count of transactions, and the parts of the servers' memory."""
     regions = [region for server in servers for region in meter.server_regions(server)]
     with ExitStack() as stack:
         sessions = [stack.enter_context(server.connect()) for server in servers]
 
         def transactions() -> float:
             total = "SELECT sum(pg_stat_get_db_xact_commit(oid)) FROM pg_database"
-            return sum(int(session.value(total)) for session in sessions) / commits_each
+            # A scan's script has two statements.
+            return sum(int(session.value(total)) for session in sessions) / (2 if row.scan else 1)
 
-        transactions()
-        time.sleep(settle_seconds)
-        meter.window(name, transactions, regions, warm_seconds=WARM_SECONDS, seconds=WINDOW_SECONDS)
+        yield transactions, regions
+
+
+def _warm_up(guest: Guest, row: Row, transactions: Callable[[], float]) -> None:
+    each = 1 if row.scan else WRITES_EACH if row.write else READS_EACH
+    enough = transactions() + each * sum(load.clients for load in guest.loads)
+    wait_until("new backends to warm up", lambda: transactions() >= enough, timeout=180)
+
+
+def _await_daemon_at_rest(guest: Guest) -> None:
+    """Until its sampling rests. Under a load that gives few samples it never does."""
+    started = changed = time.monotonic()
+    earlier = None
+    while time.monotonic() - started < LONGEST_STEERING_SECONDS:
+        time.sleep(3)
+        placement = guest.daemon.status_by_socket()["placement"]
+        if not placement["settled"] or placement["shape"] != earlier:
+            changed, earlier = time.monotonic(), placement["shape"]
+        steady = time.monotonic() - changed
+        if steady > STEADY_SECONDS or (placement["sampling"] == "resting" and steady > 5):
+            break
+    print(f"after {time.monotonic() - started:.0f} s: {placement}")
+    # A request for the status makes it look closely for a while.
+    time.sleep(AWAKE_SECONDS - WARM_SECONDS)
+
+
+def _settle(least: int, most: int) -> None:
+    """Waits until pages have stopped moving, by the kernel's count."""
+    started = time.monotonic()
+    time.sleep(least if least == most else least - QUIET_SECONDS)
+    while time.monotonic() - started < most:
+        before = kernel.vmstat()["pgmigrate_success"]
+        time.sleep(QUIET_SECONDS)
+        if (kernel.vmstat()["pgmigrate_success"] - before) * mmap.PAGESIZE < QUIET_MB * 2**20:
+            break
+    print(f"settled for {time.monotonic() - started:.0f} s")

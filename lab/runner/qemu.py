@@ -5,12 +5,12 @@ import select
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
 from guest.scenario import Shape
-from runner import meter
+from runner import card, meter
 from runner.image import Image
 from runner.lock import exclusive
 from runner.tools import find_tool
@@ -76,12 +76,15 @@ def boot(
         *_drive(payload),
         *("-serial", f"file:{console}", *(_VIRTIO_STDIO if is_arm else ["-serial", "stdio"])),
     ]
-    with exclusive(GUEST_LOCK, "another guest to finish"):
+    with exclusive(GUEST_LOCK, "another guest to finish"), ExitStack() as stack:
+        queues = stack.enter_context(card.tap_queues(shape.cpus)) if shape.has_card else []
+        command += card.qemu_options(queues) if queues else []
         # The parent-death signal keeps a killed runner from leaving a guest outside the lock.
         qemu = subprocess.Popen(
             [find_tool("setpriv"), "--pdeathsig", "KILL", *command],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
+            pass_fds=queues,
         )
         with qemu:
             assert qemu.stdout is not None

@@ -128,7 +128,7 @@ def _follow(
             break
 
     if current or not finished:
-        lost = Outcome(steps[finished].name)
+        lost = current or Outcome(steps[finished].name)
         if console.exists():
             print("--- the guest's console", console.read_text(errors="replace")[-4000:], sep="\n")
         print(f"FAIL {lost.name} (the guest gave no result)", flush=True)

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from statistics import fmean
 
+from guest.bare_server import start_bare_server
 from guest.check import eventually, expect, expect_equal
 from guest.daemon import launch_policy
 from guest.load import Load, scanning
 from guest.machine import Guest
 from guest.oracle import Oracle, Reading
 from guest.pages import heap_nodes
-from guest.postgres import BILLING, CRM, NORTH, SHOP, SOUTH, WIKI, Cluster, Tenant
+from guest.postgres import BILLING, CRM, MAJOR, NORTH, SHOP, SOUTH, WIKI, Cluster, Tenant
 from guest.protocol import Json
 from guest.recording import recorded
 from guest.scenario import scenario
@@ -103,6 +104,28 @@ def two_databases(guest: Guest) -> None:
         cluster.load_together([SHOP, BILLING])
         oracle, started = _start_clients(guest, cluster, [SHOP, BILLING])
         reach_remote_share(guest, oracle, 0.05, since=started)
+    guest.finish_loads()
+
+
+@scenario(groups=["placement"])
+def alternating_buffers(guest: Guest) -> None:
+    """Tenants loaded at once share small pages: the oracle, status and its floor all agree."""
+    cluster = start_bare_server(settings={"autovacuum": "off"})
+    cluster.load_alternately([SHOP, BILLING])
+    guest.daemon.launch({"version": 1, "engine": {"mode": "attach"}})
+    oracle, started = _start_clients(guest, cluster, [SHOP, BILLING])
+    offset = cluster.sql("SELECT off % 4096 FROM pg_shmem_allocations WHERE name = 'Buffer Blocks'")
+    # Each buffer loses the smaller of its two ends. From PostgreSQL 16 on it has none.
+    least = min(int(offset[0][0]), 4096 - int(offset[0][0])) / 8192 if int(MAJOR) < 16 else 0
+
+    def at_the_floor(reading: Reading, status: Json) -> None:
+        floor = status["remote_share_floor"]
+        print(f"the floor is {floor}, and on paper {least:.2f}")
+        expect(reading.remote <= least + 0.03, f"the remote share is {reading.remote:.2f}")
+        expect(floor is not None and abs(floor - reading.remote) <= 0.05, f"the floor is {floor}")
+        expect_status_agrees(reading, status)
+
+    reach(guest, oracle, "the floor", at_the_floor, since=started)
     guest.finish_loads()
 
 
