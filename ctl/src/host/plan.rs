@@ -40,6 +40,9 @@ fn text(plan: &Plan, engine: EngineMode, pools_by: PoolsBy) -> String {
         table
             .row(cells, why.into_iter().chain(row.note.clone()).chain(render::owners(&row.owners)));
     }
+    for row in render::folded(&plan.while_steering) {
+        table.row([&row.key, render::or_dash(&row.current), &row.wanted, "while steering"], []);
+    }
     let counts = match [&plan.changes, &plan.unchanged, &plan.unsupported].map(Vec::len) {
         [0, 0, 0] => "the policy sets nothing".into(),
         [changes, same, lacking] => {

@@ -164,6 +164,9 @@ fn locality(cluster: &ClusterStatus) -> String {
         };
         text += &labelled("Private", &private);
     }
+    if let Some(share) = cluster.placement.away_from_packets_share.map(percent) {
+        text += &labelled("Packets", &format!("{share} of busy backends are away from theirs"));
+    }
     text
 }
 

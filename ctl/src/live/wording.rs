@@ -63,6 +63,7 @@ pub fn placement(status: &Status) -> String {
         Shape::Interleaved => format!("interleaved over {nodes}, {progress}"),
         Shape::Confined => format!("confined to {nodes}, {progress}"),
         Shape::Partitioned => format!("partitioned over {nodes}, {progress}"),
+        Shape::WithPackets => "backends are with their packets".into(),
     };
     if placement.reason.is_empty() { shape } else { format!("{shape}: {}", placement.reason) }
 }

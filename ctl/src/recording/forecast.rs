@@ -236,6 +236,11 @@ fn describe(forecast: &Forecast) -> String {
         + &labelled("Verdict", &format!("{verdict}: {}", forecast.reason))
         + &labelled("Remote", &remote)
         + &labelled("Moves", &moves);
+    let away = forecast.away_from_packets_share.zip(forecast.expected_away_from_packets_share);
+    if let Some([now, then]) = away.map(|shares| <[f64; 2]>::from(shares).map(percent)) {
+        let away = format!("{now} of busy backends are away from theirs now, {then} afterwards");
+        text += &labelled("Packets", &away);
+    }
     if let Some(small) = &forecast.huge_pages {
         let expected = format!("{}. Expected of huge pages: {}", small.evidence, small.expected);
         text += &labelled("Pages", &expected);

@@ -11,6 +11,7 @@ pub mod host;
 pub mod huge_pages;
 pub mod memory_guard;
 pub mod neighbours;
+pub mod packets;
 pub mod placement;
 pub mod poolers;
 mod registry;

@@ -18,6 +18,7 @@ pub static REGISTRY: &[Controller] = &[
     crate::memory_guard::CONTROLLER,
     crate::standby::CONTROLLER,
     crate::poolers::CONTROLLER,
+    crate::packets::CONTROLLER,
     crate::neighbours::CONTROLLER,
 ];
 

@@ -40,6 +40,8 @@ pub mod huge_pages;
 pub mod memory_guard;
 #[path = "../../controllers/src/neighbours/model/mod.rs"]
 pub mod neighbours;
+#[path = "../../controllers/src/packets/model/mod.rs"]
+pub mod packets;
 #[path = "../../controllers/src/placement/model/mod.rs"]
 pub mod placement;
 #[path = "../../controllers/src/poolers/model/mod.rs"]

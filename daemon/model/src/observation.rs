@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::bounds::Bounds;
 use crate::ids::Oid;
-use crate::placement::{Backend, Subject, Touch};
+use crate::packets::SteeringState;
+use crate::placement::{Backend, Connection, Subject, Touch};
 use crate::topology::{Cache, Topology};
 use crate::{Bytes, ClusterName, CpuId, CpuSet, NodeId, NodeSet, Pid};
 
@@ -35,6 +36,8 @@ pub struct Host {
     pub is_short_of_memory: bool,
     /// The nodes to which the daemon's own cpuset lets it move pages.
     pub reachable_memory: Option<NodeSet>,
+    #[serde(default, skip_serializing_if = "SteeringState::is_off")]
+    pub packet_steering: SteeringState,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -79,6 +82,15 @@ pub struct Cluster {
     /// Whether it is an ordinary user's server that root has not vouched for.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_stranger: bool,
+    /// The busy backends with clients on other hosts that were looked at since the last observation.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub connections: BTreeMap<Pid, Connection>,
+    /// The share of the poolers' connections from other hosts whose packets arrive on another node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub poolers_away: Option<f64>,
+    /// Blocks that backends ask for in a second.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<f64>,
 }
 
 impl Host {

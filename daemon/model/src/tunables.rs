@@ -66,6 +66,8 @@ tunables! {
         samples: u64 = 200,
         /// How far the remote share must be expected to fall: twice the noise in that many samples.
         gain: f64 = 0.07,
+        /// How far the share of backends away from their packets must be expected to fall.
+        packets_gain: f64 = 0.15,
         /// The share of a tenant's buffers in other tenants' pages that is worth a mention.
         stranded: f64 = 0.1,
         /// The share of the time for which long queries must crowd out short ones to get a class.
@@ -130,6 +132,49 @@ tunables! {
         start_after: Duration = seconds(3),
         /// How long they must not, at least.
         stop_after: Duration = seconds(60),
+    }
+    /// The cache lines that cross between pools, by the lab's meter.
+    crossing: Crossing {
+        /// For a request and its reply, when the backend is away from its packets.
+        packet: f64 = 160.0,
+        /// The same when RFS brings the packet to it.
+        brought_packet: f64 = 30.0,
+        /// For a block in another pool's memory, with its descriptor.
+        block: f64 = 6.0,
+        /// For each block, in the locks and tables that backends in other pools write.
+        shared: f64 = 4.0,
+        /// Assumed until the server has been asked, as for a lookup by key.
+        blocks_a_packet: f64 = 4.0,
+        /// A shape must leave under this share of the present one's lines.
+        worth_changing: f64 = 0.8,
+        /// Backends stay with their packets while that leaves under this share of chance's lines.
+        worth_keeping: f64 = 0.9,
+    }
+    /// Holding backends where their packets arrive.
+    packets: Packets {
+        /// Packets a second below which they are not weighed.
+        fewest: f64 = 20.0,
+        /// The looks that must find packets staying away before the card is taken to hash.
+        fewest_looks: f64 = 4.0,
+        /// After this many telling looks, the earlier ones count half.
+        looks_kept: f64 = 32.0,
+        /// Packets that move twice within this time are not followed for as long.
+        wandering: Duration = seconds(20),
+        /// How long it must look cheaper than leaving backends alone.
+        start_after: Duration = seconds(2),
+        /// How long another shape must look cheaper than one that holds backends.
+        change_after: Duration = seconds(10),
+        /// A pool idles when this share of its CPUs does.
+        idle: f64 = 0.1,
+        /// Among full pools, a backend leaves its packets above this ratio of pressures, and returns
+        /// below that one.
+        uneven: (f64, f64) = (2.0, 1.5),
+        /// So a full pool keeps about this multiple of its fair share.
+        excess: f64 = 1.33,
+        /// The share of the poolers' connections that must be away for packets to be brought.
+        poolers_away: f64 = 0.2,
+        /// How long packets are still brought after the last ones were seen.
+        keep_bringing: Duration = seconds(60),
     }
     /// Which backends are one tenant.
     grouping: Grouping {
@@ -223,9 +268,6 @@ tunables! {
         missed: (f64, f64) = (12.0, 0.05),
         /// A relation goes first at this multiple of the mean samples for each byte.
         hot: f64 = 2.0,
-        /// What the start of a block counts for, against all the rest of it. Every access reads the
-        /// header and a line pointer there, and only some read any other part.
-        header: u64 = 2,
     }
     /// Whether pages with no home are evened out.
     spreading: Spreading {

@@ -30,7 +30,7 @@ pub struct Databases {
 /// Blocks that backends have asked for since the statistics were reset.
 #[derive(Clone, Copy, Debug)]
 pub struct Blocks {
-    fetched: u64,
+    pub fetched: u64,
     /// Those that were in the buffers.
     hit: u64,
 }

@@ -50,6 +50,7 @@ impl Host {
             "memory_guard" => return None,
             "host" => return shown_in_the_lab("rollback_is_exact_after_a_kill_at_each_step"),
             "neighbours" => return shown_in_the_lab("every_way_of_letting_go_frees_a_neighbour"),
+            "packets" => return shown_in_the_lab("every_way_of_letting_go_restores_the_card"),
             new => panic!("say here how to see what the controller `{new}` holds"),
         })
     }
@@ -72,7 +73,8 @@ impl Host {
 fn shown_in_the_lab(scenario: &str) -> Option<bool> {
     let host = include_str!("../../../lab/scenarios/host.py");
     let weights = include_str!("../../../lab/scenarios/weights.py");
-    assert!([host, weights].iter().any(|file| file.contains(&format!("def {scenario}("))));
+    let packets = include_str!("../../../lab/scenarios/packets.py");
+    assert!([host, weights, packets].iter().any(|file| file.contains(&format!("def {scenario}("))));
     None
 }
 

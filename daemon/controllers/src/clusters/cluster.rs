@@ -70,6 +70,7 @@ impl Cluster {
             placement: PlacementStatus {
                 strategy: policy.placement.strategy,
                 reason: why(),
+                away_from_packets_reason: Some(why()),
                 ..PlacementStatus::default()
             },
             remote_share_reason: Some(why()),

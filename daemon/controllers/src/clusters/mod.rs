@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use numasteer_linux::tuning::{Root, topology};
+use numasteer_model::packets::{SteeringRequest, SteeringState};
 use numasteer_model::placement::SharedBudget;
 use numasteer_model::policy::Policy;
 use numasteer_model::status::Status;
@@ -47,6 +48,9 @@ pub struct Clusters {
     pub observations: Shared<Recorder>,
     /// For all that copies pages, on the clock of [`Self::uptime`].
     pub budget: Shared<SharedBudget>,
+    /// What placement wants of the network cards, and what has come of it.
+    pub packet_request: Shared<Option<SteeringRequest>>,
+    pub packet_steering: Shared<SteeringState>,
     started: Instant,
     topology: Shared<Option<Arc<Topology>>>,
     claims: Shared<BTreeMap<Pid, Weak<Claim>>>,
@@ -112,6 +116,8 @@ impl Clusters {
             status: Shared::default(),
             observations: Shared::default(),
             budget: Shared::default(),
+            packet_request: Shared::default(),
+            packet_steering: Shared::default(),
             started: Instant::now(),
             topology: Shared::default(),
             claims: Shared::default(),

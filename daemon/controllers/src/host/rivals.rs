@@ -6,6 +6,7 @@ use numasteer_linux::root::matches;
 use numasteer_linux::tuning::Root;
 use numasteer_model::host::report::Row;
 use numasteer_model::host::{Target, journal};
+use numasteer_model::policy::HostPolicy;
 
 use super::tuned;
 
@@ -123,6 +124,15 @@ impl Rivals {
             }
         }
     }
+}
+
+/// Tells who sets a file: another program, or the policy's `host` section.
+pub fn owners(root: &Root, policy: &HostPolicy) -> impl Fn(&str) -> Vec<String> + use<> {
+    let mut rivals = Rivals::find(root);
+    for target in policy.settings.keys() {
+        rivals.claim_target(target, format!("the policy sets host.{target}"));
+    }
+    move |path| rivals.of(path)
 }
 
 /// The files that may be behind a setting.

@@ -18,6 +18,7 @@ use super::{files, probe};
 pub(super) const DROPPED: &str = "The policy no longer sets it, so its first value comes back.";
 
 pub(super) struct HostReading {
+    pub topology: Topology,
     pub layout: Layout,
     pub knobs: Vec<Knob>,
     pub pool: Option<Sizing>,
@@ -64,6 +65,7 @@ impl HostReading {
             dropped_pools: dropped_pools.filter(Resize::is_change).collect(),
             pool: pool.map(|pool| unless_read_only(root, pool)),
             refusals: Vec::new(),
+            topology,
             layout,
             knobs,
         };

@@ -45,6 +45,8 @@ impl Tuner {
         let one_way = survey.knobs.iter().filter(|knob| knob.cannot_be_undone());
         plan.warnings.extend(one_way.map(|knob| format!("{}: {ONE_WAY}", knob.key)));
         plan.hugepages = survey.resize().map(|resize| resize.summary());
+        plan.while_steering =
+            crate::packets::planned(&self.root, policy, &survey.layout, &survey.topology);
         plan.refusals = survey.refusals;
         plan.refusals.extend(self.store.damage());
         Ok(plan)

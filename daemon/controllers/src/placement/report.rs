@@ -60,10 +60,15 @@ fn locality(cluster: &ClusterStatus) -> Vec<Series> {
             .value(cluster.remote_share_floor),
         gauge("private_local_ratio", "Sampled private pages on their backend's node.")
             .value(cluster.private_local_share),
+        gauge(
+            "away_from_packets_ratio",
+            "Busy backends that run away from where their packets arrive.",
+        )
+        .value(placement.away_from_packets_share),
         gauge("access_ratio", "Buffer accesses from node to node.").samples(accesses),
         gauge("placement_shape", "How the segment is laid out.").one_of(
             "shape",
-            [Unmanaged, Interleaved, Confined, Partitioned],
+            [Unmanaged, Interleaved, Confined, Partitioned, WithPackets],
             placement.shape,
         ),
         gauge("placement_settled", "Whether nothing is left to move.").flag(placement.settled),

@@ -51,6 +51,7 @@ pub fn without_engine(
     status.placement = PlacementStatus {
         strategy: policy.placement.strategy,
         reason: why.clone(),
+        away_from_packets_reason: Some(why.clone()),
         batches: host.allowance.pacing.status().clone(),
         ..PlacementStatus::default()
     };
@@ -101,6 +102,17 @@ pub fn with_engine(
         pinning: server.pinner.mechanism(),
         settled: server.mover().is_none_or(|mover| mover.moves.sweep.is_settled()),
         sampling: if observer.activity.is_idle() { Pace::Off } else { host.sampling.pace },
+        away_from_packets_share: plan.away_from_packets,
+        away_from_packets_reason: plan.away_from_packets.is_none().then(|| {
+            match &observer.connections.failure {
+                _ if seen.is_paused => "steering is paused".into(),
+                _ if !host.machine.has_distances() => {
+                    "this machine has one node and one cache".into()
+                }
+                Some(why) => why.clone(),
+                None => "no busy backend has a client on another host".into(),
+            }
+        }),
         batches: host.allowance.pacing.status().clone(),
     };
     status.nodes = nodes(host.machine, |node| observer.page_nodes.bytes_on(node));

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use numasteer_model::observation::Observation;
+use numasteer_model::observation::{Host, Observation};
 use numasteer_model::placement::decide::{Decider, Desired, SteeringPolicy};
 use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::recording::{Decided, Frame};
 use numasteer_model::status::EngineState;
-use numasteer_model::{Bytes, ClusterName, Rate};
+use numasteer_model::{Bytes, ClusterName, Pid, Rate};
 
 use super::apply::undo;
 use super::observe::host::Machine;
@@ -219,6 +219,8 @@ impl Placement {
     }
 
     fn observe(&mut self) -> Observation {
+        let steering = &self.context.clusters.packet_steering;
+        let steering_before = steering.get();
         let mut running: Vec<&mut Steered> = self.steered.values_mut().collect();
         running.retain_mut(|steered| steered.attempt(Server::find_segment).is_some());
         let servers = running.iter().filter_map(|steered| steered.server.as_ref());
@@ -234,8 +236,20 @@ impl Placement {
             let (policy, pooled) = (&steered.policy.clone(), &steered.cluster.pooled.get());
             let wants_throughput = steered.cluster.wants_throughput.get();
             let feed = &steered.cluster.clone().feed;
-            let inputs =
-                server::Inputs { feed, machine, policy, pooled, pace, at, wants_throughput };
+            let poolers: &Vec<Pid> = &steered
+                .cluster
+                .status
+                .with(|it| it.poolers.iter().filter_map(|it| it.pid).collect());
+            let inputs = server::Inputs {
+                feed,
+                machine,
+                policy,
+                pooled,
+                poolers,
+                pace,
+                at,
+                wants_throughput,
+            };
             if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &inputs)) {
                 seen.is_paused = steered.is_paused;
                 seen.is_stranger = steered.is_stranger;
@@ -244,11 +258,16 @@ impl Placement {
             }
         }
         let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        Observation { at, unix_time, host: machine.observation(), clusters }
+        // It may have begun or ended while the sockets were looked at.
+        let packet_steering =
+            Some(steering.get()).filter(|it| !it.is_off()).unwrap_or(steering_before);
+        let host = Host { packet_steering, ..machine.observation() };
+        Observation { at, unix_time, host, clusters }
     }
 
     fn apply(&mut self, desired: &Desired, observation: &Observation) {
         self.move_budget = desired.move_budget;
+        self.context.clusters.packet_request.set(desired.packets.clone());
         self.context.clusters.budget.with(|budget| budget.set_rate(desired.move_budget));
         self.allowance.set_room(observation.host.room.clone());
         let mut sampling = Vec::new();

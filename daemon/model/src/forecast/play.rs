@@ -6,7 +6,7 @@ use super::landing::Landing;
 use super::seen::{Seen, on_buffers};
 use crate::observation::{Cluster, Observation};
 use crate::placement::decide::{Decider, Desired, DesiredCluster, Limitation, SteeringPolicy};
-use crate::placement::{Touch, default_budget};
+use crate::placement::{PacketPlan, Touch, default_budget};
 use crate::policy::{Policy, PoolsBy, Selection, Strategy};
 use crate::recording::{Frame, policy_for};
 use crate::status::Shape;
@@ -17,7 +17,7 @@ const AT_ONCE: Rate = Rate(Bytes(u64::MAX));
 
 pub(super) enum Remedy {
     Given(Box<Policy>),
-    /// What is in force, with the adaptive strategy.
+    /// What is in force, with the adaptive strategy and leave to steer packets.
     Nodes,
     /// The same, with pools by cache.
     Caches,
@@ -33,6 +33,7 @@ pub(super) struct Play {
 struct Score {
     /// The samples that would have been remote.
     remote: f64,
+    packets: PacketLooks,
     landing: Option<Landing>,
     /// The last outcome of each shape, and for how many observations that shape held.
     outcomes: Vec<(Outcome, u64)>,
@@ -43,8 +44,41 @@ pub(super) struct Outlook<'a> {
     pub remedy: &'a Remedy,
     /// The samples that would have been remote.
     pub remote: f64,
+    pub packets: PacketLooks,
     /// In the shape that held longest.
     pub outcome: &'a Outcome,
+}
+
+/// Looks at backends with clients on other hosts.
+#[derive(Clone, Copy, Default)]
+pub(super) struct PacketLooks {
+    all: f64,
+    were_away: f64,
+    would_be_away: f64,
+}
+
+impl PacketLooks {
+    /// The share that were away from their packets, and the share that would be.
+    pub fn away(self) -> Option<(f64, f64)> {
+        (self.all > 0.0).then(|| (self.were_away / self.all, self.would_be_away / self.all))
+    }
+
+    /// `are_brought` says that RFS would take packets to their backends.
+    fn add(&mut self, desired: &DesiredCluster, cluster: &Cluster, are_brought: bool) {
+        let DesiredCluster { plan, setting, .. } = desired;
+        for (pid, seen) in &cluster.connections {
+            let arrives_in = setting.pool_of_cpu(seen.arrives_on);
+            let was_away = arrives_in != setting.pool_of_cpu(seen.runs_on);
+            self.all += 1.0;
+            self.were_away += f64::from(was_away);
+            self.would_be_away += f64::from(match plan.pools.get(pid) {
+                _ if are_brought => false,
+                // Packets that are neither followed nor to be brought go after the backend.
+                Some(&pool) if plan.packets != PacketPlan::Leave => arrives_in != Some(pool),
+                _ => was_away,
+            });
+        }
+    }
 }
 
 #[derive(Default)]
@@ -81,6 +115,7 @@ impl Play {
         let ((policy, desired), observation) = (self.decide(frame), &frame.observation);
         let segments = observation.clusters.values().map(|it| it.segment_bytes).sum();
         let budget = policy.move_budget.unwrap_or_else(|| default_budget(segments));
+        let are_brought = desired.packets.as_ref().is_some_and(|it| it.brings);
         for (name, desired) in desired.clusters.iter().filter(|(name, _)| seen[name].is_busy()) {
             let score = self.scores.entry(name.clone()).or_default();
             let mut outcome = match (desired, policy.clusters.get(name)) {
@@ -88,6 +123,7 @@ impl Play {
                 (_, None) => Outcome::hindered(format!("the policy has no cluster `{name}`")),
                 (Ok(desired), Some(asked)) => {
                     score.add(desired, &observation.clusters[name], &seen[name]);
+                    score.packets.add(desired, &observation.clusters[name], are_brought);
                     Outcome::of(desired, asked.placement.strategy, score.landing.as_ref())
                 }
             };
@@ -101,9 +137,9 @@ impl Play {
 
     /// `None` for a cluster that never worked.
     pub fn outlook(&self, cluster: &ClusterName) -> Option<Outlook<'_>> {
-        let Score { remote, outcomes, .. } = self.scores.get(cluster)?;
+        let Score { remote, packets, outcomes, .. } = self.scores.get(cluster)?;
         let (outcome, _) = outcomes.iter().max_by_key(|(_, held)| *held)?;
-        Some(Outlook { remedy: &self.remedy, remote: *remote, outcome })
+        Some(Outlook { remedy: &self.remedy, remote: *remote, packets: *packets, outcome })
     }
 }
 
@@ -117,6 +153,7 @@ impl Remedy {
             if let Self::Nodes | Self::Caches = self {
                 let own = policy.clusters.entry(name.clone()).or_default();
                 own.placement.strategy = Strategy::Adaptive;
+                own.placement.steer_packets = true;
                 if let Self::Caches = self {
                     own.pools.by = PoolsBy::Cache;
                 }
@@ -196,7 +233,7 @@ impl Outcome {
             stranded: landing.map_or(0.0, Landing::stranded),
             keeps_caches_apart: setting.has_cache_pools()
                 && !pins.members.is_empty()
-                && matches!(plan.shape, Shape::Partitioned | Shape::Confined),
+                && matches!(plan.shape, Shape::Partitioned | Shape::Confined | Shape::WithPackets),
             ..Self::default()
         }
     }

@@ -18,6 +18,9 @@ pub struct Forecast {
     pub reason: String,
     pub remote_share: Option<f64>,
     pub expected_remote_share: Option<f64>,
+    /// Of the busy backends with clients on other hosts. `None` if there were none.
+    pub away_from_packets_share: Option<f64>,
+    pub expected_away_from_packets_share: Option<f64>,
     /// Of the shared segment.
     pub move_bytes: Option<Bytes>,
     /// At the move budget, which all clusters share.

@@ -8,6 +8,7 @@ use crate::tunables::TUNABLES;
 use crate::{Bytes, ClusterName};
 
 const ADAPTIVE: &str = "placement: {strategy: adaptive}\n";
+const WITH_PACKETS: &str = "placement: {strategy: adaptive, steer_packets: on}\n";
 const BY_CACHE: &str = "pools: {by: cache}\n";
 const WEIGHTS: &str = "weights: on\n";
 
@@ -42,7 +43,10 @@ fn placement(seen: &Seen, first: &Outlook, outlooks: &[Outlook]) -> Forecast {
     });
     let best = by_cache.unwrap_or(first);
     let (outcome, is_given) = (best.outcome, matches!(best.remedy, Remedy::Given(_)));
+    let away = best.packets.away();
     let mut forecast = Forecast {
+        away_from_packets_share: away.map(|(now, _)| now),
+        expected_away_from_packets_share: away.map(|(_, then)| then),
         verdict: Verdict::WouldHelp,
         reason: outcome.reason.clone(),
         remote_share,
@@ -52,8 +56,11 @@ fn placement(seen: &Seen, first: &Outlook, outlooks: &[Outlook]) -> Forecast {
         notes: outcome.limitations.clone(),
         ..Forecast::default()
     };
-    if by_cache.is_some() || gain(best) >= least {
-        let keys = [ADAPTIVE, if by_cache.is_some() { BY_CACHE } else { "" }];
+    let joins_packets =
+        away.is_some_and(|(now, then)| now - then >= TUNABLES.forecast.packets_gain);
+    if by_cache.is_some() || gain(best) >= least || joins_packets {
+        let placement = if away.is_some() { WITH_PACKETS } else { ADAPTIVE };
+        let keys = [placement, if by_cache.is_some() { BY_CACHE } else { "" }];
         forecast.policy = (!is_given).then(|| keys.concat());
         forecast.reason = action(outcome);
         forecast.qualify(seen, best);
@@ -86,6 +93,9 @@ fn action(Outcome { shape, nodes, reason, keeps_caches_apart, .. }: &Outcome) ->
         }
         (Shape::Confined, true) => format!("it would be confined to fewer caches, since {reason}"),
         (Shape::Confined, _) => format!("it would be confined to {nodes}, since {reason}"),
+        (Shape::WithPackets, _) => {
+            format!("backends would be held where their packets arrive, since {reason}")
+        }
         (Shape::Interleaved, _) => format!("its pages would be spread evenly over {nodes}"),
         (Shape::Unmanaged, _) => "its backends would be held nearer to their pages".into(),
     }
@@ -186,6 +196,7 @@ impl Forecast {
     fn leave_alone(&mut self, seen: &Seen, Outlook { outcome, .. }: &Outlook) {
         (self.expected_remote_share, self.move_bytes, self.move_seconds) =
             (self.remote_share, Some(Bytes::ZERO), Some(0.0));
+        self.expected_away_from_packets_share = self.away_from_packets_share;
         if seen.is_steered {
             self.notes.push("the daemon steers it already, and this is what is left".into());
         } else if outcome.moving > Bytes::ZERO {

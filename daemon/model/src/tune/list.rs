@@ -189,26 +189,29 @@ impl Situation<'_> {
         let key = |is_wanted: bool, key, value| {
             is_wanted.then(|| Keys::one(server.cluster.as_ref(), key, value))
         };
+        let away = forecast.away_from_packets_share.zip(forecast.expected_away_from_packets_share);
         let keys = [
+            key(away.is_some() && !start.placement.steer_packets, "placement.steer_packets", "on"),
             key(start.placement.strategy != Strategy::Adaptive, "placement.strategy", "adaptive"),
             key(gain.by_cache && start.pools.by != PoolsBy::Cache, "pools.by", "cache"),
         ];
         let remote = forecast.remote_share.zip(forecast.expected_remote_share);
-        let expected = match remote.filter(|(now, then)| then < now) {
-            Some((now, then)) => format!(
-                "remote buffer accesses fall from {} to {}; only a comparison shows what that gains",
-                percent(now),
-                percent(then)
-            ),
-            None => {
-                "fewer lines pass between caches; only a comparison shows what that gains".into()
-            }
+        let falls = |what: &str, shares: Option<(f64, f64)>| {
+            let (now, then) = shares.filter(|(now, then)| then < now)?;
+            Some(format!("{what} fall from {} to {}", percent(now), percent(then)))
         };
+        let gains = [
+            falls("backends away from their packets", away),
+            falls("remote buffer accesses", remote),
+        ];
+        let gains = gains.into_iter().flatten().reduce(|all, next| format!("{all}, and {next}"));
+        let gains = gains.unwrap_or_else(|| "fewer lines pass between caches".into());
+        let expected = format!("{gains}; only a comparison shows what that gains");
         Some(self.within_operators_keys(Action {
             name: "placement",
             subject: server.evidence.name.clone(),
             effect: Effect::Live,
-            summary: "Keep backends near the pages that they use.".into(),
+            summary: "Keep backends near the pages and packets that they use.".into(),
             evidence: gain.reason.clone(),
             expected,
             policy: keys.into_iter().flatten().collect(),

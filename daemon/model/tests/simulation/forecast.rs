@@ -10,12 +10,14 @@ use numasteer_model::doctor::ServerEvidence;
 use numasteer_model::forecast::{Forecast, Forecaster, Verdict};
 use numasteer_model::ids::Oid;
 use numasteer_model::observation::{Cluster, Host, Observation};
-use numasteer_model::placement::{Backend, Identity, Load, Relation, Subject, Target, Touch};
+use numasteer_model::placement::{
+    Backend, Connection, Identity, Load, Relation, Subject, Target, Touch,
+};
 use numasteer_model::policy::{Document, Draft, Facts};
 use numasteer_model::recording::{Crowded, Frame, Holding, Page, Survey, Surveys};
 use numasteer_model::status::SegmentStatus;
 use numasteer_model::topology::{Cache, Topology};
-use numasteer_model::{Bytes, ClusterName, NodeId, Pid};
+use numasteer_model::{Bytes, ClusterName, CpuId, NodeId, Pid};
 
 use crate::host::Dice;
 
@@ -39,6 +41,8 @@ struct Scene {
     long_queries: Option<&'static str>,
     has_classes: bool,
     policy: Option<&'static str>,
+    /// Whether its clients are behind a card that hashes.
+    has_card: bool,
 }
 
 const TWO_TENANTS: Scene = Scene {
@@ -53,6 +57,7 @@ const TWO_TENANTS: Scene = Scene {
     long_queries: None,
     has_classes: false,
     policy: None,
+    has_card: false,
 };
 const ONE_DATABASE: Scene = Scene { databases: 1, ..TWO_TENANTS };
 
@@ -128,6 +133,11 @@ impl Scene {
             wal_region: Some(WAL_REGION),
             ..Cluster::default()
         };
+        for pid in (0..BACKENDS).filter(|_| self.has_card) {
+            let arrives_on = CpuId(pid * self.nodes * 4 / BACKENDS);
+            let runs_on = CpuId(dice.below(4 * self.nodes as usize) as u32);
+            cluster.connections.insert(Pid(pid), Connection { arrives_on, runs_on, packets: 5e3 });
+        }
         for page in 0..8 {
             *cluster.segment_on.entry(self.node_of_page(page)).or_default() += Bytes(SEGMENT.0 / 8);
         }
@@ -185,6 +195,19 @@ fn tenants_separate_as_far_as_their_pages_do() {
     let mixed = Scene { purity: 0.7, ..TWO_TENANTS }.expect(Verdict::WouldHelp, 0.3, 0.5);
     assert!(notes(&mixed, "engine.prewarm") && !notes(&apart, "engine.prewarm"));
     Scene { purity: 0.52, ..TWO_TENANTS }.expect(Verdict::NothingToGain, 0.5, 0.0);
+}
+
+#[test]
+fn one_database_gains_from_being_with_its_packets_by_node_or_by_cache() {
+    let by_node = Scene { has_card: true, ..ONE_DATABASE };
+    let by_cache = Scene { nodes: 1, caches: &["0-1", "2-3"], ..by_node };
+    for (scene, remote, more) in [(by_node, 0.5, ""), (by_cache, 0.0, "pools: {by: cache}\n")] {
+        let forecast = scene.expect(Verdict::WouldHelp, remote, 0.0);
+        let away = [forecast.away_from_packets_share, forecast.expected_away_from_packets_share];
+        assert_eq!(away.map(|share| (10.0 * share.unwrap()).round()), [5.0, 0.0]);
+        let policy = format!("placement: {{strategy: adaptive, steer_packets: on}}\n{more}");
+        assert_eq!(forecast.policy, Some(policy));
+    }
 }
 
 #[test]

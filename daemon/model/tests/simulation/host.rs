@@ -9,9 +9,10 @@ use numasteer_model::bounds::Bounds;
 use numasteer_model::ids::Oid;
 use numasteer_model::layout::Layout;
 use numasteer_model::observation::{self, Cluster, Observation};
+use numasteer_model::packets::{SteeringRequest, SteeringState};
 use numasteer_model::placement::decide::{Decider, SteeringPolicy};
 use numasteer_model::placement::{
-    Backend, Change, Identity, Load, Pacing, Plan, Relation, Subject, Target, Touch,
+    Backend, Change, Connection, Identity, Load, Pacing, Plan, Relation, Subject, Target, Touch,
 };
 use numasteer_model::policy::ClusterPolicy;
 use numasteer_model::status::Pace;
@@ -46,7 +47,22 @@ pub struct Tenant {
     identity: Identity,
 }
 
+/// How clients' packets reach the backends.
+#[derive(Clone, Copy)]
+pub enum Card {
+    /// To the node that this gives for the backend's pid.
+    Hashes(fn(u32) -> u32),
+    Follows,
+}
+
 pub struct Host {
+    /// With none, the clients are local.
+    pub card: Option<Card>,
+    pub blocks_a_packet: f64,
+    /// The share of the backends that ran away from their packets in the last second.
+    pub away: f64,
+    pub steering: Option<SteeringRequest>,
+    pub refuses_steering: bool,
     pub policy: ClusterPolicy,
     pub topology: Arc<Topology>,
     layout: Layout,
@@ -92,6 +108,11 @@ impl Host {
         let layout = Layout::resolve(policy, &topology).unwrap();
         let lumps = BTreeMap::from([(subject(1, 1), layout.memory_nodes.iter().collect())]);
         Self {
+            card: None,
+            blocks_a_packet: 4.0,
+            away: 0.0,
+            steering: None,
+            refuses_steering: false,
             policy: policy.clone(),
             topology: topology.into(),
             layout,
@@ -174,8 +195,9 @@ impl Host {
         let name = ClusterName::default();
         let mut policy = SteeringPolicy::new(&self.policy, [(&name, &self.policy)]);
         policy.move_budget = Some(self.policy.placement.move_budget);
-        let desired = self.decider.decide(&policy, observation).clusters.remove(&name);
-        let desired = desired.unwrap().unwrap();
+        let mut all = self.decider.decide(&policy, observation);
+        let desired = all.clusters.remove(&name).unwrap().unwrap();
+        self.steering = all.packets;
         self.plan = desired.plan;
         self.sampling = desired.sampling;
         self.sample_share = desired.sample_share;
@@ -216,12 +238,20 @@ impl Host {
                 born_on: None,
                 load,
             });
+            if let Some(card) = self.card {
+                let runs_on = schedule.draw_node(pool, &mut self.dice);
+                cluster.connections.insert(pid, self.connection(card, pid, runs_on, running));
+            }
             for _ in 0..(sample_rate * running / capacity + self.dice.unit()) as usize {
                 let cpu_node = schedule.draw_node(pool, &mut self.dice);
                 touches.push(self.touch(tenant, pid, cpu_node));
             }
         }
         let load: Load = cluster.backends.iter().map(|backend| backend.load).sum();
+        let connections = || cluster.connections.values();
+        let away = connections().filter(|it| it.arrives_on != it.runs_on).count();
+        self.away = away as f64 / cluster.backends.len() as f64;
+        cluster.blocks = Some(connections().map(|it| it.packets * self.blocks_a_packet).sum());
         self.wasted = load.waiting.min(capacity - load.running);
         let remote = touches.iter().filter(|touch| touch.cpu_node != touch.memory_node).count();
         self.remote = remote as f64 / touches.len().max(1) as f64;
@@ -233,6 +263,24 @@ impl Host {
         let (at, clusters) =
             (Duration::from_secs(self.second), [(ClusterName::default(), cluster)]);
         Observation { at, unix_time: self.second, host, clusters: clusters.into() }
+    }
+
+    fn packet_steering(&self) -> SteeringState {
+        match &self.steering {
+            _ if self.refuses_steering => SteeringState::Unavailable,
+            Some(request) if request.brings => SteeringState::On,
+            _ => SteeringState::Off,
+        }
+    }
+
+    fn connection(&self, card: Card, pid: Pid, runs_on: NodeId, running: f64) -> Connection {
+        let cpu = |node: u32| self.topology.nodes[node as usize].cpus.first().unwrap();
+        let arrives_on = match card {
+            Card::Hashes(hash) if self.packet_steering() != SteeringState::On => hash(pid.0),
+            _ => runs_on.0,
+        };
+        let packets = 40_000.0 * running / self.blocks_a_packet;
+        Connection { arrives_on: cpu(arrives_on), runs_on: cpu(runs_on.0), packets }
     }
 
     fn touch(&mut self, tenant: usize, pid: Pid, cpu_node: NodeId) -> Touch {
@@ -259,6 +307,7 @@ impl Host {
             *cluster.segment_on.entry(node).or_default() += LUMP;
         }
         let mut host = observation::Host { topology: self.topology.clone(), ..Default::default() };
+        host.packet_steering = self.packet_steering();
         for node in &self.topology.nodes {
             host.room.insert(node.id, node.memory_bytes.saturating_sub(cluster.bytes_on(node.id)));
             let idle = schedule.idle(node.id) / node.cpus.len() as f64;

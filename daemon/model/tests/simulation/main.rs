@@ -5,6 +5,7 @@ mod forecast;
 mod harmless;
 mod host;
 mod live;
+mod packets;
 mod tune;
 
 use host::{Dice, Host};

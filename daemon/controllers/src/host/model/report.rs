@@ -44,6 +44,9 @@ pub struct Plan {
     pub changes: Vec<Row>,
     pub unchanged: Vec<Row>,
     pub unsupported: Vec<Row>,
+    /// What the daemon sets only while it steers packets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub while_steering: Vec<Row>,
     pub hugepages: Option<PoolSummary>,
     pub pools: PoolsSummary,
     pub placement: PlacementSummary,
@@ -199,6 +202,7 @@ impl Plan {
             changes,
             unchanged,
             unsupported,
+            while_steering: Vec::new(),
             hugepages: None,
             pools: PoolsSummary {
                 nodes: layout.pool_nodes(),

@@ -34,6 +34,8 @@ pub enum Action {
     Widen(PoolSet),
     Partition(PoolSet),
     EndPartition(PoolSet),
+    FollowPackets(PoolSet),
+    LeavePackets(PoolSet),
     Assign(Homes),
     Move(Homes),
     Borrow { pool: PoolId, from: PoolSet },
@@ -72,6 +74,11 @@ pub enum Reason {
         tenants: usize,
     },
     Inseparable,
+    /// By the cost model, this share of the lines that cross would not.
+    PacketsCross {
+        saving: f64,
+    },
+    PacketsGainNothing,
     BesideStandby,
     Nearer {
         remote: f64,
@@ -126,6 +133,8 @@ impl fmt::Display for Action {
             Self::Widen(pools) => write!(f, "widen to {pools}"),
             Self::Partition(pools) => write!(f, "partition over {pools}"),
             Self::EndPartition(pools) => write!(f, "end the partition over {pools}"),
+            Self::FollowPackets(pools) => write!(f, "hold backends with their packets on {pools}"),
+            Self::LeavePackets(pools) => write!(f, "let backends run anywhere on {pools}"),
             Self::Assign(homes) => write!(f, "assign {}", listed(homes)),
             Self::Move(homes) => write!(f, "move {}", listed(homes)),
             Self::Borrow { pool, from } => {
@@ -170,6 +179,14 @@ impl fmt::Display for Reason {
             }
             Self::BesideStandby => "its standby has the other nodes".into(),
             Self::Inseparable => "all busy backends use the same data".into(),
+            Self::PacketsCross { saving } => format!(
+                "the card keeps each connection's packets in one place, and an estimated {} less \
+                 crosses with its backend there",
+                percent(saving)
+            ),
+            Self::PacketsGainNothing => {
+                "packets now follow their backends, or arrive in too few places".into()
+            }
             Self::Nearer { remote, expected } => {
                 let (now, then) = (percent(remote), percent(expected));
                 format!("{now} of accesses were remote, and there {then} would be")

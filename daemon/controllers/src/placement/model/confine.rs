@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use super::change::Reason;
+use super::crossing::{Crossing, pays};
 use super::evidence::Evidence;
 use super::situation::Situation;
 use super::streak::Streak;
@@ -76,6 +77,7 @@ impl Confinement {
         situation: &Situation,
         evidence: &Evidence,
         active: &PoolSet,
+        crossing: Option<&Crossing>,
     ) -> Option<NewPools> {
         let demand = evidence.demand().max(evidence.load().demand());
         let worthwhile = (TUNABLES.confining.idle
@@ -84,8 +86,9 @@ impl Confinement {
             && !mostly_out_of_reach(situation, evidence)
             && self.back_off.allows(situation.now);
         let fewer = worthwhile
-            .then(|| fewest(situation, demand))
-            .filter(|pools| pools.len() < active.len());
+            .then(|| fewest(situation, demand, crossing))
+            .filter(|pools| pools.len() < active.len())
+            .filter(|pools| crossing.is_none_or(|it| is_cheapest(it, pools, active)));
         // A lull must outlast the moving that it causes.
         let elsewhere =
             |pools| situation.cluster.segment_bytes.saturating_sub(held_by(situation, pools));
@@ -102,15 +105,23 @@ impl Confinement {
     }
 }
 
-/// Of equally few and equally near nodes, those that hold most of the segment already.
-pub fn fewest(situation: &Situation, demand: f64) -> PoolSet {
+/// Fewer nodes share less, but can take backends away from their packets.
+fn is_cheapest(crossing: &Crossing, fewer: &PoolSet, active: &PoolSet) -> bool {
+    let otherwise = crossing.with_packets(active).unwrap_or(f64::MAX);
+    pays(crossing.confined(fewer), otherwise.min(crossing.left_alone(active)))
+}
+
+/// Of equally few and equally near nodes, those that get nearly all packets, or else those that
+/// hold most of the segment already.
+pub fn fewest(situation: &Situation, demand: f64, crossing: Option<&Crossing>) -> PoolSet {
     (situation.setting.all_pools().iter())
         .map(|seed| grow(situation, PoolSet::single(seed), |pools| fits(situation, pools, demand)))
         .min_by_key(|pools| {
             let memory = situation.setting.memory_of(pools);
             let memory = PoolSet::from(&memory);
             let reach: u32 = pools.iter().map(|pool| distance_to(situation, pool, &memory)).sum();
-            (pools.len(), reach, std::cmp::Reverse(held_by(situation, pools)))
+            let lacks_packets = crossing.is_none_or(|it| it.arriving_in(pools) < 0.9);
+            (pools.len(), reach, lacks_packets, std::cmp::Reverse(held_by(situation, pools)))
         })
         .unwrap_or_default()
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::connections::{Card, Flow};
 use super::samples::{Identity, Load, Subject, Target};
 use super::situation::Situation;
 use crate::observation::Cluster;
@@ -69,6 +70,8 @@ pub struct Member {
     pub home: Option<Arc<PoolSet>>,
     pub pool: Option<PoolId>,
     pub in_pool_since: Duration,
+    /// Set if its client is on another host.
+    pub flow: Option<Flow>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -79,6 +82,7 @@ pub struct Evidence {
     pub transient: Tally<Subject>,
     /// Data samples a second.
     pub traffic: f64,
+    pub card: Card,
     census: BTreeMap<Option<Subject>, f64>,
     census_total: f64,
     segment_bytes: Bytes,
@@ -95,6 +99,10 @@ impl Evidence {
         let Situation { cluster, now, .. } = *situation;
         let elapsed = self.last_update.replace(now).map_or(1.0, |last| (now - last).as_secs_f64());
         self.follow_backends(situation);
+        let looks = self.members.iter_mut().filter_map(|member| {
+            Some((cluster.connections.get(&member.pid)?, member.flow.get_or_insert_default()))
+        });
+        self.card.learn(situation, looks);
         let data = cluster.touches.iter().filter(|touch| matches!(touch.target, Target::Data(_)));
         self.traffic += Self::SMOOTHING * (data.count() as f64 / elapsed.max(0.1) - self.traffic);
         self.fade(elapsed);
@@ -116,6 +124,19 @@ impl Evidence {
 
     pub fn busy_members(&self) -> usize {
         self.members.iter().filter(|member| member.demand > 0.002).count()
+    }
+
+    /// The backends that work for a client on another host now.
+    pub fn busy_flows(&self) -> impl Iterator<Item = (&Member, &Flow)> {
+        let busy = self.members.iter().filter(|member| member.load.running > 0.0);
+        busy.filter_map(|member| Some((member, member.flow.as_ref()?)))
+    }
+
+    /// The share of those that last ran in another pool than their packets arrived in.
+    pub fn away_from_packets(&self) -> Option<f64> {
+        let all = self.busy_flows().count();
+        let away = self.busy_flows().filter(|(_, flow)| flow.is_away).count();
+        (all > 0).then(|| away as f64 / all as f64)
     }
 
     /// An estimate of the buffers that it fills.
@@ -146,6 +167,7 @@ impl Evidence {
                     home: None,
                     pool: None,
                     in_pool_since: now,
+                    flow: None,
                 });
             if member.identity != backend.identity {
                 member.identity = backend.identity.clone();

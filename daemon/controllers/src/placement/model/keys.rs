@@ -64,6 +64,8 @@ pub struct PlacementPolicy {
     pub strategy: Strategy,
     pub nodes: Selection<NodeSet>,
     pub move_budget: Rate,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub steer_packets: bool,
 }
 
 impl Default for PlacementPolicy {
@@ -72,6 +74,7 @@ impl Default for PlacementPolicy {
             strategy: Strategy::default(),
             nodes: Selection::All,
             move_budget: Rate(Bytes::mib(200)),
+            steer_packets: false,
         }
     }
 }
@@ -117,6 +120,8 @@ pub(crate) struct PlacementKeys {
     nodes: Key<Selection<NodeSet>>,
     /// The most memory moved in a second, such as 200MB/s. Unstated, it grows with the segment.
     move_budget: Key<Rate>,
+    /// Whether RFS, XPS and the queues' interrupts may be set while backends are held.
+    steer_packets: Key<bool>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -155,6 +160,7 @@ impl PolicySection for PlacementPolicy {
     fn merge(&mut self, keys: Key<Self::Keys>, _: Layer) -> crate::policy::Result<()> {
         let keys = keys.keys().unwrap_or_default();
         keys.strategy.merge(&mut self.strategy);
+        keys.steer_packets.merge(&mut self.steer_packets);
         keys.nodes.merge(&mut self.nodes);
         keys.move_budget.merge_or(&mut self.move_budget, PlacementPolicy::default().move_budget);
         Ok(())

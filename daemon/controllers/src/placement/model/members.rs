@@ -11,13 +11,23 @@ use crate::{PoolId, PoolSet};
 
 struct Pressures(BTreeMap<PoolId, (f64, f64)>);
 
-pub fn assign(situation: &Situation, evidence: &mut Evidence, groups: &[Group]) {
+/// The backends that are `placed_apart` keep their pools, and are not counted.
+pub fn assign(
+    situation: &Situation,
+    evidence: &mut Evidence,
+    groups: &[Group],
+    placed_apart: impl Fn(&Member) -> bool,
+) {
     let pools = situation.setting.pools.iter();
     let mut pressures =
         Pressures(pools.map(|pool| (pool.id, (0.0, pool.cpus.len() as f64))).collect());
     for group in groups {
         for &at in &group.members {
             let member = &mut evidence.members[at];
+            if placed_apart(member) {
+                member.home = None;
+                continue;
+            }
             member.home = group.keeps_home.then(|| group.pools.clone());
             let stays = roaming(situation, member, group).is_none();
             member.pool = member.pool.filter(|&pool| stays && group.pools.contains(pool));
@@ -34,7 +44,8 @@ pub fn assign(situation: &Situation, evidence: &mut Evidence, groups: &[Group]) 
     for group in by_choice {
         for &at in &group.members {
             let member = &mut evidence.members[at];
-            if roaming(situation, member, group).is_none()
+            if !placed_apart(member)
+                && roaming(situation, member, group).is_none()
                 && let Some(pool) = pressures.better_pool(situation, member, &group.pools)
             {
                 pressures.add(member.pool, -weight(member));

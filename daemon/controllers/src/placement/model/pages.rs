@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::benefit::ExpectedGain;
 use super::samples::{Buffer, Relation, Subject};
 use crate::ids::Oid;
-use crate::tunables::TUNABLES;
 use crate::{Bytes, NodeId, NodeSet};
 
 /// Where shared memory belongs. Pages with several nodes are spread evenly over them.
@@ -165,12 +164,9 @@ impl Mixing {
     }
 }
 
-/// What a block has at stake in a page, both given by their offsets. The page with its header
-/// outweighs one that has only its end.
+/// The bytes of a block that lie in a page, both given by their offsets.
 pub fn claim(block: &Range<u64>, page: &Range<u64>) -> u64 {
-    let bytes = block.end.min(page.end).saturating_sub(block.start.max(page.start));
-    let header = TUNABLES.benefit.header * (block.end - block.start);
-    bytes + if page.contains(&block.start) { header } else { 0 }
+    block.end.min(page.end).saturating_sub(block.start.max(page.start))
 }
 
 /// The address range that an offset is in, and the length of one. There are few enough for each
@@ -278,11 +274,20 @@ mod tests {
     }
 
     #[test]
-    fn a_page_goes_with_the_header_in_it_not_with_the_end_of_the_block_before() {
-        let (before, block, page) = (3072..11_264, 11_264..19_456, 8192..12_288);
-        assert!(claim(&block, &page) > claim(&before, &page));
-        let huge_page = 0..1 << 21;
-        assert_eq!(claim(&block, &huge_page), claim(&before, &huge_page));
+    fn where_buffers_alternate_a_page_goes_to_the_one_with_most_of_it_and_the_floor_counts_the_rest()
+     {
+        let mut plan = PagePlan::spread_over("0-1".parse().unwrap());
+        plan.databases = BTreeMap::from([(Oid(1), nodes("0")), (Oid(2), nodes("1"))]);
+        let (mut mixing, block) =
+            (Mixing::default(), |at: u64| at * 8192 + 3584..at * 8192 + 11_776);
+        let mut home = |number: u64| {
+            let page = number * 4096..(number + 1) * 4096;
+            let claims =
+                (0..3).map(|at| (buffer(1 + at as u32 % 2, true), claim(&block(at), &page)));
+            plan.home_of_page(claims, &mut mixing).unwrap().to_string()
+        };
+        assert_eq!([1, 2, 3, 4].map(&mut home), ["0", "0", "1", "1"]);
+        assert_eq!(mixing.share_at_home(&nodes("1")), 1.0 - 512.0 / 8192.0);
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! Whether giving groups nodes of their own is worth it.
 
+use std::time::Duration;
+
 use super::change::Reason;
 use super::evidence::Evidence;
 use super::groups::{Group, Kind};
@@ -15,34 +17,34 @@ pub struct Partitioning {
 }
 
 impl Partitioning {
-    /// The reason to start, if there is one.
+    /// The reason to start, if there is one. `is_cheapest` is the cost model's word, and must hold
+    /// for as long as `after`.
     pub fn start(
         &mut self,
         situation: &Situation,
         evidence: &Evidence,
         groups: &[Group],
+        (is_cheapest, after): (bool, Duration),
     ) -> Option<Reason> {
         let remote = situation.cluster.remote_share.unwrap_or(0.0);
         // Samples cannot see lines pass between caches, but tenants that run anywhere fill them all.
         let by_cache = situation.setting.has_cache_pools();
-        let separable = smaller_tenants(evidence, groups)
-            .is_some_and(|share| share >= TUNABLES.partitioning.smaller_tenants.0)
+        let separable = is_cheapest
+            && has_tenants(evidence, groups)
             && (by_cache
                 || remote > TUNABLES.partitioning.remote
                 || imbalance(situation, evidence) > TUNABLES.partitioning.imbalance);
         self.inseparable = Streak::default();
-        self.separable.lasts(separable, situation.now, TUNABLES.partitioning.start_after).then(
-            || {
-                let tenants = groups
-                    .iter()
-                    .filter(|group| group.kind != Kind::Rest && group.samples > 1.0)
-                    .count();
-                match by_cache {
-                    true => Reason::ShareCaches { tenants },
-                    false => Reason::Separable { remote, tenants },
-                }
-            },
-        )
+        self.separable.lasts(separable, situation.now, after).then(|| {
+            let tenants = groups
+                .iter()
+                .filter(|group| group.kind != Kind::Rest && group.samples > 1.0)
+                .count();
+            match by_cache {
+                true => Reason::ShareCaches { tenants },
+                false => Reason::Separable { remote, tenants },
+            }
+        })
     }
 
     /// Whether a start is being waited for.
@@ -66,6 +68,12 @@ impl Partitioning {
         self.separable = Streak::default();
         self.inseparable.lasts(inseparable, situation.now, long).then_some(Reason::Inseparable)
     }
+}
+
+/// Whether groups of backends are seen to use different data.
+fn has_tenants(evidence: &Evidence, groups: &[Group]) -> bool {
+    smaller_tenants(evidence, groups)
+        .is_some_and(|it| it >= TUNABLES.partitioning.smaller_tenants.0)
 }
 
 /// Why nothing moves.

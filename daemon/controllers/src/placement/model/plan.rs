@@ -23,6 +23,21 @@ pub struct Plan {
     pub tenants: Vec<Tenant>,
     /// `None` until there are samples.
     pub reach: Option<Reach>,
+    /// The pools in use.
+    pub active: Arc<PoolSet>,
+    pub packets: PacketPlan,
+    /// Of the busy backends with clients on other hosts, the share that are away from their packets.
+    pub away_from_packets: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PacketPlan {
+    #[default]
+    Leave,
+    /// Backends go to their packets.
+    Follow,
+    /// Backends or poolers are held elsewhere, so their packets had better come to them.
+    Bring,
 }
 
 #[derive(Clone, Debug, PartialEq)]

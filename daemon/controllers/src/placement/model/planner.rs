@@ -1,4 +1,5 @@
-//! The decision: confine, partition or interleave where that gains something, and else nothing.
+//! The decision: confine, partition, follow packets or interleave where that gains something, and
+//! else nothing.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,20 +8,22 @@ use std::time::Duration;
 use super::allocate::{Allocator, Remembered};
 use super::change::{Action, Change, ChangeKind, Reason};
 use super::confine::{self, Confinement, NewPools};
-use super::evidence::Evidence;
+use super::crossing::{Crossing, pays};
+use super::evidence::{Evidence, Member};
 use super::groups::{self, Group};
 use super::guard::{Guard, Reading};
 use super::homes::{Homes, Usage};
 use super::members;
 use super::pages::{PagePlan, UnownedPages};
 use super::partition::{self, Partitioning};
-use super::plan::Plan;
+use super::plan::{PacketPlan, Plan};
 use super::setting::Setting;
 use super::situation::Situation;
 use super::spreading::{self, Spreading};
 use super::streak::Streak;
 use super::tenants;
 use super::widen::Loans;
+use super::with_packets::{self, Following};
 use crate::policy::{Assign, Selection, Strategy};
 use crate::status::Shape;
 use crate::tunables::TUNABLES;
@@ -33,6 +36,8 @@ struct Arrangement {
     active: Arc<PoolSet>,
     /// Whether we, rather than the policy, have chosen to give groups their own nodes.
     partitioned: bool,
+    /// Whether backends are held where their packets arrive. Never with `partitioned`.
+    with_packets: bool,
     /// Whether spreading the pages that have no home has been found to pay.
     spreads: bool,
     reason: Reason,
@@ -59,6 +64,11 @@ pub struct Planner {
     arrangement: Arrangement,
     confinement: Confinement,
     partitioning: Partitioning,
+    following: Following,
+    /// The same for more pools than are in use.
+    widening: Following,
+    /// When packets were last seen that had better come to their backends.
+    wanted_packets_at: Option<Duration>,
     spreading: Spreading,
     unbalanced: Streak,
     resting_until: Duration,
@@ -99,8 +109,13 @@ impl Planner {
         self.guard.pace()
     }
 
-    pub(crate) fn is_on_trial(&self) -> bool {
+    /// Whether it needs fresh figures each second.
+    pub(crate) fn is_deciding(&self) -> bool {
+        let may_partition = self.arrangement.with_packets && self.partitioning.is_near();
         self.guard.is_judging()
+            || self.following.is_near()
+            || may_partition
+            || self.arrangement.with_packets && self.evidence.card.has_moved_a_queue
     }
 
     /// As of the last decision, unless that was under another setting.
@@ -130,12 +145,13 @@ impl Planner {
         let (strategy, pins) = (setting.placement.strategy, pins(setting));
         self.judge_trial(situation);
         if pins {
-            self.choose_pools(situation, allotment);
+            let crossing = Crossing::estimate(situation, &self.evidence);
+            self.choose_pools(situation, allotment, crossing.as_ref());
             if !allotment.is_some_and(|it| it.is_near) {
-                self.choose_partitioning(situation, &groups);
+                self.choose_shape(situation, &groups, crossing.as_ref());
             }
             self.allocate(situation, &mut groups);
-            members::assign(situation, &mut self.evidence, &groups);
+            self.assign(situation, &groups);
             self.lend(situation, allotment);
         } else {
             groups.iter_mut().for_each(|group| group.pools = self.arrangement.active.clone());
@@ -154,6 +170,9 @@ impl Planner {
         };
         let shape = self.shape(situation, pages.as_deref());
         let plan = Plan {
+            active: self.arrangement.active.clone(),
+            packets: self.plan_packets(situation),
+            away_from_packets: self.evidence.away_from_packets(),
             reason: self.explain(situation, shape, &groups),
             shape,
             pools: tenants::pools(situation, &self.evidence),
@@ -193,7 +212,7 @@ impl Planner {
                 Strategy::Confine if pins(setting) => (
                     |nodes| Action::Confine((&nodes).into()),
                     Reason::Policy,
-                    confine::fewest(situation, self.evidence.demand()),
+                    confine::fewest(situation, self.evidence.demand(), None),
                 ),
                 Strategy::Adaptive => (Action::Watch, Reason::NoGainYet, setting.all_pools()),
                 _ => (Action::Interleave, Reason::Policy, setting.all_pools()),
@@ -218,6 +237,9 @@ impl Planner {
             != (&undo.arrangement.active, undo.arrangement.partitioned);
         self.arrangement = undo.arrangement;
         self.arrangement.spreads |= gathered;
+        if self.arrangement.with_packets {
+            self.evidence.members.iter_mut().for_each(|member| member.pool = None);
+        }
         for (pid, home) in undo.homes {
             if let Some(at) = self.evidence.index_of(pid) {
                 self.evidence.members[at].home = home;
@@ -240,7 +262,12 @@ impl Planner {
         self.changes.push(Change { action, reason, kind: ChangeKind::Trial });
     }
 
-    fn choose_pools(&mut self, situation: &Situation, allotment: Option<&Allotment>) {
+    fn choose_pools(
+        &mut self,
+        situation: &Situation,
+        allotment: Option<&Allotment>,
+        crossing: Option<&Crossing>,
+    ) {
         let (setting, active) = (situation.setting, self.arrangement.active.clone());
         let may_narrow = self.guard.allows(situation.now);
         let chosen = if !confines(setting) {
@@ -250,9 +277,11 @@ impl Planner {
             allotment.new_pools.clone()
         } else if let Some(wider) = self.confinement.widen(situation, &self.evidence, &active) {
             Some(wider)
+        } else if let Some(wider) = self.widen_for_packets(situation, crossing) {
+            Some(wider)
         } else {
             may_narrow
-                .then(|| self.confinement.narrow(situation, &self.evidence, &active))
+                .then(|| self.confinement.narrow(situation, &self.evidence, &active, crossing))
                 .flatten()
         };
         let Some(NewPools { pools, reason }) = chosen.filter(|it| it.pools != *active) else {
@@ -269,6 +298,54 @@ impl Planner {
         self.arrangement = Arrangement::on(pools, reason);
     }
 
+    /// A confined server's packets may cost more than all that confining saves.
+    fn widen_for_packets(
+        &mut self,
+        situation: &Situation,
+        crossing: Option<&Crossing>,
+    ) -> Option<NewPools> {
+        let (pools, active) = (situation.setting.all_pools(), &self.arrangement.active);
+        if situation.setting.placement.strategy != Strategy::Adaptive || **active == pools {
+            return None;
+        }
+        let present =
+            |it: &Crossing| it.confined(active).min(it.with_packets(active).unwrap_or(f64::MAX));
+        let timing = (situation.now, TUNABLES.packets.change_after);
+        let reason = self.widening.start(crossing, &pools, present, timing)?;
+        Some(NewPools { pools, reason })
+    }
+
+    fn assign(&mut self, situation: &Situation, groups: &[Group]) {
+        let Arrangement { active, with_packets: follows, .. } = &self.arrangement;
+        let has_packets =
+            |it: &Member| *follows && with_packets::home(it, active, situation.now).is_some();
+        members::assign(situation, &mut self.evidence, groups, has_packets);
+        if *follows {
+            with_packets::assign(situation, &mut self.evidence.members, active);
+        }
+    }
+
+    fn plan_packets(&mut self, situation: &Situation) -> PacketPlan {
+        let (Situation { setting, cluster, now, .. }, tunables) = (situation, &TUNABLES.packets);
+        let is_held = |member: &Member| member.pool.is_some() || setting.layout.limits_cpus;
+        let held = self.evidence.busy_flows().filter(|(member, _)| is_held(member));
+        let packets: f64 = held.map(|(_, flow)| flow.packets).sum();
+        // Packets that are being brought are not away any more.
+        let least = if self.wanted_packets_at.is_some() { 0.0 } else { tunables.poolers_away };
+        if self.evidence.card.hashes && packets >= tunables.fewest
+            || cluster.poolers_away.is_some_and(|away| away >= least)
+        {
+            self.wanted_packets_at = Some(*now);
+        }
+        let follows = self.arrangement.with_packets;
+        self.wanted_packets_at.take_if(|at| follows || *now > *at + tunables.keep_bringing);
+        match self.wanted_packets_at {
+            _ if follows => PacketPlan::Follow,
+            Some(_) => PacketPlan::Bring,
+            None => PacketPlan::Leave,
+        }
+    }
+
     /// Alone, a confined server widens at once. Beside others it first borrows their idle CPUs.
     fn lend(&mut self, situation: &Situation, allotment: Option<&Allotment>) {
         let active = &self.arrangement.active;
@@ -278,25 +355,71 @@ impl Planner {
         self.changes.extend(self.loans.update(situation, &self.evidence, active, lenders));
     }
 
-    fn choose_partitioning(&mut self, situation: &Situation, groups: &[Group]) {
-        let setting = situation.setting;
+    /// Among leaving backends alone, partitioning and following packets, on the pools in use.
+    fn choose_shape(
+        &mut self,
+        situation: &Situation,
+        groups: &[Group],
+        crossing: Option<&Crossing>,
+    ) {
+        let (setting, now) = (situation.setting, situation.now);
         let ours_to_choose =
             setting.placement.strategy == Strategy::Adaptive && !setting.directed();
-        if !ours_to_choose || self.arrangement.active.len() < 2 || !self.guard.allows(situation.now)
-        {
+        if !ours_to_choose || self.arrangement.active.len() < 2 {
+            self.arrangement.with_packets = false;
+            self.following = Following::default();
+            return;
+        } else if !self.guard.allows(now) {
             return;
         }
-        let pools = PoolSet::clone(&self.arrangement.active);
-        if self.arrangement.partitioned {
-            let Some(reason) = self.partitioning.stop(situation, &self.evidence, groups) else {
-                return;
-            };
-            self.changes.push(Change::firm(Action::EndPartition(pools), reason));
+        let Arrangement { active, partitioned, with_packets, .. } = self.arrangement.clone();
+        let pools = PoolSet::clone(&active);
+        let ended = match () {
+            () if partitioned => (self.partitioning.stop(situation, &self.evidence, groups))
+                .map(|reason| Change::firm(Action::EndPartition(pools.clone()), reason)),
+            () if with_packets => (self.following.stop(crossing, &pools, now))
+                .map(|reason| Change::firm(Action::LeavePackets(pools.clone()), reason)),
+            () => None,
+        };
+        if let Some(change) = ended {
+            self.changes.push(change);
             self.arrangement.partitioned = false;
-        } else if let Some(reason) = self.partitioning.start(situation, &self.evidence, groups) {
+            self.arrangement.with_packets = false;
+            return;
+        }
+
+        // Following packets moves no page, so a partition has to be clearly cheaper.
+        let beats_packets = |it: &Crossing| {
+            it.with_packets(&pools).is_none_or(|lines| pays(it.partitioned(&pools), lines))
+        };
+        let is_cheapest = crossing.map_or(!with_packets, |it| {
+            let follows = with_packets
+                || it.with_packets(&pools).is_some_and(|lines| pays(lines, it.as_seen(&pools)));
+            if follows { beats_packets(it) } else { it.partitioned(&pools) < it.as_seen(&pools) }
+        });
+        let after =
+            |first| if partitioned || with_packets { TUNABLES.packets.change_after } else { first };
+        let timing = (is_cheapest, after(TUNABLES.partitioning.start_after));
+        if !partitioned
+            && let Some(reason) = self.partitioning.start(situation, &self.evidence, groups, timing)
+        {
             self.put_on_trial(situation, Action::Partition(pools), reason.clone());
-            let active = self.arrangement.active.clone();
-            self.arrangement = Arrangement { active, partitioned: true, spreads: false, reason };
+            self.following = Following::default();
+            self.arrangement =
+                Arrangement { active, partitioned: true, reason, ..Arrangement::default() };
+            return;
+        }
+        let awaits_partition = !partitioned && self.partitioning.is_near();
+        let crossing = crossing.filter(|_| !with_packets && !awaits_partition);
+        let present =
+            |it: &Crossing| if partitioned { it.partitioned(&pools) } else { it.as_seen(&pools) };
+        let timing = (now, after(TUNABLES.packets.start_after));
+        if let Some(reason) = self.following.start(crossing, &pools, present, timing) {
+            self.put_on_trial(situation, Action::FollowPackets(pools), reason.clone());
+            self.partitioning = Partitioning::default();
+            self.evidence.members.iter_mut().for_each(|member| member.pool = None);
+            self.arrangement =
+                Arrangement { active, with_packets: true, reason, ..Arrangement::default() };
         }
     }
 
@@ -304,6 +427,7 @@ impl Planner {
         let may = self.homeless(situation.setting) != UnownedPages::EvenOut
             && self.guard.allows(situation.now)
             && !(awaits_pools || self.confinement.is_near())
+            && !self.following.is_near()
             && (self.arrangement.partitioned || !self.partitioning.is_near());
         let (pages, demand) = (self.homes.plan(), self.evidence.demand());
         let demand = demand + situation.cluster.transient_load;
@@ -311,7 +435,7 @@ impl Planner {
         let action = Action::Interleave(NodeSet::clone(&pages.spread));
         self.put_on_trial(situation, action, reason.clone());
         self.arrangement.spreads = true;
-        if !self.arrangement.partitioned {
+        if !self.arrangement.partitioned && !self.arrangement.with_packets {
             self.arrangement.reason = reason;
         }
     }
@@ -378,6 +502,7 @@ impl Planner {
         let setting = situation.setting;
         match pages {
             None => Shape::Unmanaged,
+            Some(_) if self.arrangement.with_packets => Shape::WithPackets,
             Some(pages) if pages.has_homes() || self.arrangement.partitioned => Shape::Partitioned,
             Some(pages)
                 if pages.moves_nothing() && !spreading::lies_evenly(situation, &pages.spread) =>

@@ -19,6 +19,11 @@ pub struct PlacementStatus {
     pub settled: bool,
     pub batches: BatchStatus,
     pub sampling: Pace,
+    /// Of the busy backends with clients on other hosts, the share that last ran on another node,
+    /// or under `pools.by: cache` in another cache, than their last packet was taken in on.
+    pub away_from_packets_share: Option<f64>,
+    /// Why that is unavailable.
+    pub away_from_packets_reason: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +35,8 @@ pub enum Shape {
     Interleaved,
     Confined,
     Partitioned,
+    /// Each backend is held where its packets arrive, and pages stay.
+    WithPackets,
 }
 
 /// How often accesses are sampled.

@@ -58,6 +58,11 @@ impl Machine {
         Ok(changed)
     }
 
+    /// Whether a backend can be away from anything: it has several nodes, or several caches.
+    pub fn has_distances(&self) -> bool {
+        self.topology.nodes.len() > 1 || self.caches.len() > 1
+    }
+
     /// Reads only how busy the CPUs are. Returns whether they are still the same ones.
     pub fn has_same_cpus(&mut self) -> numasteer_linux::Result<bool> {
         self.read_cpus()?;
@@ -79,6 +84,7 @@ impl Machine {
             room: self.topology.nodes.iter().map(|node| (node.id, self.room(node.id))).collect(),
             is_short_of_memory: self.under_memory_pressure(Instant::now()),
             reachable_memory: limits::memory_nodes(Pid(std::process::id())).ok().flatten(),
+            ..Host::default()
         }
     }
 

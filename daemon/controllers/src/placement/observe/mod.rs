@@ -2,6 +2,7 @@
 
 mod backends;
 mod clients;
+mod connections;
 pub mod host;
 pub mod memory_limits;
 mod page_nodes;

@@ -19,6 +19,7 @@ use numasteer_postgres::sql::Endpoint;
 use super::Draws;
 use super::backends::Backends;
 use super::clients::Clients;
+use super::connections::{self, Connections};
 use super::host::Machine;
 use super::page_nodes::{PageNodes, TICKS_A_ROUND};
 use super::private_locality::PrivateLocality;
@@ -42,6 +43,7 @@ pub struct Observer {
     pub private: PrivateLocality,
     pub activity: Activity,
     pub clients: Clients,
+    pub connections: Connections,
     /// Those of the last observation, for the history.
     pub readings: Vec<Reading>,
     /// As of the last decision. Whatever we read of a busy server crosses nodes too, so while no
@@ -63,6 +65,7 @@ pub struct Inputs<'a> {
     pub policy: &'a ClusterPolicy,
     /// Backends that serve a pooler, by the pooler's node.
     pub pooled: &'a BTreeMap<Pid, NodeId>,
+    pub poolers: &'a [Pid],
     /// The sampler's, since the last observation.
     pub pace: Pace,
     pub at: Duration,
@@ -81,6 +84,7 @@ impl Observer {
             private: PrivateLocality::default(),
             activity: Activity::default(),
             clients: Clients::default(),
+            connections: Connections::default(),
             readings: Vec::new(),
             is_steady: false,
             endpoint: server.endpoint(),
@@ -153,6 +157,12 @@ impl Observer {
         }
         let wants_census = !self.is_steady || self.ticks.is_multiple_of(QUIET_PAGES_EVERY);
         let client_of = self.clients.look(&backends, &inputs.policy.pools.clients);
+        let connections = match machine.has_distances() {
+            true => self.connections.look(&backends, now),
+            false => BTreeMap::new(),
+        };
+        let poolers_away = (several_nodes && inputs.policy.placement.steer_packets && load > 0.0)
+            .then(|| connections::poolers_away(inputs.poolers, machine));
         self.ticks += 1;
         let nodes = machine.topology.nodes.iter();
         let seen = Cluster {
@@ -177,6 +187,9 @@ impl Observer {
             reads_files: self.sql.reads_files(),
             wal_helpers: self.backends.wal_helpers(),
             client_of,
+            connections,
+            poolers_away: poolers_away.flatten(),
+            blocks: self.sql.blocks_a_second,
             ..Cluster::default()
         };
         self.take_readings(&seen, now - elapsed..now);

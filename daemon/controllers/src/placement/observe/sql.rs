@@ -60,7 +60,9 @@ pub struct Sql {
     throughput: Throughput,
     /// The newest rate, until it is taken for the history.
     unstored: Option<Rate>,
-    blocks: Option<Blocks>,
+    blocks: Option<(Blocks, Instant)>,
+    /// Between the last two answers.
+    pub blocks_a_second: Option<f64>,
     reads_files: bool,
 }
 
@@ -87,6 +89,7 @@ impl Sql {
             throughput: Throughput::default(),
             unstored: None,
             blocks: None,
+            blocks_a_second: None,
             reads_files: false,
         }
     }
@@ -127,9 +130,12 @@ impl Sql {
         }
         self.unstored =
             self.throughput.count(answer.databases.transactions, answer.at - self.clock);
-        if let Some(share) =
-            self.blocks.replace(answer.blocks).and_then(|it| answer.blocks.miss_share_since(it))
-        {
+        let earlier = self.blocks.replace((answer.blocks, answer.at));
+        self.blocks_a_second = earlier.and_then(|(it, at)| {
+            let fetched = answer.blocks.fetched.checked_sub(it.fetched)?;
+            Some(fetched as f64 / (answer.at - at).as_secs_f64().max(0.1))
+        });
+        if let Some(share) = earlier.and_then(|(it, _)| answer.blocks.miss_share_since(it)) {
             self.reads_files = share > if self.reads_files { MISSES.1 } else { MISSES.0 };
         }
         self.huge_pages = answer.huge_pages.take().or(self.huge_pages.take());

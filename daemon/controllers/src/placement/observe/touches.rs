@@ -94,7 +94,7 @@ impl SegmentMap {
     }
 
     /// A backend holds the address of a block's start for as long as it works anywhere in the block.
-    /// That is its header or its body by turns. Its very end may lie in the next block's page.
+    /// So it stands for any of the block's bytes, as the floor counts them.
     pub fn scatter_block_pointers(&self, samples: &mut [Sample], draws: &mut Draws) {
         let Some(map) = self.buffers() else { return };
         for sample in samples {
@@ -102,7 +102,7 @@ impl SegmentMap {
                 .buffer_at(sample.offset)
                 .is_some_and(|index| map.offsets_of(index).start == sample.offset)
             {
-                sample.offset += draws.below(2) * map.block_size() / 2;
+                sample.offset += draws.below(map.block_size());
             }
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::packets::SteeringRequest;
 use crate::placement::{Change, Plan, Setting};
 use crate::policy::PolicyError;
 use crate::status::Pace;
@@ -14,6 +15,8 @@ pub struct Desired {
     /// An error says why the policy fits nothing of what is left to that cluster.
     pub clusters: BTreeMap<ClusterName, Result<DesiredCluster, PolicyError>>,
     pub move_budget: Rate,
+    /// What the network cards are to do.
+    pub packets: Option<SteeringRequest>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -4,6 +4,7 @@
 mod allot;
 mod clients;
 mod desired;
+mod packets;
 mod policy;
 mod standbys;
 mod writers;
@@ -86,7 +87,8 @@ impl Decider {
             (name.clone(), resolved.map(decide))
         };
         let clusters = clusters.iter().zip(resolved.into_values()).map(decide).collect();
-        Desired { clusters, move_budget }
+        let packets = packets::request(&clusters, observation);
+        Desired { clusters, move_budget, packets }
     }
 
     /// Each cluster's setting, and for each primary the nodes of its standbys that run.
@@ -183,7 +185,7 @@ impl Memory {
         {
             *pages = Arc::new(PagePlan::spread_over(NodeSet::clone(&pages.spread)));
         }
-        let is_deciding = !changes.is_empty() || self.planner.is_on_trial();
+        let is_deciding = !changes.is_empty() || self.planner.is_deciding();
         let has_one_place = setting.topology.nodes.len() == 1 && setting.pools.len() == 1;
         self.sampling.observe(cluster, has_one_place, is_deciding, now);
         let halt = match plan.pages.as_ref().filter(|_| setting.topology.nodes.len() > 1) {

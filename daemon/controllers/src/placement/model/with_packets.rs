@@ -1,0 +1,154 @@
+//! The shape that holds each backend where its packets arrive: when to take it, and who goes where.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::change::Reason;
+use super::crossing::{Crossing, pays};
+use super::evidence::Member;
+use super::situation::Situation;
+use super::streak::Streak;
+use crate::tunables::TUNABLES;
+use crate::{PoolId, PoolSet};
+
+#[derive(Clone, Debug, Default)]
+pub struct Following {
+    pays: Streak,
+    pays_no_more: Streak,
+}
+
+impl Following {
+    /// The reason to start on `pools`, once that has been cheaper than `present` for long enough.
+    pub fn start(
+        &mut self,
+        crossing: Option<&Crossing>,
+        pools: &PoolSet,
+        present: impl Fn(&Crossing) -> f64,
+        (now, after): (Duration, Duration),
+    ) -> Option<Reason> {
+        let saving = crossing.and_then(|it| {
+            let (lines, present) = (it.with_packets(pools)?, present(it));
+            pays(lines, present).then(|| 1.0 - lines / present)
+        });
+        let has_lasted = self.pays.lasts(saving.is_some(), now, after);
+        let saving = saving.filter(|_| has_lasted)?;
+        *self = Self::default();
+        Some(Reason::PacketsCross { saving })
+    }
+
+    /// Whether a start is being waited for.
+    pub fn is_near(&self) -> bool {
+        self.pays.has_begun()
+    }
+
+    /// A lull is no reason to stop: the pins cost nothing then.
+    pub fn stop(
+        &mut self,
+        crossing: Option<&Crossing>,
+        pools: &PoolSet,
+        now: Duration,
+    ) -> Option<Reason> {
+        let is_vain = |it: &Crossing| {
+            let most = TUNABLES.crossing.worth_keeping * it.left_alone(pools);
+            it.with_packets(pools).is_none_or(|lines| lines > most)
+        };
+        let after = TUNABLES.packets.change_after;
+        self.pays_no_more.lasts(crossing.is_some_and(is_vain), now, after).then(|| {
+            *self = Self::default();
+            Reason::PacketsGainNothing
+        })
+    }
+}
+
+/// The pool that a backend belongs in, if it has one.
+pub fn home(member: &Member, pools: &PoolSet, now: Duration) -> Option<PoolId> {
+    let flow = member.flow.filter(|flow| member.by_hand.is_none() && now >= flow.wanders_until)?;
+    flow.arrives_in.filter(|&pool| pools.contains(pool))
+}
+
+/// In CPUs.
+struct PoolLoad {
+    capacity: f64,
+    demand: f64,
+    idle: f64,
+}
+
+/// Puts each backend that has a home there, and then as few as will do in other pools.
+pub fn assign(situation: &Situation, members: &mut [Member], pools: &PoolSet) {
+    let (setting, now) = (situation.setting, situation.now);
+    let load = |pool| PoolLoad {
+        capacity: setting.capacity(pool),
+        demand: 0.0,
+        idle: situation.idle(pool),
+    };
+    let mut loads: BTreeMap<PoolId, PoolLoad> = pools.iter().map(|it| (it, load(it))).collect();
+    let mut has_newcomers = false;
+    for member in members.iter_mut() {
+        let moved_at = member.flow.and_then(|flow| flow.moved_at);
+        if let Some(home) = home(member, pools, now)
+            && (member.pool.is_none() || moved_at > Some(member.in_pool_since))
+        {
+            has_newcomers |= member.load.running > TUNABLES.packets.idle * setting.capacity(home);
+            member.pool = Some(home);
+            member.in_pool_since = now;
+        }
+        for (_, load) in loads.iter_mut().filter(|(id, _)| member.pool.is_none_or(|it| it == **id))
+        {
+            let parts = if member.pool.is_some() { 1 } else { pools.len() };
+            load.demand += member.demand / parts as f64;
+        }
+    }
+    if has_newcomers {
+        // The idle times are from before these came.
+        loads.values_mut().for_each(|load| load.idle = load.idle.min(load.capacity - load.demand));
+    }
+    for member in members.iter_mut() {
+        let (Some(from), Some(home)) = (member.pool, home(member, pools, now)) else { continue };
+        let Some(to) = better_pool(situation, member, (from, home), &loads) else { continue };
+        for (pool, sign) in [(from, -1.0), (to, 1.0)] {
+            loads.entry(pool).and_modify(|load| {
+                load.demand += sign * member.demand;
+                load.idle -= sign.max(0.0) * member.demand.min(1.0);
+            });
+        }
+        member.pool = Some(to);
+        member.in_pool_since = now;
+    }
+}
+
+fn better_pool(
+    situation: &Situation,
+    member: &Member,
+    (from, home): (PoolId, PoolId),
+    loads: &BTreeMap<PoolId, PoolLoad>,
+) -> Option<PoolId> {
+    let (tunables, backends) = (&TUNABLES.packets, &TUNABLES.backends);
+    let (here, stayed) = (loads.get(&from)?, situation.now - member.in_pool_since);
+    let after = |load: &PoolLoad| (load.demand + member.demand) / load.capacity;
+    if from != home {
+        let (there, left) = (&loads[&home], (here.demand - member.demand) / here.capacity);
+        let is_as_full = !here.idles() && after(there) <= tunables.uneven.1 * left.max(0.0);
+        if stayed >= backends.shortest_stay && (after(there) <= backends.busy || is_as_full) {
+            return Some(home);
+        }
+    }
+    let present = here.demand / here.capacity;
+    let has_just_come = !stayed.is_zero() && stayed < backends.shortest_stay;
+    if present < 1.0 || has_just_come || member.demand < 10.0 * backends.least_demand {
+        return None;
+    }
+    let relieves = |load: &PoolLoad| match load.idles() && !here.idles() {
+        true => after(load) < backends.worth_moving * present,
+        false => after(load) * tunables.uneven.0 < present,
+    };
+    let nearness = |&(&pool, load): &(&PoolId, &PoolLoad)| {
+        (situation.setting.distance(home, pool), (1e3 * after(load)) as u64)
+    };
+    loads.iter().filter(|(_, load)| relieves(load)).min_by_key(nearness).map(|(&pool, _)| pool)
+}
+
+impl PoolLoad {
+    fn idles(&self) -> bool {
+        self.idle >= TUNABLES.packets.idle * self.capacity
+    }
+}
