@@ -68,7 +68,7 @@ pub fn incidents(store: &Store, within: Span) -> anyhow::Result<Vec<Listed>> {
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
     let mut within = match args.at {
         Some(at) => {
-            let until = at + if at % 60 == 0 { 60 } else { AROUND };
+            let until = at + if at.is_multiple_of(60) { 60 } else { AROUND };
             Span { since: at.saturating_sub(AROUND), until: until.min(time::now().max(at)) }
         }
         None => time::between(args.since.unwrap_or(time::now().saturating_sub(DAY)), args.until)?,

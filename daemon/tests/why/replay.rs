@@ -1,12 +1,12 @@
 //! The detector on seconds that `lab/incidents --evidence` and the lab's group `incidents` saved.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
 
 use numasteer_model::incident::Incident;
 use numasteer_model::watch::{Detector, Second};
-use numasteer_testkit::run;
+use numasteer_testkit::{Site, complaint, run};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -43,10 +43,11 @@ impl Staged {
 
 #[test]
 fn each_staged_cause_is_found_and_healthy_load_has_none() {
-    let (mut wrong, mut count) = (Vec::new(), 0);
+    let (mut wrong, mut count, mut remedies) = (Vec::new(), 0, BTreeSet::new());
     for file in Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/why/evidence").read_dir().unwrap()
     {
         let (staged, incidents) = replay(&file.unwrap().path());
+        remedies.extend(incidents.iter().flat_map(|it| it.finding.remedy.policy.clone()));
         if staged.is_empty() {
             wrong.extend(incidents.iter().map(|it| format!("healthy: {it:?}")));
         }
@@ -59,5 +60,14 @@ fn each_staged_cause_is_found_and_healthy_load_has_none() {
             }
         }
     }
-    assert!(wrong.is_empty() && count >= 17, "of {count}:\n{}", wrong.join("\n\n"));
+    assert!(wrong.is_empty() && count >= 23, "of {count}:\n{}", wrong.join("\n\n"));
+
+    // Each key is taken as it is given.
+    assert!(remedies.len() >= 4, "{remedies:?}");
+    for (key, value) in remedies {
+        let nested = key.rsplit('.').fold(value, |inner, name| format!("{{{name}: {inner}}}"));
+        let site = Site::new(&format!("{{version: 1, engine: {{mode: attach}}, {}", &nested[1..]));
+        let check = site.try_ctl(&["check", "policy.yaml"]);
+        assert_ne!(check.status.code(), Some(2), "{nested}: {}", complaint(&check));
+    }
 }

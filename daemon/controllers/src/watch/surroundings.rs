@@ -29,6 +29,7 @@ pub struct Surroundings {
     disks: BTreeSet<String>,
     disks_found_at: Option<Instant>,
     last: Option<Totals>,
+    memory_limit: Option<MemoryLimit>,
 }
 
 struct Totals {
@@ -84,7 +85,12 @@ impl Surroundings {
             postmaster: Usage::of(server.pid).map(|it| it.cpu_time),
         };
         let then = self.last.replace(now)?;
-        Some(self.rates(&then, self.last.as_ref()?))
+        let mut host = self.rates(&then, self.last.as_ref()?);
+        // The stall may have ended just now, with memory freed, so the limit holds for as long.
+        let earlier = self.memory_limit.take().filter(|_| host.is_short_of_memory());
+        host.memory_limit = host.memory_limit.or(earlier);
+        self.memory_limit.clone_from(&host.memory_limit);
+        Some(host)
     }
 
     fn rates(&self, then: &Totals, now: &Totals) -> Host {
