@@ -35,7 +35,8 @@ pub fn of(cause: Cause, second: &Second, usual: &Usual) -> Finding {
 /// What clients felt.
 pub fn felt(second: &Second, usual: &Usual) -> String {
     let held = second.time.held_up();
-    let age = second.statement_age.filter(|age| Some(age / 2.0) > usual.statement_age());
+    let age =
+        second.statement_age.filter(|age| *age > usual.statement_age().map_or(0.1, |it| 2.0 * it));
     let parts = [
         second.clients.is_full().then(|| "new clients could not connect".into()),
         (second.clients.transactions_per_second == Some(0.0) && held > 0.0).then(|| {
