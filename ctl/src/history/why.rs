@@ -143,7 +143,7 @@ fn render(Answer { within, incidents, gaps, unwatched, time }: &Answer) -> Strin
             return format!("Nothing was recorded from {since} to {until}.");
         }
         0 => format!("No incident from {since} to {until}.\n"),
-        ..=MOST_SHOWN => String::new(),
+        1..=MOST_SHOWN => String::new(),
         count => format!(
             "{} earlier ones are left out; see --json, or give --until.\n",
             count - MOST_SHOWN

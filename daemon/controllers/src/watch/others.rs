@@ -88,7 +88,7 @@ impl Others {
             });
             command.processes += 1;
             command.cpus += if cpus.contains(usage.last_cpu) { *used } else { 0.0 };
-            command.memory_bytes = command.memory_bytes + usage.resident;
+            command.memory_bytes += usage.resident;
             command.io += io;
         }
         let mut commands: Vec<_> = commands.into_values().collect();
