@@ -22,8 +22,6 @@ _SOCKETS = Path("/run/sockets-of-runaway")
 # What the server and the bystanders take of the limit before any load.
 _AT_REST_MB = 50
 _BYSTANDERS = 4
-# A host that thrashes may take minutes to get to the kernel's kill.
-_PATIENCE_SECONDS = 25
 
 # The two loads below would take about 2 GB.
 _ROW_BYTES = 8000
@@ -190,7 +188,8 @@ class Trial:
             ours = "application_name NOT IN ('', 'bystander', 'probe')"
             session.rows(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {ours}")
 
-    def run(self, load: Callable[["Trial"], None]) -> Outcome:
+    def run(self, load: Callable[["Trial"], None], patience: float = 25) -> Outcome:
+        """After `patience` seconds the load is stopped: a host can thrash for minutes."""
         started, before = time.monotonic(), _checkpointer()
         bystanders = [
             threading.Thread(target=self._stand_by, args=(account + 1, connect("bystander")))
@@ -200,7 +199,7 @@ class Trial:
             thread.start()
         try:
             load(self)
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + patience
             for thread in self._threads:
                 thread.join(max(0, deadline - time.monotonic()))
             self.outcome.has_hung = any(thread.is_alive() for thread in self._threads)

@@ -55,7 +55,7 @@ def _guarding(guest: Guest, scope: str, mode: str = "on") -> Iterator[None]:
 def _faults(guest: Guest, room_mb: int, load: Callable[[Trial], None], ends: bool) -> list[str]:
     """Runs a load, and prints what came of it. `ends` is whether the guard has to end something."""
     earlier = sum(count["count"] for count in _status(guest)["counts"])
-    outcome = Trial(room_mb).run(load)
+    outcome = Trial(room_mb).run(load, patience=120)
     actions = [one for one in _status(guest)["actions"] if one["number"] > earlier]
     steps = [action["step"] for action in actions]
     least = min((action["room"]["left_bytes"] // _MEGABYTE for action in actions), default=None)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use numasteer_linux::steering::own_memory::OwnMemory;
-use numasteer_linux::steering::{container, origin, process};
+use numasteer_linux::steering::{container, process};
 use numasteer_model::incident::Culprit;
 use numasteer_model::memory_guard::{Holder, LEAST_TO_END};
 use numasteer_model::{Bytes, Pid};
@@ -21,6 +21,13 @@ pub struct Suspects {
 
 fn size_of(pid: Pid) -> Option<Bytes> {
     OwnMemory::of(pid).ok().map(|memory| memory.total())
+}
+
+/// From its cgroup alone. A container's name would take reading files that a user can make hang.
+fn unit_of(pid: Pid) -> Option<String> {
+    let membership = process::read(pid, "cgroup").ok()?;
+    let mut names = membership.rsplit(['/', '\n']);
+    names.find(|name| name.ends_with(".service") || name.ends_with(".scope")).map(Into::into)
 }
 
 impl Suspects {
@@ -53,8 +60,7 @@ impl Suspects {
         };
         let (_, size_bytes, pid) = self.sizes.iter().filter_map(judged).max()?;
         let command = container::names(pid).ok().map(|names| names.command);
-        let culprit =
-            Culprit { pid: Some(pid), command, unit: origin::name(pid), ..Culprit::default() };
+        let culprit = Culprit { pid: Some(pid), command, unit: unit_of(pid), ..Culprit::default() };
         Some(Holder { culprit, size_bytes, ..Holder::default() })
     }
 }

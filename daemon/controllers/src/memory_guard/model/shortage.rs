@@ -192,9 +192,9 @@ impl RoomWatch {
         self.looks.iter().rev().nth(1).map_or(self.room.left(), |(_, left)| *left)
     }
 
-    /// Whether half of what it tries to keep is gone, and none is coming back.
+    /// Whether half of the reserve is gone, or all will be by the next look, and none comes back.
     pub fn is_urgent(&self) -> bool {
-        2 * self.usable().0 < (self.reserve() + self.ahead()).0
+        2 * self.usable().0 < self.reserve().max(self.ahead()).0
             && self.room.left() <= self.left_before()
     }
 

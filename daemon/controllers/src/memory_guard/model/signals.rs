@@ -11,6 +11,7 @@ use crate::{Bytes, Pid};
 /// How long a backend has to start giving memory back.
 const GRACE: Duration = Duration::from_secs(1);
 const GRACE_WHEN_URGENT: Duration = Duration::from_millis(250);
+const GRACE_FOR_EXIT: Duration = Duration::from_secs(5);
 /// One that looks idle may only just have finished the query that took the memory.
 const GRACE_WHEN_IDLE: Duration = Duration::from_millis(50);
 /// With no further fall for so long, it has given back all that it will.
@@ -112,7 +113,9 @@ impl Signals {
         self.cases.get(&backend.pid).is_some_and(|case| {
             let grace = match case.step {
                 Some(_) if !self.are_sent => return true,
-                Some(Step::Terminate) => GRACE,
+                Some(Step::Terminate) if is_urgent => GRACE,
+                // An exit shows no progress, and giving up on it costs somebody else a query.
+                Some(Step::Terminate) => GRACE_FOR_EXIT,
                 _ if case.has_worked() => GRACE,
                 None => GRACE_WHEN_IDLE,
                 // Its memory may go a moment after it has turned idle.

@@ -24,6 +24,7 @@ struct Session {
     most: f64,
     /// The least step that makes it give its memory back.
     yields_to: Option<Step>,
+    delay: Duration,
     frees_from: Option<Duration>,
     growth: Growth,
     steps: Vec<Step>,
@@ -36,6 +37,7 @@ fn query(size: f64, rate: f64) -> Session {
         rate,
         most: f64::MAX,
         yields_to: Some(Step::Cancel),
+        delay: DELAY,
         frees_from: None,
         growth: Growth::default(),
         steps: Vec::new(),
@@ -131,7 +133,7 @@ impl Host {
                     it.steps.push(step);
                     let yields = it.yields_to.is_some_and(|to| to == step || to == Step::Cancel);
                     if yields && !self.only_reports {
-                        it.frees_from.get_or_insert(now + DELAY + 3 * self.lag);
+                        it.frees_from.get_or_insert(now + it.delay + 3 * self.lag);
                     }
                 }
             }
@@ -204,6 +206,13 @@ fn an_idle_session_gives_way_to_the_segment_and_to_a_smaller_process() {
         let host = host.run(15);
         assert_eq!((host.steps(), host.has_killed), (vec![&[Step::Terminate][..], &[]], false));
     }
+}
+
+#[test]
+fn a_sort_is_spared_while_an_ended_session_is_slow_to_exit() {
+    let slow = Session { delay: Duration::from_secs(2), ..idle(3000.0, 0.0) };
+    let host = Host::of(4000.0, [slow, Session { most: 2000.0, ..query(0.0, 50.0) }]).run(20);
+    assert_eq!((host.steps(), host.has_killed), (vec![&[Step::Terminate][..], &[]], false));
 }
 
 #[test]
