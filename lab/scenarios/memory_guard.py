@@ -21,6 +21,15 @@ small_guest = scenario(node_memory_mb=448)
 _PACKAGED_UNIT = Path(__file__).parents[1] / "units" / UNIT
 _MEGABYTE = 1 << 20
 _SCOPES = {Place.HOST: "on the host", Place.UNIT: "runaway.service", Place.PODMAN: "libpod-"}
+# It stops within the guard's reserve. Going on would have the guest thrash for minutes.
+_TAKE_NEARLY_ALL = """
+import time
+held = []
+while True:
+    if int(open("/proc/meminfo").read().split("MemAvailable:")[1].split()[0]) > 55 << 10:
+        held.append(b"x" * (1 << 20))
+    time.sleep(0.005)
+"""
 
 
 def _status(guest: Guest) -> Json:
@@ -172,16 +181,20 @@ def guard_on_a_bound_node(guest: Guest) -> None:
 @small_guest
 def guard_names_another_process(guest: Guest) -> None:
     """A process that takes the host's memory is named, and a large session is not ended for it."""
-    grow = "import time\nheld = []\nwhile True: held.append(b'x' * (1 << 20)); time.sleep(0.005)"
     with runaway.server(Place.HOST), _guarding(guest, "on the host"):
         with runaway.connect("large") as session:
             runaway.hold(session, 0, 80)
             # The guard's last reading of the backends may be older than this session.
             wait_until("the session to be seen", lambda: _status(guest)["largest"])
-            other = subprocess.Popen(["choom", "-n", "1000", "--", "python3", "-c", grow])
-            other.wait(timeout=120)
+            other = subprocess.Popen(["python3", "-c", _TAKE_NEARLY_ALL])
+            try:
+                shortage = wait_until(
+                    "the shortage", lambda: _status(guest)["shortage"], timeout=120
+                )
+            finally:
+                other.kill()
+                other.wait()
             expect_equal(session.value("SELECT 1"), "1", "the session's answer")
-        shortage = wait_until("the shortage", lambda: _status(guest)["shortage"], timeout=5)
         print(shortage)
         expect_equal((shortage["process"] or {}).get("pid"), other.pid, "the process named")
         expect_equal(_status(guest)["actions"], [], "actions")
