@@ -83,10 +83,10 @@ def tune_suggests_the_benchmarks_policy(guest: Guest) -> None:
     _load_queues(guest, _server(Card.BY_ADDRESS), [3, 3])
     set_kernel_balancing(True)
     before = _card_settings()
-    actions = guest.daemon.json("tune", "--duration", "10s")["actions"]
-    action, balancing = (
-        next(it for it in actions if it["name"] == name) for name in ("placement", "numa_balancing")
-    )
+    actions = guest.daemon.json("tune", "--duration", "30s")["actions"]
+    found = {it["name"]: it for it in actions}
+    expect({"placement", "numa_balancing"} <= found.keys(), f"it suggests only {list(found)}")
+    action, balancing = found["placement"], found["numa_balancing"]
     print(action)
     expect("away from their packets" in action["expected"], "it expects no gain from packets")
     # A host with no policy is only observed, so the strategy is among the keys.
