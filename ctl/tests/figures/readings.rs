@@ -32,11 +32,11 @@ fn transactions_are_stored_for_the_time_in_which_they_ran() {
     assert!(load.unwrap().success());
     let ended = now();
     let records = wait_for("the load, and a quiet time after it, are stored", || {
-        // A client that comes and goes has the counter read, so the test need not wait 2 minutes.
         let is_stored = site.path("state/history/history.db").exists();
         let records = Some(()).filter(|()| is_stored).map(|()| transactions(&site))?;
+        // One busy transaction has the counter read, so the test need not wait 2 minutes.
         if now() > ended + 25 {
-            cluster.sql("SELECT pg_sleep(3)");
+            cluster.sql("DO $$BEGIN WHILE clock_timestamp() < now() + '3s' LOOP END LOOP; END$$");
         }
         records.iter().any(|(span, _)| span.since > ended + 15).then_some(records)
     });
@@ -48,7 +48,7 @@ fn transactions_are_stored_for_the_time_in_which_they_ran() {
     assert!(within(began, ended + 1) > 8000.0, "{began} to {ended}: {records:?}");
     let mut quiet = records.iter().filter(|(span, _)| span.since > ended + 15);
     assert!(quiet.all(|(_, count)| *count < 100.0), "{began} to {ended}: {records:?}");
-    assert!(site.status()["remote_share"].is_null());
+    site.wait_for("an idle server has no remote share", |status| status["remote_share"].is_null());
 }
 
 #[test]
