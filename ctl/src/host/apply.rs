@@ -19,8 +19,8 @@ pub fn run(session: &Session, source: &str) -> Result<()> {
         Some(report) => report,
         None => {
             let writers = if session.root.is_live() { Writers::Trusted } else { Writers::Anyone };
-            let policies = session.load_from(source, writers)?.policies;
-            session.host.apply(&session.needs(&policies)?).map_err(failure)?
+            let policy = session.load_from(source, writers)?.policy;
+            session.host.apply(&session.needs(&policy)?).map_err(failure)?
         }
     };
     Ok(output::show(session.options, &report, text)?)

@@ -23,7 +23,7 @@ struct Checked {
 
 pub fn run(session: &Session, source: &str) -> Result<()> {
     let loaded = session.load(source)?;
-    let plan = session.host.plan(&session.needs(&loaded.policies)?).map_err(failure)?;
+    let plan = session.host.plan(&session.needs(&loaded.policy)?).map_err(failure)?;
     let refusals = plan.refusals.iter().map(|why| format!("apply would be refused now: {why}"));
     let warnings = refusals.chain(plan.warnings.iter().cloned()).collect();
     let checked = Checked { ok: true, files: loaded.files, warnings };

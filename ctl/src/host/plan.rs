@@ -13,7 +13,7 @@ use crate::output;
 
 /// Whether an apply would go ahead.
 pub fn run(session: &Session, source: &str) -> Result<bool> {
-    let policies = session.load(source)?.policies;
+    let policies = session.load(source)?.policy;
     let mut plan = session.host.plan(&session.needs(&policies)?).map_err(failure)?;
     plan.warnings.extend(replacing::consequences(session, source));
     let mut modes = policies.each().map(|policy| policy.engine.mode);
@@ -64,8 +64,8 @@ fn text(plan: &Plan, engine: EngineMode, pools_by: PoolsBy) -> String {
 }
 
 /// Those that the policy would have now.
-fn clusters(session: &Session, policies: &Policy) -> String {
-    if !policies.has_clusters {
+fn clusters(session: &Session, policy: &Policy) -> String {
+    if !policy.has_clusters {
         return String::new();
     }
     let state_dir = &session.options.state_dir;
@@ -85,7 +85,7 @@ fn clusters(session: &Session, policies: &Policy) -> String {
         format!("{name} ({how}){place}{}", copy.unwrap_or_default())
     };
     let lines: Vec<String> =
-        lineup::members(policies, &known, state_dir).into_iter().map(line).collect();
+        lineup::members(policy, &known, state_dir).into_iter().map(line).collect();
     render::each("Cluster:    ", &lines)
 }
 

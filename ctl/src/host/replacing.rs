@@ -24,7 +24,7 @@ pub fn consequences(session: &Session, source: &str) -> Vec<String> {
 fn beside(status: &Status, session: &Session, source: &str) -> Vec<String> {
     let load = |source| {
         let mut loader = Loader::new(status.overrides.clone(), Writers::Anyone);
-        loader.load(source, &session.root).map(|it| it.policies)
+        loader.load(source, &session.root).map(|it| it.policy)
     };
     // A pipe cannot be read twice, and the daemon takes none.
     if std::fs::metadata(source).is_ok_and(|file| !file.is_file() && !file.is_dir()) {

@@ -48,10 +48,10 @@ impl<'a> Session<'a> {
     /// The top level is checked against the host as it is planned; each cluster is checked here.
     pub fn load_from(&self, source: &str, writers: Writers) -> Result<Loaded> {
         let loaded = Loader::new([], writers).load(source, &self.root).map_err(failure)?;
-        if loaded.policies.has_clusters || !loaded.policies.neighbours.is_empty() {
+        if loaded.policy.has_clusters || !loaded.policy.neighbours.is_empty() {
             let topology = topology::read(&self.root)?.without_our_limits();
-            loaded.policies.neighbours_on(&topology).map_err(|error| failure(error.into()))?;
-            for policy in loaded.policies.each() {
+            loaded.policy.neighbours_on(&topology).map_err(|error| failure(error.into()))?;
+            for policy in loaded.policy.each() {
                 Layout::resolve(policy, &topology).map_err(|error| failure(error.into()))?;
             }
         }

@@ -27,7 +27,7 @@ pub fn run(session: &Session, output: &Path, policy: Option<&str>) -> Result<()>
         bail!(BadInput(format!("{name} exists already")));
     }
     let policy =
-        policy.map(|source| session.load(source)).transpose()?.map(|whole| whole.policies.defaults);
+        policy.map(|source| session.load(source)).transpose()?.map(|whole| whole.policy.defaults);
     let items = snapshot::capture(&session.root, policy.as_ref())?;
     let is_archive = name.ends_with(".tar.gz") || name.ends_with(".tgz");
     if is_archive { write_archive(output, &items) } else { write_tree(output, &items) }

@@ -17,8 +17,8 @@ const VERDICTS: [(Verdict, &str); 4] = [
 
 /// Whether the host is as the policy says.
 pub fn run(session: &Session, source: &str) -> Result<bool> {
-    let policies = session.load(source)?.policies;
-    let verification = session.host.verify(&session.needs(&policies)?).map_err(failure)?;
+    let policy = session.load(source)?.policy;
+    let verification = session.host.verify(&session.needs(&policy)?).map_err(failure)?;
     output::show(session.options, &verification, text)?;
     Ok(verification.ok)
 }

@@ -35,17 +35,17 @@ impl TrialArgs {
 pub struct Candidate {
     /// An absolute path or a shipped name.
     pub source: String,
-    pub policies: Policy,
+    pub policy: Policy,
 }
 
 impl Candidate {
     pub fn load(source: &str) -> anyhow::Result<Self> {
         let check = || {
-            let policies = policy_files::Loader::default().load(source, &Root::live())?.policies;
-            Layout::resolve(&policies.defaults, &topology::read(&Root::live())?)?;
-            Ok::<_, TuningError>(policies)
+            let policy = policy_files::Loader::default().load(source, &Root::live())?.policy;
+            Layout::resolve(&policy.defaults, &topology::read(&Root::live())?)?;
+            Ok::<_, TuningError>(policy)
         };
-        let policies = check().map_err(|error| match error.is_bad_policy() {
+        let policy = check().map_err(|error| match error.is_bad_policy() {
             true => anyhow::Error::from(BadInput(error.to_string())),
             false => error.into(),
         })?;
@@ -53,12 +53,12 @@ impl Candidate {
             Some(_) => source.into(),
             None => std::path::absolute(source)?.display().to_string(),
         };
-        Ok(Self { source, policies })
+        Ok(Self { source, policy })
     }
 
     /// What serves clients for `cluster` now, and would not under this policy.
     fn stops(&self, cluster: &ClusterStatus) -> Option<String> {
-        let policy = self.policies.of(&cluster.name);
+        let policy = self.policy.of(&cluster.name);
         let port = policy.and_then(|it| it.pools.pooler.as_ref()).map(|pooler| pooler.port);
         if let Some(pooler) = cluster.poolers.first().filter(|it| Some(it.port) != port) {
             return Some(format!("the pooler on port {}", pooler.port));
@@ -69,7 +69,7 @@ impl Candidate {
     }
 
     fn launches(&self, state_dir: &Path) -> Option<PathBuf> {
-        let policy = &self.policies.defaults;
+        let policy = &self.policy.defaults;
         (policy.engine.mode == EngineMode::Launch).then(|| launch::data_dir(policy, state_dir))
     }
 }

@@ -33,12 +33,8 @@ impl<'a> Engine<'a> {
 
     /// Returns once the engine and the poolers take connections, with the status under `candidate`.
     pub fn prepare_for(&mut self, candidate: &Candidate) -> anyhow::Result<Status> {
-        if let Some(key) = self
-            .wait_for_engine(&candidate.policies.defaults)?
-            .first()
-            .engine
-            .pending_restart
-            .first()
+        if let Some(key) =
+            self.wait_for_engine(&candidate.policy.defaults)?.first().engine.pending_restart.first()
         {
             if !self.may_restart {
                 let source = &candidate.source;
@@ -46,7 +42,7 @@ impl<'a> Engine<'a> {
             }
             self.has_restarted = true;
             self.restart()?;
-            self.wait_for_engine(&candidate.policies.defaults)?;
+            self.wait_for_engine(&candidate.policy.defaults)?;
         }
         Ok(Status { policy_source: candidate.source.clone(), ..self.wait_for_poolers(candidate)? })
     }
@@ -93,8 +89,7 @@ impl<'a> Engine<'a> {
             let status = self.daemon.status()?;
             let poolers = &status.first().poolers;
             reason = poolers.iter().find_map(|pooler| pooler.reason.clone());
-            let wanted =
-                candidate.policies.defaults.pools.pooler.as_ref().map(|pooler| pooler.port);
+            let wanted = candidate.policy.defaults.pools.pooler.as_ref().map(|pooler| pooler.port);
             let ready = poolers.first().map(|pooler| pooler.port) == wanted
                 && poolers.iter().all(|pooler| pooler.pid.is_some() && pooler.reason.is_none());
             Ok(ready.then_some(status))

@@ -83,7 +83,7 @@ fn policy(status: &Status) -> BTreeMap<String, String> {
     let Ok(loaded) = loader.load(&status.policy_source, &Root::live()) else {
         return facts;
     };
-    let (pools, placement) = (loaded.policies.defaults.pools, loaded.policies.defaults.placement);
+    let (pools, placement) = (loaded.policy.defaults.pools, loaded.policy.defaults.placement);
     note("placement.move_budget", placement.move_budget.to_string());
     note("pools.assign", word(pools.assign));
     for (number, rule) in (1..).zip(status.first().pins.iter().chain(&pools.rules)) {

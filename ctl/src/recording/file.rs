@@ -63,8 +63,7 @@ impl Recording {
 }
 
 pub fn load_policy(source: Option<&str>, facts: &Facts) -> Result<Option<Policy>, BadInput> {
-    let load =
-        |source| policy_files::Loader::default().load_for(source, facts).map(|it| it.policies);
+    let load = |source| policy_files::Loader::default().load_for(source, facts).map(|it| it.policy);
     source.map(load).transpose().map_err(|why| BadInput(why.to_string()))
 }
 

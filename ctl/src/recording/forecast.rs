@@ -58,7 +58,7 @@ pub struct Watched {
 }
 
 struct Gathered {
-    policies: Option<Policy>,
+    policy: Option<Policy>,
     forecaster: Forecaster,
     observations: u64,
 }
@@ -97,13 +97,13 @@ fn read(path: &Path, policy: Option<&str>) -> Result<(u64, Vec<Forecast>)> {
 
 fn watch_live(args: &Args, options: &CommonOptions) -> Result<(u64, Vec<Forecast>)> {
     watch::require_live_host(options)?;
-    let policies = file::load_policy(args.policy.as_deref(), &facts::read(&Root::live())?)?;
+    let policy = file::load_policy(args.policy.as_deref(), &facts::read(&Root::live())?)?;
     let Watched { observations, mut forecasts, status } =
-        watch_clusters(options, args.duration, args.data_dir.as_deref(), policies.clone())?;
+        watch_clusters(options, args.duration, args.data_dir.as_deref(), policy.clone())?;
     for forecast in &mut forecasts {
         let cluster = status.clusters.iter().find(|it| it.name == forecast.name);
         let Some(dir) = cluster.and_then(|it| it.engine.data_dir.as_ref()) else { continue };
-        let given = policies.as_ref().map(|it| it.of(&forecast.name).unwrap_or(&it.defaults));
+        let given = policy.as_ref().map(|it| it.of(&forecast.name).unwrap_or(&it.defaults));
         match review::small_pages(options, &status, dir) {
             Ok(Some(small)) => forecast.add_huge_pages(small, given),
             Ok(None) => {}
@@ -120,17 +120,17 @@ pub fn watch_clusters(
     options: &CommonOptions,
     duration: Duration,
     data_dir: Option<&Path>,
-    policies: Option<Policy>,
+    policy: Option<Policy>,
 ) -> Result<Watched> {
     let own_policy = match data_dir {
         None if a_daemon_watches(options)? => None,
         dir => {
             let dir = dir.map(std::path::absolute).transpose()?;
-            Some(only_watching(policies.as_ref(), dir).to_string())
+            Some(only_watching(policy.as_ref(), dir).to_string())
         }
     };
     let mut watch = Watch::begin(options, own_policy.as_deref())?;
-    let mut gathered = Gathered::new(policies);
+    let mut gathered = Gathered::new(policy);
     let (mut progress, mut due) = (Progress::new(duration), Instant::now());
     let followed = watch.follow(duration, |frame, surveys| {
         let clusters = frame.observation.clusters.len();
@@ -194,12 +194,12 @@ fn only_watching(given: Option<&Policy>, data_dir: Option<PathBuf>) -> Value {
 }
 
 impl Gathered {
-    fn new(policies: Option<Policy>) -> Self {
-        Self { forecaster: Forecaster::new(policies.clone()), policies, observations: 0 }
+    fn new(policy: Option<Policy>) -> Self {
+        Self { forecaster: Forecaster::new(policy.clone()), policy, observations: 0 }
     }
 
     fn add(&mut self, frame: Frame, surveys: Surveys) -> Result<()> {
-        file::check_fit(self.policies.take().as_ref(), &frame.observation)?;
+        file::check_fit(self.policy.take().as_ref(), &frame.observation)?;
         self.forecaster.add(frame, surveys);
         self.observations += 1;
         Ok(())

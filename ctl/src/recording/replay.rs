@@ -68,7 +68,7 @@ pub fn run(args: &Args, options: &CommonOptions) -> Result<()> {
 
 fn replay(path: &Path, policy: Option<&str>) -> Result<Replayed> {
     let mut recording = Recording::open(path)?;
-    let policies = file::load_policy(policy, &recording.header().facts)?;
+    let given_policy = file::load_policy(policy, &recording.header().facts)?;
 
     let (mut decider, mut outcomes, mut began) = (Decider::default(), BTreeMap::new(), None);
     let mut replayed = Replayed {
@@ -76,8 +76,8 @@ fn replay(path: &Path, policy: Option<&str>) -> Result<Replayed> {
         ..Replayed::default()
     };
     while let Some((Frame { observation, policy, decisions }, _)) = recording.next_frame()? {
-        file::check_fit(policies.as_ref().filter(|_| began.is_none()), &observation)?;
-        let given = policies.as_ref().map(|policies| policy_for(policies, &observation));
+        file::check_fit(given_policy.as_ref().filter(|_| began.is_none()), &observation)?;
+        let given = given_policy.as_ref().map(|policy| policy_for(policy, &observation));
         let desired = decider.decide(&given.unwrap_or(policy), &observation);
         let timed = |decided| Timed { unix_time: observation.unix_time, decided };
         replayed.decisions.extend(Decided::all_in(&desired).into_iter().map(timed));

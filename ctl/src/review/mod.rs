@@ -127,7 +127,7 @@ pub fn has_classes(daemon: Option<&Status>) -> bool {
     let Some(status) = daemon else {
         let load = || Loader::default().load(INSTALLED_POLICY, &Root::live());
         return Path::new(INSTALLED_POLICY).exists()
-            && !load().is_ok_and(|it| it.policies.each().all(|it| it.classes.is_empty()));
+            && !load().is_ok_and(|it| it.policy.each().all(|it| it.classes.is_empty()));
     };
     status.clusters.iter().any(|it| !it.classes.is_empty())
 }

@@ -76,12 +76,12 @@ impl Layers {
         let mut others = overrides.clone();
         others.retain(|key, _| !(key.contains("classes.") && key.ends_with(".weight")));
         let without_ours = stack.copy("operator", &Keys::default())?;
-        let files = load(&without_ours, BTreeMap::new())?.policies;
+        let files = load(&without_ours, BTreeMap::new())?.policy;
         let still_ours = earlier.as_ref().map(|it| it.left_by(&files)).unwrap_or_default();
         Ok(Self {
             is_drop_in: our_name.is_some(),
-            operators: load(&without_ours, others)?.policies,
-            start: load(&stack.copy("start", &still_ours.keys())?, overrides)?.policies,
+            operators: load(&without_ours, others)?.policy,
+            start: load(&stack.copy("start", &still_ours.keys())?, overrides)?.policy,
             output,
             earlier,
             still_ours,

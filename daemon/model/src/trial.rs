@@ -48,8 +48,8 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(id: u64, [a, b]: [&Policy; 2], notes: Vec<String>) -> Self {
-        let placing = |policies: &Policy| {
-            Vec::from_iter(policies.each().map(|it| (it.pools.clone(), it.placement.clone())))
+        let placing = |policy: &Policy| {
+            Vec::from_iter(policy.each().map(|it| (it.pools.clone(), it.placement.clone())))
         };
         Self { id, changes_placement: placing(a) != placing(b), notes }
     }
@@ -143,7 +143,7 @@ mod tests {
     use super::*;
     use crate::policy::{Document, Draft, Facts, Strategy};
 
-    fn policies(yaml: &str) -> Policy {
+    fn policy(yaml: &str) -> Policy {
         let facts = Facts::default();
         let mut draft = Draft::new(&facts);
         draft.merge(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
@@ -157,8 +157,8 @@ mod tests {
             "clusters: all",
             "clusters: {a: {engine: {data_dir: /a}}, b: {engine: {mode: launch}}}",
         ] {
-            let running = policies(running);
-            let candidate = policies("{engine: {mode: attach}, placement: {strategy: confine}}");
+            let running = policy(running);
+            let candidate = policy("{engine: {mode: attach}, placement: {strategy: confine}}");
             let fitted = fit(&candidate, &running).unwrap();
             assert!(fitted.each().map(|it| &it.engine).eq(running.each().map(|it| &it.engine)));
             assert!(fitted.each().all(|it| it.placement.strategy == Strategy::Confine));
@@ -168,13 +168,13 @@ mod tests {
 
     #[test]
     fn a_comparison_leaves_transparent_huge_pages_as_they_are() {
-        let running = policies("memory: {huge_pages: off}");
-        assert_eq!(fit(&policies("host: {hugepages: transparent}"), &running), Ok(running));
+        let running = policy("memory: {huge_pages: off}");
+        assert_eq!(fit(&policy("host: {hugepages: transparent}"), &running), Ok(running));
     }
 
     #[test]
     fn what_would_stop_a_server_or_its_clients_is_named() {
-        let running = policies("engine: {mode: launch, settings: {work_mem: 8MB}}");
+        let running = policy("engine: {mode: launch, settings: {work_mem: 8MB}}");
         for (candidate, words) in [
             ("engine: {mode: launch}", "`engine.settings` differs"),
             ("engine: {mode: launch, port: 5999, settings: {work_mem: 8MB}}", "`engine` differs"),
@@ -182,7 +182,7 @@ mod tests {
             ("{engine: {mode: attach}, pools: {pooler: {port: 6432}}}", "connect elsewhere"),
             ("clusters: {other: {engine: {data_dir: /other}}}", "its `clusters`"),
         ] {
-            let why = fit(&policies(candidate), &running).unwrap_err();
+            let why = fit(&policy(candidate), &running).unwrap_err();
             assert!(why.contains(words), "{candidate}: {why}");
         }
     }

@@ -45,8 +45,8 @@ fn a_cluster_has_its_own_list_or_the_top_levels_and_a_weight_can_be_set_in_eithe
     let yaml = "classes: {name: x, role: bi, weight: 5}
 clusters: {a: {}, b.1: {classes: [{name: y, backend: client, weight: 7}, {name: x, backend: walsender, weight: 9}]}}";
     let weights = |overrides: &[(&str, &str)]| {
-        let policies = read(yaml, overrides).unwrap();
-        let of = |name: &str| &policies.of(&name.parse::<ClusterName>().unwrap()).unwrap().classes;
+        let policy = read(yaml, overrides).unwrap();
+        let of = |name: &str| &policy.of(&name.parse::<ClusterName>().unwrap()).unwrap().classes;
         of("a").iter().chain(of("b.1")).map(|class| class.weight.0).collect::<Vec<_>>()
     };
     assert_eq!(weights(&[]), [5, 7, 9]);
@@ -63,11 +63,11 @@ clusters: {a: {}, b.1: {classes: [{name: y, backend: client, weight: 7}, {name: 
 #[test]
 fn a_neighbour_is_a_unit_with_processes_on_nodes_that_the_host_has() {
     let on_two_nodes = |neighbour: &str| {
-        let policies = read(
+        let policy = read(
             &format!("neighbours:\n  - {{unit: a.slice, weight: 1}}\n  - {{{neighbour}}}"),
             &[],
         )?;
-        let all = policies.neighbours_on(&Topology::uniform(2, 4, Bytes::gib(1)));
+        let all = policy.neighbours_on(&Topology::uniform(2, 4, Bytes::gib(1)));
         all.map(|mut all| all.remove(1)).map_err(|error| error.to_string())
     };
     let (backup, cpus) = on_two_nodes("unit: backup, weight: 10, nodes: 1").unwrap();

@@ -21,7 +21,7 @@ fn read(text: &str) -> Result<ClusterPolicy, PolicyError> {
     document.extends()?;
     let mut draft = Draft::new(&facts);
     draft.merge(&document)?;
-    draft.finish().map(|policies| policies.defaults)
+    draft.finish().map(|policy| policy.defaults)
 }
 
 /// Every dotted key that the schema names.

@@ -77,7 +77,7 @@ fn read(
     let mut loader = Loader::new(adjustments.overrides.clone(), Writers::Trusted);
     let loaded = loader.load(&source, &root);
     sought.append(&mut loader.sought);
-    let Loaded { policies: policy, files, drop_in_dir } = loaded.map_err(refusal)?;
+    let Loaded { policy, files, drop_in_dir } = loaded.map_err(refusal)?;
     let sources = Sources { files, drop_in_dir };
     let fingerprint = sources.fingerprint();
     Ok(CheckedPolicy { source, adjustments, policy, sources, fingerprint })

@@ -54,7 +54,7 @@ pub struct Clusters {
     started: Instant,
     topology: Shared<Option<Arc<Topology>>>,
     claims: Shared<BTreeMap<Pid, Weak<Claim>>>,
-    policies: Shared<Arc<Policy>>,
+    policy: Shared<Arc<Policy>>,
     known: Shared<Known>,
     engines: Shared<Vec<Engine>>,
     lining_up: Mutex<()>,
@@ -103,7 +103,7 @@ impl Pause {
 impl Clusters {
     pub fn start(
         state_dir: &Path,
-        policies: Policy,
+        policy: Policy,
         pause: Pause,
         switches: Switches,
         wake: Wake,
@@ -121,7 +121,7 @@ impl Clusters {
             started: Instant::now(),
             topology: Shared::default(),
             claims: Shared::default(),
-            policies: Shared::default(),
+            policy: Shared::default(),
             known: Shared::default(),
             engines: Shared::default(),
             lining_up: Mutex::default(),
@@ -130,7 +130,7 @@ impl Clusters {
         });
         let (its, search) = (Arc::downgrade(&clusters), Search::new(state_dir));
         threads::spawn("search", move || keep_searching(&its, search, &asked));
-        clusters.set_policy(policies);
+        clusters.set_policy(policy);
         clusters
     }
 
@@ -139,7 +139,7 @@ impl Clusters {
     }
 
     pub fn policy(&self) -> Arc<Policy> {
-        self.policies.get()
+        self.policy.get()
     }
 
     /// Why the operator wants nothing held of a cluster, or without one of the host. Every
@@ -189,13 +189,13 @@ impl Clusters {
     }
 
     /// A `status` right after this shows the clusters, and the restarts that they need.
-    pub fn set_policy(&self, policies: Policy) {
-        if lineup::needs_search(&policies) {
+    pub fn set_policy(&self, policy: Policy) {
+        if lineup::needs_search(&policy) {
             let (done, searched) = mpsc::channel();
             let _ = self.searches.send(done);
             let _ = searched.recv_timeout(PATIENCE);
         }
-        self.policies.set(Arc::new(policies));
+        self.policy.set(Arc::new(policy));
         self.line_up();
         let looks: Vec<_> = self.all().iter().map(Engine::look_now).collect();
         let deadline = Instant::now() + PATIENCE;

@@ -164,10 +164,10 @@ impl HostKeeper {
         self.status.drift = self.host.drift(&self.applied);
     }
 
-    fn ask_engines(&self, policies: &Policy) -> Result<(ClusterPolicy, Demand), Refusal> {
+    fn ask_engines(&self, policy: &Policy) -> Result<(ClusterPolicy, Demand), Refusal> {
         let (answer, answered) = mpsc::channel();
-        let (policies, state_dir) = (policies.clone(), self.state_dir.clone());
-        let ask = move || _ = answer.send(Demand::of_all(&policies, &state_dir));
+        let (policy, state_dir) = (policy.clone(), self.state_dir.clone());
+        let ask = move || _ = answer.send(Demand::of_all(&policy, &state_dir));
         thread::Builder::new().spawn(ask).map_err(|error| RefusalKind::Failed.because(error))?;
         let needs = answered.recv_timeout(ENGINE_PATIENCE).map_err(|_| {
             RefusalKind::Failed.because("PostgreSQL did not say in time how much memory it needs")

@@ -73,7 +73,7 @@ fn check(root: &Root, [name, nodes, pools, memory, last_cpus]: [&str; 5]) {
         let policy = policy_files::Loader::new(overrides.to_vec(), Default::default())
             .load(source, root)
             .unwrap()
-            .policies
+            .policy
             .defaults;
         host.plan(&policy, &EngineNeeds::default()).unwrap()
     };

@@ -11,7 +11,7 @@ fn load(fake: &Fake, yaml: &str, overrides: &[(&str, &str)]) -> Policy {
     let overrides: Vec<_> =
         overrides.iter().map(|&(key, value)| (key.into(), value.into())).collect();
     let source = fake.path("policy.yaml").display().to_string();
-    Loader::new(overrides, Writers::Anyone).load(&source, &fake.root()).unwrap().policies
+    Loader::new(overrides, Writers::Anyone).load(&source, &fake.root()).unwrap().policy
 }
 
 #[test]
@@ -23,23 +23,22 @@ fn a_cluster_has_the_final_defaults_under_its_own_keys() {
     );
     let yaml = "engine: {settings: {jit: off}}\nplacement: {strategy: confine}\nclusters:\n  old:\n  \
                 main:\n    engine: {mode: launch, settings: {work_mem: 8MB}}\n    pools: {reserve: 0}\n  1.10:";
-    let policies = load(&fake, yaml, &[("clusters.1.10.placement.strategy", "off")]);
-    let [(main, launched), (other, attached)] = &policies.named[..] else { panic!("{policies:?}") };
+    let policy = load(&fake, yaml, &[("clusters.1.10.placement.strategy", "off")]);
+    let [(main, launched), (other, attached)] = &policy.named[..] else { panic!("{policy:?}") };
     assert_eq!([main, other].map(ClusterName::as_str), ["main", "1.10"]);
     let flat = "engine: {mode: launch, settings: {jit: off, work_mem: 8MB}}\nplacement: {strategy: confine}";
     assert_eq!(*launched, Fake::new().policy(flat));
     let flat = "engine: {mode: attach, settings: {jit: off}}\nplacement: {strategy: off}\npools: {reserve: 1, nodes: 1}";
     assert_eq!(*attached, Fake::new().policy(flat));
-    assert!(policies.overruling("placement.strategy").eq([other]));
-    assert_eq!(policies.of(&ClusterName::like("stranger")), None);
+    assert!(policy.overruling("placement.strategy").eq([other]));
+    assert_eq!(policy.of(&ClusterName::like("stranger")), None);
 }
 
 #[test]
 fn all_attaches_to_any_cluster_and_a_later_entry_adjusts_one() {
-    let policies =
-        load(&Fake::new(), "clusters: ALL", &[("clusters.db.placement.strategy", "off")]);
+    let policy = load(&Fake::new(), "clusters: ALL", &[("clusters.db.placement.strategy", "off")]);
     let of = |name| {
-        policies.of(&ClusterName::like(name)).map(|it| (it.engine.mode, it.placement.strategy))
+        policy.of(&ClusterName::like(name)).map(|it| (it.engine.mode, it.placement.strategy))
     };
     assert_eq!(of("db"), Some((EngineMode::Attach, Strategy::Off)));
     assert_eq!(of("any"), Some((EngineMode::Attach, Strategy::Adaptive)));
@@ -78,12 +77,12 @@ fn each_mistake_is_named_with_its_place() {
 #[test]
 fn a_standby_is_launched_and_only_where_the_policy_says_so() {
     let yaml = "pools: {by: Cache}\nclusters:\n  main:\n  reads:\n    engine: {standby_of: main, port: 5433}";
-    let policies = load(&Fake::new(), yaml, &[]);
+    let policy = load(&Fake::new(), yaml, &[]);
     let [main, reads] = ["main", "reads"].map(ClusterName::like);
-    let both = [&main, &reads].map(|name| policies.of(name).unwrap());
+    let both = [&main, &reads].map(|name| policy.of(name).unwrap());
     assert_eq!(both.map(|it| it.engine.standby_of.as_ref()), [None, Some(&main)]);
     assert_eq!(both.map(|it| it.pools.by), [PoolsBy::Cache; 2]);
-    assert_eq!(policies.of(&reads).unwrap().engine.mode, EngineMode::Launch);
+    assert_eq!(policy.of(&reads).unwrap().engine.mode, EngineMode::Launch);
 }
 
 #[test]

@@ -159,7 +159,7 @@ impl Fake {
     pub fn load_file(&self, file: &str) -> Result<ClusterPolicy, TuningError> {
         Ok(policy_files::Loader::default()
             .load(self.path(file).to_str().unwrap(), &self.root())?
-            .policies
+            .policy
             .defaults)
     }
 

@@ -33,7 +33,7 @@ fn later_layers_win_key_by_key() {
     assert_eq!(loaded.files.len(), 6);
     let flat = "host: {numa_balancing: 0, transparent_hugepages: never, zone_reclaim: 0, swappiness: 2, \
                 hugepages: transparent, dirty_bytes: 1GB}\nengine: {settings: {work_mem: 8MB}, prewarm: [c]}";
-    assert_eq!(loaded.policies.defaults, Fake::new().policy(flat));
+    assert_eq!(loaded.policy.defaults, Fake::new().policy(flat));
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn overrides_are_read_like_the_file() {
             pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
         Loader::new(overrides, Writers::Anyone)
             .load("postgres-oltp", &fake.root())
-            .map(|loaded| loaded.policies.defaults)
+            .map(|loaded| loaded.policy.defaults)
             .map_err(|e| e.to_string())
     };
     let policy = with(&[
@@ -153,7 +153,7 @@ fn a_policy_that_others_can_change_is_refused() {
 
 #[test]
 fn shipped_policies_load_here_and_set_neither_smt_nor_interrupts() {
-    let policy = |name| Loader::default().load(name, &Root::live()).unwrap().policies.defaults;
+    let policy = |name| Loader::default().load(name, &Root::live()).unwrap().policy.defaults;
     for name in shipped::names() {
         let keys: Vec<String> = policy(name).host.settings.keys().map(Target::to_string).collect();
         assert!(!keys.iter().any(|key| key == "smt" || key == "irq_affinity"), "{name}");

@@ -33,11 +33,11 @@ fn program(name: &str) -> PathBuf {
 
 /// What the daemon does in one span, beyond the reading of its own status, which it does anyway.
 fn batch(until: u64, changes: &mut ChangeDetector) -> (Batch, Duration) {
-    let (status, observed, policies) = (host::status(until), host::observed(until), Arc::default());
+    let (status, observed, policy) = (host::status(until), host::observed(until), Arc::default());
     let (mut figures, started) = (Figures::default(), cpu_time());
     for _ in 0..SPAN {
         let observed = observed.clone();
-        changes.detect(numasteer_controllers::facts(&status), &policies, until);
+        changes.detect(numasteer_controllers::facts(&status), &policy, until);
         figures.add_series(numasteer_controllers::series(&status), 1.0);
         for status in &status.clusters {
             let moved = host::moved(until, status);

@@ -17,7 +17,7 @@ const LONGEST_CHAIN: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Loaded {
-    pub policies: Policy,
+    pub policy: Policy,
     /// The files read, by absolute path, in the order in which they count. Shipped policies
     /// are not among them.
     pub files: Vec<PathBuf>,
@@ -53,7 +53,7 @@ impl Loader {
     /// test, and the names of the kernel's settings.
     pub fn load(&mut self, source: &str, root: &Root) -> Result<Loaded, TuningError> {
         let loaded = self.load_for(source, &facts::read(root)?)?;
-        names::check(&loaded.policies.defaults, root)?;
+        names::check(&loaded.policy.defaults, root)?;
         Ok(loaded)
     }
 
@@ -75,7 +75,7 @@ impl Loader {
         }
         let Reader { mut draft, files, .. } = reader;
         self.overrides.iter().try_for_each(|(key, value)| draft.set(key, value))?;
-        Ok(Loaded { policies: draft.finish()?, files, drop_in_dir })
+        Ok(Loaded { policy: draft.finish()?, files, drop_in_dir })
     }
 }
 

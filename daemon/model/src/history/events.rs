@@ -31,7 +31,7 @@ type Facts = BTreeMap<(EventKind, Option<ClusterName>, String), Option<String>>;
 #[derive(Default)]
 pub struct ChangeDetector {
     facts: Facts,
-    policies: Option<Arc<Policy>>,
+    policy: Option<Arc<Policy>>,
     incidents: Vec<Event>,
 }
 
@@ -77,7 +77,7 @@ impl ChangeDetector {
     }
 
     /// The events since the last call. The first call describes the whole present state.
-    pub fn detect(&mut self, facts: Vec<Fact>, policies: &Arc<Policy>, now: u64) -> Vec<Event> {
+    pub fn detect(&mut self, facts: Vec<Fact>, policy: &Arc<Policy>, now: u64) -> Vec<Event> {
         let facts =
             facts.into_iter().map(|it| ((it.kind, it.cluster, it.text), it.ending)).collect();
         let earlier = std::mem::replace(&mut self.facts, facts);
@@ -91,9 +91,9 @@ impl ChangeDetector {
         let begun = self.facts.keys().filter(|fact| !earlier.contains_key(fact)).cloned();
         let mut found: Vec<_> = ended.chain(begun).collect();
 
-        let old = self.policies.replace(policies.clone()).filter(|old| !Arc::ptr_eq(old, policies));
+        let old = self.policy.replace(policy.clone()).filter(|old| !Arc::ptr_eq(old, policy));
         // Values are left out: those who read the history may have no right to the files.
-        let sections = old.map(|old| policies.changed_sections(&old)).unwrap_or_default();
+        let sections = old.map(|old| policy.changed_sections(&old)).unwrap_or_default();
         if !sections.is_empty() {
             let text = format!("the running policy changed in {}", sections.join(", "));
             found.push((EventKind::Policy, None, text));

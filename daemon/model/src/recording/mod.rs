@@ -119,11 +119,10 @@ impl Frame {
 }
 
 /// A policy without `clusters` is for each of them. Whatever its `engine` says, they were running.
-pub fn policy_for(policies: &Policy, observation: &Observation) -> SteeringPolicy {
-    let of = |name| {
-        Some((name, if policies.has_clusters { policies.of(name)? } else { &policies.defaults }))
-    };
-    SteeringPolicy::new(&policies.defaults, observation.clusters.keys().filter_map(of))
+pub fn policy_for(policy: &Policy, observation: &Observation) -> SteeringPolicy {
+    let of =
+        |name| Some((name, if policy.has_clusters { policy.of(name)? } else { &policy.defaults }));
+    SteeringPolicy::new(&policy.defaults, observation.clusters.keys().filter_map(of))
 }
 
 impl Decided {

@@ -153,13 +153,13 @@ impl Scene {
     }
 
     fn forecast(&self) -> Forecast {
-        let policies = self.policy.map(|yaml| {
+        let policy = self.policy.map(|yaml| {
             let facts = Facts { nodes: self.nodes as usize, ..Facts::default() };
             let mut draft = Draft::new(&facts);
             draft.merge(&Document::parse("policy.yaml", yaml).unwrap()).unwrap();
             draft.finish().unwrap()
         });
-        let (mut forecaster, mut dice) = (Forecaster::new(policies), Dice(1));
+        let (mut forecaster, mut dice) = (Forecaster::new(policy), Dice(1));
         let mut surveys = [self.survey(), self.queries()].into_iter();
         for second in 0..70 {
             let frame = Frame { observation: self.observe(second, &mut dice), ..Frame::default() };

@@ -49,8 +49,8 @@ pub fn state_dirs(state_dir: &Path) -> Vec<PathBuf> {
 }
 
 /// Whether the lineup depends on which servers run.
-pub fn needs_search(policies: &Policy) -> bool {
-    policies.has_clusters && policies.each().any(is_found_by_name)
+pub fn needs_search(policy: &Policy) -> bool {
+    policy.has_clusters && policy.each().any(is_found_by_name)
 }
 
 fn is_found_by_name(policy: &ClusterPolicy) -> bool {

@@ -24,7 +24,7 @@ pub fn policy_role(
     let source = daemon.map_or(SERVICE_POLICY, |status| &status.policy_source);
     let overrides = daemon.into_iter().flat_map(|status| status.overrides.clone());
     let loaded = Loader::new(overrides, Writers::Anyone).load(source, &Root::live());
-    let policies = loaded.ok()?.policies;
+    let policies = loaded.ok()?.policy;
     if policies.has_clusters {
         let members = lineup::members(&policies, &Known::look(state_dir), state_dir);
         let is_meant = |it: &&Member| {

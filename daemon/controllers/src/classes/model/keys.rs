@@ -180,10 +180,10 @@ impl WeightOverride {
     }
 
     /// Without a cluster, it holds for each that has such a class.
-    pub fn merge(self, policies: &mut Policy) -> Result<()> {
+    pub fn merge(self, policy: &mut Policy) -> Result<()> {
         let (mut names, mut is_known) = (Vec::new(), false);
         for class in
-            policies.each_mut(self.cluster.as_ref()).into_iter().flat_map(|it| &mut it.classes)
+            policy.each_mut(self.cluster.as_ref()).into_iter().flat_map(|it| &mut it.classes)
         {
             if class.name == self.class {
                 (class.weight, is_known) = (self.weight, true);

@@ -204,7 +204,7 @@ fn parse(text: &str) -> Result<ClusterPolicy, PolicyError> {
     let facts = Facts::default();
     let mut draft = Draft::new(&facts);
     draft.merge(&Document::parse("import", text)?)?;
-    draft.finish().map(|policies| policies.defaults)
+    draft.finish().map(|policy| policy.defaults)
 }
 
 impl std::fmt::Display for LeftOut {
