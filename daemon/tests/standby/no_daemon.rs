@@ -52,4 +52,12 @@ pub fn the_standby_does_not_outlive_its_guard() {
     wait_until("the standby has ended", || pair.standby().is_none() && pair.slots() == "0");
     pair.site.start();
     pair.serving();
+
+    // With a daemon, that is not taken for an operator's stop.
+    for _ in 0..3 {
+        let guard = pair.guard().expect("a guard");
+        guard.signal(Signal::SIGKILL).unwrap();
+        wait_until("there is another guard", || pair.guard().is_some_and(|it| it != guard));
+        pair.serving();
+    }
 }

@@ -94,6 +94,10 @@ impl Launched {
         }
     }
 
+    pub fn is_wanted(&self) -> bool {
+        self.wanted
+    }
+
     /// Unlike [`want`](Self::want), it may be said again and again.
     pub fn hold_back(&mut self, held: bool) {
         if std::mem::replace(&mut self.is_held_back, held) != held || held && self.wanted {

@@ -186,7 +186,13 @@ impl Supervisor {
         self.publish(policy.engine.mode, observed);
         match state {
             EngineState::Running => answer(&mut self.starting, &Ok(())),
-            EngineState::Stopped => answer(&mut self.stopping, &Ok(())),
+            EngineState::Stopped => {
+                answer(&mut self.stopping, &Ok(()));
+                // It was shut down from outside while it started, and will not start by itself.
+                if !self.standby.as_ref().map_or(self.launched.is_wanted(), Standby::is_wanted) {
+                    answer(&mut self.starting, &Err(detail));
+                }
+            }
             EngineState::Failed | EngineState::None => {
                 answer(&mut self.starting, &Err(detail.clone()));
                 answer(&mut self.stopping, &Err(detail));

@@ -60,6 +60,8 @@ pub struct Lifecycle {
     launch: Option<(Arc<ClusterPolicy>, Arc<ClusterPolicy>)>,
     /// What the server is being stopped for.
     remedy: Option<Remedy>,
+    /// Until the server is seen running under this guard, a stop may be the last one's doing.
+    has_new_guard: bool,
 }
 
 impl Lifecycle {
@@ -79,6 +81,7 @@ impl Lifecycle {
             is_config_stale: true,
             launch: None,
             remedy: None,
+            has_new_guard: false,
         }
     }
 
@@ -285,6 +288,7 @@ impl Lifecycle {
     ) -> Result<EngineObservation> {
         if self.guard.is_absent() {
             self.guard.start(Task::Guard, primary)?;
+            self.has_new_guard = true;
         }
         if self.guard.report().is_none() {
             let waiting = || starting("its guard is starting");
@@ -327,10 +331,11 @@ impl Lifecycle {
         let mut observed = launched.look(launch);
         let is_stuck = observed.detail.as_deref().is_some_and(Copy::has_met_tablespace);
         self.prescribe(is_stuck.then_some(Remedy::MetTablespace));
+        self.has_new_guard &= observed.state != EngineState::Running;
         if observed.state == EngineState::Stopped {
             // A stop from outside stands, as with any launched server, unless it was the guard's.
             self.guard.ask();
-            if self.guard.report().is_some() {
+            if self.guard.report().is_some() && !self.has_new_guard {
                 (self.wanted, self.stop_note) = (false, observed.detail.clone());
             } else {
                 launched.hold_back(true);

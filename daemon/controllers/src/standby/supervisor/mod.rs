@@ -49,6 +49,10 @@ impl Standby {
         self.primary_facts = PrimaryFacts::default();
     }
 
+    pub fn is_wanted(&self) -> bool {
+        self.life.is_wanted()
+    }
+
     pub fn look(
         &mut self,
         of: ClusterName,
