@@ -56,13 +56,16 @@ pub fn write<R: Record>(state_dir: &Path, record: &R) -> Result<()> {
     durable::store_for_this_boot(&state_dir.join(R::FILE), R::VERSION, &stored)
 }
 
-/// Takes back what the record lists. It stays if that fails, for the next attempt.
-pub fn release<R: Record>(state_dir: &Path, cause: Cause) -> Result<()> {
+/// `None` if nothing has been recorded since the last boot.
+pub fn read<R: Record>(state_dir: &Path) -> Result<Option<R>> {
     let (path, boot_id) = (state_dir.join(R::FILE), boot_id()?);
     let stored = durable::load_from_this_boot::<WithBootId<R>>(&path, R::VERSION)?;
-    if let Some(stored) = stored.filter(|it| it.boot_id == boot_id) {
-        stored.record.restore()?;
-    }
+    Ok(stored.filter(|it| it.boot_id == boot_id).map(|it| it.record))
+}
+
+/// Takes back what the record lists. It stays if that fails, for the next attempt.
+pub fn release<R: Record>(state_dir: &Path, cause: Cause) -> Result<()> {
+    read::<R>(state_dir)?.map_or(Ok(()), R::restore)?;
     if cause.keeps_records() { Ok(()) } else { remove::<R>(state_dir) }
 }
 

@@ -41,6 +41,10 @@ struct Found {
 }
 
 impl Store {
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     pub fn new(root: &Root, state_dir: &Path) -> Self {
         // A captured tree has its own journal, or its values could be rolled back onto this host.
         let tree = root.path("").into_os_string().into_encoded_bytes();

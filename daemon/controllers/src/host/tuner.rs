@@ -60,6 +60,9 @@ impl Tuner {
         policy: &ClusterPolicy,
         needs: &EngineNeeds,
     ) -> Result<ApplyReport, TuningError> {
+        if self.root.is_live() {
+            crate::packets::hand_over(&self.root, &policy.host, self.store.dir())?;
+        }
         if !self.store.exists().unwrap_or(false) {
             // With nothing to write or to undo there is no need of a state directory.
             let survey = HostReading::take(&self.root, policy, needs, &Default::default())?;

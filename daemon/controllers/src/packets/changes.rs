@@ -127,9 +127,26 @@ impl Changes {
     }
 }
 
+/// Restores and forgets the settings that `host` has an owner for. Call it before that policy is
+/// applied, or its journal would take a steered value for the original.
+pub fn hand_over(root: &Root, host: &HostPolicy, state_dir: &Path) -> Result<()> {
+    let Some(Changes { changes, .. }) = ledger::read(state_dir)? else { return Ok(()) };
+    let (cards, owners_of) = (Cards::all(root), rivals::owners(root, host));
+    let (theirs, ours): (Vec<_>, _) = changes.into_iter().partition(|change| {
+        cards.file(change.setting).is_some_and(|file| !owners_of(&file).is_empty())
+    });
+    if theirs.is_empty() {
+        return Ok(());
+    }
+    Changes { changes: theirs, obstacle: None }.restore_in(root)?;
+    ledger::write(state_dir, &Changes { changes: ours, obstacle: None })
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
+
+    use numasteer_model::host::{Target, Wanted};
 
     use super::*;
 
@@ -200,6 +217,20 @@ mod tests {
         assert!(status.reason.unwrap().contains("rx-1"));
         changes.restore_in(&host.root()).unwrap();
         assert_eq!(host.values(), ["0", "0", "512", "0", "1"]);
+    }
+
+    #[test]
+    fn a_setting_that_the_policy_takes_over_has_its_original_first_and_is_then_left() {
+        let (host, mut policy) = (Host::new(), HostPolicy::default());
+        host.steer(host.0.path()).unwrap();
+        let table = Target::Sysctl("net/core/rps_sock_flow_entries".into());
+        policy.settings.insert(table, Wanted::Exactly("65536".into()));
+        hand_over(&host.root(), &policy, host.0.path()).unwrap();
+        assert_eq!(host.values(), ["0", "32768", "32768", "2", "0"]);
+        host.set(TABLE, "65536");
+        let left: Changes = ledger::read(host.0.path()).unwrap().unwrap();
+        left.restore_in(&host.root()).unwrap();
+        assert_eq!(host.values(), ["65536", "0", "0", "0", "1"]);
     }
 
     #[test]

@@ -15,6 +15,7 @@ use numasteer_model::topology::Topology;
 
 use self::cards::Cards;
 use self::changes::Changes;
+pub(crate) use self::changes::hand_over;
 use crate::controller::{Controller, Start};
 
 pub const CONTROLLER: Controller = Controller {
