@@ -1,5 +1,6 @@
 //! numasteer's access to the kernel, and the only crate with `unsafe`.
 
+pub mod clock;
 pub mod durable;
 pub mod error;
 pub mod ledger;

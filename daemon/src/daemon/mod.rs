@@ -54,7 +54,11 @@ impl Daemon {
         let (past, outbox) = HistoryRecorder::new(&cli.state_dir);
         let daemon = Arc::new_cyclic(|daemon: &Weak<Self>| {
             let daemon = daemon.clone();
-            let source = Arc::new(move || Some(daemon.upgrade()?.status(None)));
+            let source = Arc::new(move || {
+                let daemon = daemon.upgrade()?;
+                daemon.runtime.clusters.note_reader();
+                Some(daemon.status(None))
+            });
             Self {
                 state_dir: cli.state_dir.clone(),
                 runtime,

@@ -33,6 +33,7 @@ impl Daemon {
         let whole = |key: &str| cluster.map_or(key.into(), |cluster| cluster.key(key));
         match request {
             Request::Status => {
+                self.runtime.clusters.note_reader();
                 self.runtime.refresh();
                 json(self.status(cluster))
             }

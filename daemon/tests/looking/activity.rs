@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use numasteer_linux::steering::process;
 use numasteer_model::Pid;
 use numasteer_model::activity::{self, Kind, LockWait, Sample, Source, State};
-use numasteer_postgres::activity::{Caller, Wants, Watcher};
+use numasteer_postgres::activity::{Caller, Watcher};
 use numasteer_postgres::discover::Postmaster;
 use numasteer_testkit::{Cluster, PLAIN, Place, Site, programs_of, send, wait_until};
 
@@ -68,7 +68,6 @@ pub fn the_feed_shows_what_the_server_does(major: u32, place: Place) {
     let cluster = cluster_of(&site, major, place, "max_connections = 12\ncompute_query_id = on");
     cluster.sql("CREATE TABLE hot AS SELECT 0 AS count");
     let mut watched = Watched::new(&cluster);
-    watched.watcher.wants = Wants { counters: true, ..Wants::default() };
     let source = if major == 14 { Source::Sql } else { Source::Segment };
     assert_eq!(watched.sample_where("any sample", |_| true).source, source);
     if let Some(why) = watched.watcher.why_by_sql() {
@@ -118,10 +117,6 @@ pub fn the_feed_shows_what_the_server_does(major: u32, place: Place) {
     assert_eq!(watched.sessions[&idler.pid].identity.application.as_deref(), Some("idler"));
     let checkpointer = &watched.sessions[&titled(cluster.pid(), "checkpointer")];
     assert_eq!((checkpointer.kind, checkpointer.is_vital), (Kind::Checkpointer, true));
-    wait_until("there are counters", || {
-        watched.sample_where("any sample", |_| true);
-        watched.watcher.counters.is_some_and(|it| it.transactions > 0 && it.wal_bytes > 0)
-    });
 
     if source == Source::Segment {
         no_name_is_read_torn(&mut watched, &mut idler);

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use numasteer_model::Pid;
-use numasteer_model::activity::{Counters, Sample, Session, Source};
+use numasteer_model::activity::{Sample, Session, Source};
 use numasteer_model::classes::Catalog;
 use numasteer_postgres::activity::Watcher;
 
@@ -15,7 +14,6 @@ use crate::threads::{Shared, lock};
 /// Samples that wait for one subscriber. It misses those that come while this many do.
 const QUEUE: usize = 64;
 const NOT_YET: &str = "the server has yet to answer";
-const COUNTERS_WANTED_FOR: Duration = Duration::from_secs(10);
 
 /// Each error says why the activity is unavailable. Only [`Self::glance`] may wait for the server.
 pub struct Feed {
@@ -27,8 +25,6 @@ pub struct Feed {
     /// Whether the last attempt to bring them up to date succeeded.
     are_sessions_current: Shared<bool>,
     catalog: Shared<Option<Arc<Catalog>>>,
-    counters: Shared<Option<Counters>>,
-    counters_wanted_at: Shared<Option<Instant>>,
     subscribers: Shared<Vec<SyncSender<Arc<Sample>>>>,
 }
 
@@ -48,8 +44,6 @@ impl Default for Feed {
             sessions: Shared::default(),
             are_sessions_current: Shared::default(),
             catalog: Shared::default(),
-            counters: Shared::default(),
-            counters_wanted_at: Shared::default(),
             subscribers: Shared::default(),
         }
     }
@@ -88,7 +82,6 @@ impl Feed {
             self.sessions.with(|sessions| reading.apply_to(sessions));
             self.are_sessions_current.set(true);
             self.catalog.set(Some(watcher.catalog().clone()));
-            self.counters.set(watcher.counters);
             self.unreported.with(|changes| {
                 changes.stirred.extend(&reading.sample.stirred);
                 changes.ended.extend(&reading.sample.ended);
@@ -118,13 +111,6 @@ impl Feed {
     pub fn catalog(&self) -> Option<Arc<Catalog>> {
         self.catalog.get()
     }
-
-    /// The last reading. They take SQL, so they are renewed only while somebody calls this, the
-    /// server is busy, and it has slots to spare.
-    pub fn counters(&self) -> Option<Counters> {
-        self.counters_wanted_at.set(Some(Instant::now()));
-        self.counters.get()
-    }
 }
 
 /// For the worker that takes the samples.
@@ -137,15 +123,10 @@ impl Feed {
         self.sessions.set(BTreeMap::new());
         self.are_sessions_current.set(false);
         self.catalog.set(None);
-        self.counters.set(None);
     }
 
     pub(super) fn with_watcher<R>(&self, work: impl FnOnce(&mut Watcher) -> R) -> Option<R> {
         lock(&self.watcher).as_mut().map(work)
-    }
-
-    pub(super) fn are_counters_wanted(&self) -> bool {
-        self.counters_wanted_at.get().is_some_and(|at| at.elapsed() < COUNTERS_WANTED_FOR)
     }
 
     pub(super) fn next_sample(&self) -> Result<Sample, String> {

@@ -7,7 +7,7 @@ use numasteer_linux::steering::process::Process;
 use numasteer_model::activity::Pace;
 use numasteer_model::back_off::BackOff;
 use numasteer_model::classes::Class;
-use numasteer_postgres::activity::{Caller, Wants, Watcher};
+use numasteer_postgres::activity::{Caller, Watcher};
 use numasteer_postgres::discover::Phase;
 use numasteer_postgres::sql::Endpoint;
 
@@ -112,7 +112,7 @@ impl Sampler {
             self.classes = policy.classes.clone();
         }
         feed.with_watcher(|watcher| {
-            watcher.wants = Wants { classes: has_classes, counters: feed.are_counters_wanted() };
+            watcher.has_classes = has_classes;
             if has_new_classes && has_classes {
                 watcher.renew_catalog();
             }

@@ -217,15 +217,14 @@ impl Keeper {
         Some(pids)
     }
 
-    /// A light process that writes may come to hold a lock at any moment.
+    /// A light client at work may come to hold a lock at any moment. `LOCK` writes nothing.
     fn plan_glances(&mut self, sample: &Sample, now: Duration) {
         let members = &self.family.members;
-        let weight_of = |pid| self.weigher.weight_of(members, pid, now);
-        let is_light_writer = |pid| weight_of(pid) < Weight::PLAIN;
+        let is_light = |pid| self.weigher.weight_of(members, pid, now) < Weight::PLAIN;
         let needs_glances = sample.sessions.iter().any(|session| match session.kind {
             Kind::ParallelWorker => Weigher::class_of(members, session.pid).is_some(),
             Kind::Client if sample.source == Source::Segment => {
-                session.has_written && !session.is_maintenance && is_light_writer(session.pid)
+                !session.is_maintenance && is_light(session.pid)
             }
             _ => false,
         });

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use numasteer_linux::steering::process::Process;
+use numasteer_model::analysis::throughput::Counted;
 use numasteer_model::policy::{ClusterPolicy, EngineMode};
 use numasteer_model::status::{ClusterStatus, EngineState, EngineStatus, PlacementStatus};
 use numasteer_model::{ClusterName, NodeId, Pid};
@@ -50,6 +52,8 @@ pub struct Cluster {
     pub segment: Shared<Option<Arc<SegmentView>>>,
     /// Whether another controller's guard needs placement to measure each second.
     pub wants_throughput: Shared<bool>,
+    /// What placement last counted, and when it said so.
+    transactions: Shared<Option<(Counted, Instant)>>,
     /// Each controller writes its own part.
     pub status: Shared<ClusterStatus>,
     /// By controller.
@@ -93,6 +97,7 @@ impl Cluster {
             feed: Feed::default(),
             segment: Shared::default(),
             wants_throughput: Shared::default(),
+            transactions: Shared::default(),
             status: Shared::new(status),
             limitations: Shared::default(),
             history: Shared::default(),
@@ -109,6 +114,14 @@ impl Cluster {
     pub fn is_unprepared(&self) -> bool {
         let server = self.engine.with(|engine| Some(engine.server.as_ref()?.process));
         server.is_some() && server == self.launched.get() && server != self.prepared.get()
+    }
+
+    pub fn set_transactions(&self, counted: Option<Counted>) {
+        self.transactions.set(counted.map(|it| (it, Instant::now())));
+    }
+
+    pub fn transactions(&self) -> Option<Counted> {
+        self.transactions.get().map(|(it, at)| Counted { age: it.age + at.elapsed(), ..it })
     }
 
     /// Logs those that are new.

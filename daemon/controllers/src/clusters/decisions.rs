@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
+use numasteer_linux::clock::unix_time;
 use numasteer_model::analysis::effect::{Effects, Readings};
 use numasteer_model::history;
 use numasteer_model::placement::{Change, ChangeKind};
@@ -68,11 +69,10 @@ impl History {
         if self.entries.len() == MOST_DECISIONS {
             self.entries.pop_front();
         }
-        let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let (action, reason) = (change.action.to_string(), change.reason.to_string());
         let kind = change.kind;
         let decision = Decision {
-            unix_time,
+            unix_time: unix_time(),
             action,
             reason,
             before,

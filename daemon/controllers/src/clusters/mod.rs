@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use numasteer_linux::tuning::{Root, topology};
+use numasteer_model::analysis::throughput::Readers;
 use numasteer_model::packets::{SteeringRequest, SteeringState};
 use numasteer_model::placement::SharedBudget;
 use numasteer_model::policy::Policy;
@@ -51,6 +52,7 @@ pub struct Clusters {
     /// What placement wants of the network cards, and what has come of it.
     pub packet_request: Shared<Option<SteeringRequest>>,
     pub packet_steering: Shared<SteeringState>,
+    readers: Shared<Readers>,
     started: Instant,
     topology: Shared<Option<Arc<Topology>>>,
     claims: Shared<BTreeMap<Pid, Weak<Claim>>>,
@@ -118,6 +120,7 @@ impl Clusters {
             budget: Shared::default(),
             packet_request: Shared::default(),
             packet_steering: Shared::default(),
+            readers: Shared::default(),
             started: Instant::now(),
             topology: Shared::default(),
             claims: Shared::default(),
@@ -136,6 +139,16 @@ impl Clusters {
 
     pub fn uptime(&self) -> Duration {
         self.started.elapsed()
+    }
+
+    /// Somebody has asked for the status or the metrics.
+    pub fn note_reader(&self) {
+        let now = self.uptime();
+        self.readers.with(|readers| readers.note(now));
+    }
+
+    pub fn is_status_read(&self) -> bool {
+        self.readers.get().are_expected(self.uptime())
     }
 
     pub fn policy(&self) -> Arc<Policy> {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use numasteer_linux::steering::collapse::thread_cpu_time;
+use numasteer_linux::clock::thread_cpu_time;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::{headroom, process};
 use numasteer_model::huge_pages::{

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use numasteer_linux::steering::collapse::thread_cpu_time;
+use numasteer_linux::clock::thread_cpu_time;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::transparent;
 use numasteer_model::huge_pages::{HugePagesMode, HugePagesStatus, Obstacle, State};

@@ -6,11 +6,11 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use numasteer_linux::clock::{thread_cpu_time, unix_time};
 use numasteer_linux::root::Root;
-use numasteer_linux::steering::collapse::thread_cpu_time;
 use numasteer_linux::steering::headroom::{self, Headroom};
 use numasteer_linux::steering::load;
 use numasteer_linux::steering::pressure::{self, Trigger};
@@ -96,10 +96,6 @@ impl GuardThread {
     pub fn wake(&mut self) {
         let _is_being_woken_if_full = self.bell.write(&[0]);
     }
-}
-
-pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 impl Guard {

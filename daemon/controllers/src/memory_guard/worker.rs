@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
+use numasteer_linux::clock::unix_time;
 use numasteer_linux::steering::pressure::{self, Trigger};
 use numasteer_linux::steering::process::Process;
 use numasteer_model::ClusterName;
 use numasteer_model::memory_guard::{GuardMode, GuardStatus};
 
-use super::guard::{GuardThread, unix_time};
+use super::guard::GuardThread;
 use super::server::{Ward, why_not_ending};
 use crate::controller::{Cause, Wake, Worker};
 use crate::runtime::context::{ClusterContext, Context};

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
+use numasteer_linux::clock::unix_time;
 use numasteer_model::observation::{Host, Observation};
 use numasteer_model::placement::decide::{Decider, Desired, SteeringPolicy};
 use numasteer_model::policy::ClusterPolicy;
@@ -231,6 +232,7 @@ impl Placement {
         let samples = self.sampling.drain(&segments, &backends.collect());
 
         let (machine, pace, at) = (&self.machine, self.sampling.pace, self.clock.elapsed());
+        let is_read = self.context.clusters.is_status_read();
         let mut clusters = BTreeMap::new();
         for (steered, samples) in running.into_iter().zip(samples) {
             let (policy, pooled) = (&steered.policy.clone(), &steered.cluster.pooled.get());
@@ -249,6 +251,7 @@ impl Placement {
                 pace,
                 at,
                 wants_throughput,
+                is_read,
             };
             if let Some(mut seen) = steered.attempt(|server| server.observe(samples, &inputs)) {
                 seen.is_paused = steered.is_paused;
@@ -257,12 +260,11 @@ impl Placement {
                 clusters.insert(steered.cluster.name.clone(), seen);
             }
         }
-        let unix_time = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         // It may have begun or ended while the sockets were looked at.
         let packet_steering =
             Some(steering.get()).filter(|it| !it.is_off()).unwrap_or(steering_before);
         let host = Host { packet_steering, ..machine.observation() };
-        Observation { at, unix_time, host, clusters }
+        Observation { at, unix_time: unix_time(), host, clusters }
     }
 
     fn apply(&mut self, desired: &Desired, observation: &Observation) {
@@ -308,6 +310,8 @@ impl Placement {
                 SegmentView::of(server, policy.placement.strategy, desired, seen, observation.at)
             });
             cluster.segment.set(view.map(Arc::new));
+            let counted = server.as_ref().and_then(|it| it.observer.sql.counted());
+            cluster.set_transactions(counted);
             let clients = server.as_ref().map(Server::clients).unwrap_or_default();
             cluster.status.with(|it| {
                 match steered {

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use numasteer_linux::steering::load::HostTicks;
 use numasteer_linux::steering::process::exit::ExitWatch;
 use numasteer_linux::steering::stalls;
-use numasteer_model::activity::{Counters, Kind, Sample, Session};
+use numasteer_model::activity::{Kind, Sample, Session};
+use numasteer_model::analysis::throughput::Counted;
 use numasteer_model::incident::Culprit;
 use numasteer_model::watch::{
     self, Clients, Crash, Detector, Figures, Host, Measured, OtherProcess, Second, Spent,
@@ -23,8 +24,6 @@ use crate::clusters::cluster::Cluster;
 
 /// While nothing happens in the server, the host is read only this often.
 const AT_REST: Duration = Duration::from_secs(5);
-/// Readings of the counters that are further apart, or older, give no rate.
-const COUNTERS_LAST: Duration = Duration::from_secs(30);
 /// With no sample for this long, the figures are withdrawn.
 const SILENCE: Duration = Duration::from_secs(5);
 const KILLS_COUNTED: Duration = Duration::from_secs(10);
@@ -62,8 +61,6 @@ struct Server {
     surroundings: Surroundings,
     read_at: Option<Instant>,
     was_at_rest: bool,
-    counters: Option<Counters>,
-    transactions_per_second: Option<f64>,
 }
 
 /// What was read in one tick, before the host's other processes are.
@@ -172,11 +169,13 @@ impl Watched {
         let samples: Vec<&Sample> = self.samples.iter().map(Arc::as_ref).collect();
         let measured = server.backends.measure(&samples, feed, descriptors);
         let mut clients = server.backends.clients(samples.last()?, feed);
-        clients.transactions_per_second = match samples.iter().all(|it| it.stirred.is_empty()) {
-            // The counters are read seldom, but no session has so much as ended a statement.
-            true => Some(0.0),
-            false => server.count_transactions(feed.counters()),
-        };
+        let counted = self.cluster.transactions();
+        (clients.transactions_per_second, clients.mean_transactions) =
+            match samples.iter().all(|it| it.stirred.is_empty()) {
+                // They are counted seldom, but no session has so much as ended a statement.
+                true => (Some(0.0), Some(0.0)),
+                false => (counted.and_then(Counted::as_present), counted.map(|it| it.tps)),
+            };
         let host =
             server.surroundings.read(&server.postmaster, server.backends.some_pids(), ticks)?;
         if is_due(&mut self.kills_counted_at, KILLS_COUNTED) {
@@ -282,8 +281,6 @@ impl Server {
             surroundings: Surroundings::default(),
             read_at: None,
             was_at_rest: false,
-            counters: None,
-            transactions_per_second: None,
         }
     }
 
@@ -293,17 +290,5 @@ impl Server {
         let is_left = lock_file.and_then(|it| it.modified()).is_ok_and(|at| at <= self.alive_at);
         self.exit.as_ref().is_some_and(|it| it.killed_by().is_some())
             || (is_left && !self.postmaster.process.is_alive())
-    }
-
-    fn count_transactions(&mut self, counters: Option<Counters>) -> Option<f64> {
-        let now = counters?;
-        if let Some(then) = self.counters.replace(now).filter(|then| then.at != now.at) {
-            let passed = now.at.duration_since(then.at).ok().filter(|it| *it <= COUNTERS_LAST);
-            let count = now.transactions.checked_sub(then.transactions);
-            self.transactions_per_second =
-                count.zip(passed).map(|(count, passed)| count as f64 / passed.as_secs_f64());
-        }
-        self.transactions_per_second
-            .filter(|_| now.at.elapsed().is_ok_and(|it| it <= COUNTERS_LAST))
     }
 }

@@ -5,33 +5,32 @@
 //! one of the server's processes.
 
 use std::fs;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::errno::Errno;
 use numasteer_model::huge_pages::{Attempt, Outcome, Signs};
 use numasteer_model::{Bytes, Pid};
 
 use super::maps::{Segment, map_file};
+use super::pidfd::Pidfd;
+use super::priority::Unbroken;
 use super::transparent::MADV_COLLAPSE;
+use crate::clock::thread_cpu_time;
 use crate::root::Root;
 use crate::{Context, Error, Result};
 
 /// It keeps neither the process nor the segment alive.
 pub struct Collapser {
-    process: OwnedFd,
+    process: Pidfd,
     start: u64,
 }
 
 impl Segment {
     /// `through` is a child of the postmaster. Each page that is made counts as resident in it.
     pub fn collapser(&self, through: Pid) -> Result<Collapser> {
-        // SAFETY: it takes no pointer.
-        let number = unsafe { libc::syscall(libc::SYS_pidfd_open, through.0, 0) };
-        let number = Errno::result(number).doing("opening a server process (pidfd_open)")?;
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        let process = unsafe { OwnedFd::from_raw_fd(number as i32) };
+        let process = Pidfd::open(through)?;
         // Checked after it was opened, so that a pid which has passed to another does no harm.
         let path = map_file(through, &self.addresses);
         if fs::metadata(&path).at(&path)?.ino() != self.inode {
@@ -87,29 +86,6 @@ impl Collapser {
     }
 }
 
-/// While it lasts, the calling thread has the lowest real-time priority.
-struct Unbroken;
-
-impl Unbroken {
-    /// `None` where that is not allowed, or an operator has given the daemon another policy.
-    fn begin() -> Option<Self> {
-        // SAFETY: it takes no pointer.
-        let is_ordinary = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
-        if is_ordinary && set_scheduler(libc::SCHED_FIFO, 1) { Some(Self) } else { None }
-    }
-}
-
-impl Drop for Unbroken {
-    fn drop(&mut self) {
-        set_scheduler(libc::SCHED_OTHER, 0);
-    }
-}
-
-pub(super) fn set_scheduler(policy: libc::c_int, sched_priority: libc::c_int) -> bool {
-    // SAFETY: the kernel only reads the parameter, which outlives the call.
-    unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
-}
-
 /// The sum of each list of the kernel's counters.
 fn events<const N: usize>(lists: [&[&str]; N]) -> Result<[u64; N]> {
     let text = Root::live().read("proc/vmstat")?;
@@ -118,12 +94,4 @@ fn events<const N: usize>(lists: [&[&str]; N]) -> Result<[u64; N]> {
         rest.lines().next()?.parse().ok()
     };
     Ok(lists.map(|names| names.iter().filter_map(count).sum()))
-}
-
-/// The CPU time of the calling thread, without the time that it waited for a CPU.
-pub fn thread_cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is valid to write to. Every kernel has this clock, so the call cannot fail.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
 use numasteer_model::{CpuId, Pid};
 
+use super::pidfd::Pidfd;
 use super::process;
 use crate::{Context, Error, Result};
 
@@ -69,10 +70,7 @@ impl Socket {
 
     /// It is only asked about, and closed at once.
     fn copy(self) -> Result<OwnedFd> {
-        // SAFETY: it takes two integers.
-        let process = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, self.owner.0, 0) })?;
-        // SAFETY: it takes three integers.
-        owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), self.number, 0) })
+        Pidfd::open(self.owner)?.copy_of(self.number)
     }
 }
 
@@ -106,12 +104,6 @@ pub(super) fn is_possible() -> bool {
     // SAFETY: it takes three integers, and with these it fails.
     let result = unsafe { libc::syscall(libc::SYS_pidfd_getfd, -1, -1, 0) };
     Errno::result(result) != Err(Errno::ENOSYS)
-}
-
-fn owned(result: libc::c_long) -> Result<OwnedFd> {
-    let number = Errno::result(result).doing("looking at a backend's socket (pidfd_getfd)")?;
-    // SAFETY: the kernel has just opened it for us, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(number as RawFd) })
 }
 
 #[cfg(test)]

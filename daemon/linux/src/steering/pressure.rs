@@ -7,9 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nix::errno::Errno;
 use numasteer_model::Pid;
 
-use super::collapse::set_scheduler;
 use super::headroom::HOST_PRESSURE;
 use super::maps::{self, Mapping};
+use super::priority::set_scheduler;
 use crate::root::Root;
 use crate::{Context, Result};
 

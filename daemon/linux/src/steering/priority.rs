@@ -1,4 +1,4 @@
-//! A process's two nice values.
+//! A process's two nice values, and real-time priority for a thread of ours.
 //!
 //! Each backend starts a session, so with autogroups it is a scheduling group of its own, and only
 //! that group's value counts. Without them, or in a cgroup with the CPU controller, only the process's
@@ -89,6 +89,29 @@ pub fn weighing_for(postmaster: Pid) -> std::result::Result<Weighing, String> {
         true => Weighing::Autogroup,
         false => Weighing::Nice,
     })
+}
+
+/// While it lasts, the calling thread has the lowest real-time priority.
+pub(super) struct Unbroken;
+
+impl Unbroken {
+    /// `None` where that is not allowed, or an operator has given the daemon another policy.
+    pub fn begin() -> Option<Self> {
+        // SAFETY: it takes no pointer.
+        let is_ordinary = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
+        if is_ordinary && set_scheduler(libc::SCHED_FIFO, 1) { Some(Self) } else { None }
+    }
+}
+
+impl Drop for Unbroken {
+    fn drop(&mut self) {
+        set_scheduler(libc::SCHED_OTHER, 0);
+    }
+}
+
+pub(super) fn set_scheduler(policy: libc::c_int, sched_priority: libc::c_int) -> bool {
+    // SAFETY: the kernel only reads the parameter, which outlives the call.
+    unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority }) == 0 }
 }
 
 /// `handed_down` are the controllers that the root of cgroup v2 gives to its children.

@@ -6,6 +6,6 @@ mod session;
 mod wait;
 
 pub use self::pace::Pace;
-pub use self::sample::{Connections, Counters, LockWait, Sample, Source};
+pub use self::sample::{Connections, LockWait, Sample, Source};
 pub use self::session::{Kind, Session, State};
 pub use self::wait::{Wait, WaitKind};

@@ -52,19 +52,6 @@ pub struct LockWait {
     pub holders: Vec<Pid>,
 }
 
-/// Totals since the server's statistics were reset, which a crash does too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Counters {
-    pub at: SystemTime,
-    /// Commits and rollbacks.
-    pub transactions: u64,
-    pub timed_checkpoints: u64,
-    pub requested_checkpoints: u64,
-    pub wal_bytes: u64,
-    /// Of temporary files, counted as each is deleted.
-    pub temp_bytes: u64,
-}
-
 impl Sample {
     pub fn session(&self, pid: Pid) -> Option<&Session> {
         let at = self.sessions.binary_search_by_key(&pid, |session| session.pid).ok()?;

@@ -1,11 +1,11 @@
-//! What only SQL knows: names, limits and counters.
+//! What only SQL knows: names and limits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use numasteer_model::Pid;
-use numasteer_model::activity::{Connections, Counters};
+use numasteer_model::activity::Connections;
 use numasteer_model::classes::Catalog;
 use numasteer_model::ids::Oid;
 use postgres::Client;
@@ -86,29 +86,4 @@ impl Facts {
             aged_databases: server.try_get::<_, Vec<u32>>(5)?.into_iter().map(Oid).collect(),
         })
     }
-}
-
-pub fn counters(client: &mut Client, major: u32) -> Result<Counters> {
-    let checkpoints = match major {
-        17.. => "num_timed, num_requested FROM pg_stat_checkpointer",
-        _ => "checkpoints_timed, checkpoints_req FROM pg_stat_bgwriter",
-    };
-    let query = format!(
-        "SELECT * FROM
-           (SELECT sum(pg_stat_get_db_xact_commit(oid) + pg_stat_get_db_xact_rollback(oid))::int8,
-                   sum(pg_stat_get_db_temp_bytes(oid))::int8 FROM pg_database) d,
-           (SELECT (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
-                         ELSE pg_current_wal_insert_lsn() END - '0/0')::int8) w,
-           (SELECT {checkpoints}) c"
-    );
-    let row = client.query_typed_one(&query, &[])?;
-    let count = |at: usize| row.try_get(at).map(i64::unsigned_abs);
-    Ok(Counters {
-        at: SystemTime::now(),
-        transactions: count(0)?,
-        temp_bytes: count(1)?,
-        wal_bytes: count(2)?,
-        timed_checkpoints: count(3)?,
-        requested_checkpoints: count(4)?,
-    })
 }

@@ -16,7 +16,6 @@ use std::time::Duration;
 use numasteer_model::Pid;
 use numasteer_model::classes::crowding::Look;
 
-pub use self::asker::Wants;
 pub use self::roster::Reading;
 pub use self::watcher::Watcher;
 use crate::Result;

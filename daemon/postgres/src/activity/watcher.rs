@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use numasteer_model::Pid;
-use numasteer_model::activity::{Counters, Sample, Session, Source};
+use numasteer_model::activity::{Sample, Session, Source};
 use numasteer_model::classes::Catalog;
 
 use super::Caller;
-use super::asker::{Asker, Wants};
+use super::asker::Asker;
 use super::facts::Facts;
 use super::roster::{Reading, Roster, SENDER_SETTLES};
 use super::segment::{self, Reader};
@@ -30,8 +30,8 @@ pub struct Watcher {
     are_facts_new: bool,
     roster: Roster,
     untracked_at: Option<Instant>,
-    pub wants: Wants,
-    pub counters: Option<Counters>,
+    /// For classes, roles and standbys are asked about more often.
+    pub has_classes: bool,
 }
 
 enum Origin {
@@ -66,8 +66,7 @@ impl Watcher {
             are_facts_new: false,
             roster: Roster::new(postmaster),
             untracked_at: None,
-            wants: Wants::default(),
-            counters: None,
+            has_classes: false,
         })
     }
 
@@ -76,7 +75,11 @@ impl Watcher {
         self.take_answer();
         let reading = self.scan();
         let may_be_proved = self.why_by_sql().is_some() && segment::is_known(self.facts.major);
-        self.asker.ask_if_due(&self.facts, self.wants, may_be_proved.then_some(self.postmaster));
+        self.asker.ask_if_due(
+            &self.facts,
+            self.has_classes,
+            may_be_proved.then_some(self.postmaster),
+        );
         reading
     }
 
@@ -139,24 +142,17 @@ impl Watcher {
         if news.has_unknown_name {
             self.renew_catalog();
         }
-        if news.has_new_sender && self.wants.classes {
+        if news.has_new_sender && self.has_classes {
             self.asker.renew_facts(SENDER_SETTLES, Urgency::Routine);
-        }
-        let mut sessions = reading.changed.iter().chain(&reading.sample.sessions);
-        if sessions.any(|session| !session.kind.is_helper()) {
-            self.asker.note_work();
         }
         Ok(reading)
     }
 
     fn take_answer(&mut self) {
         let Some(answer) = self.asker.collect() else { return };
-        self.counters = answer.counters.or(self.counters);
-        if let Some(facts) = answer.facts {
-            (self.facts, self.are_facts_new) = (facts, true);
-            if self.wants.classes && self.roster.has_unsettled_sender(&self.facts) {
-                self.asker.renew_facts(SENDER_SETTLES, Urgency::Routine);
-            }
+        (self.facts, self.are_facts_new) = (answer.facts, true);
+        if self.has_classes && self.roster.has_unsettled_sender(&self.facts) {
+            self.asker.renew_facts(SENDER_SETTLES, Urgency::Routine);
         }
         match (answer.reader, &mut self.origin) {
             (Some(Ok(mut reader)), _) => {

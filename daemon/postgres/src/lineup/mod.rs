@@ -4,6 +4,7 @@ mod known;
 
 use std::path::{Path, PathBuf};
 
+use numasteer_linux::clock::unix_time;
 use numasteer_linux::steering::container::is_same_file;
 use numasteer_linux::steering::{origin, process};
 use numasteer_model::ClusterName;
@@ -74,7 +75,7 @@ impl Known {
         let exists = |dir: &Path| {
             !dir.starts_with("/proc") && dir.join("PG_VERSION").try_exists().unwrap_or(true)
         };
-        self.update(running, now(), exists);
+        self.update(running, unix_time(), exists);
     }
 
     /// What the daemon last stored, and what runs now. It changes nothing.
@@ -89,7 +90,7 @@ impl Known {
     }
 
     pub fn listed(&self) -> impl Iterator<Item = &ClusterName> {
-        self.clusters.iter().filter(|(_, entry)| entry.is_listed(now())).map(|(name, _)| name)
+        self.clusters.iter().filter(|(_, entry)| entry.is_listed(unix_time())).map(|(name, _)| name)
     }
 }
 
@@ -134,7 +135,7 @@ pub fn members(policies: &Policy, known: &Known, state_dir: &Path) -> Vec<Member
             .filter(|&at| {
                 let (other, entry) = free[at];
                 let fits = policy.engine.port.map_or(has_only_standbys, |port| port == entry.port);
-                fits && entry.is_listed(now()) && !is_named(other)
+                fits && entry.is_listed(unix_time()) && !is_named(other)
             })
             .collect();
         if on_port.iter().any(|&at| free[at].1.is_vouched()) {
@@ -166,7 +167,7 @@ pub fn members(policies: &Policy, known: &Known, state_dir: &Path) -> Vec<Member
             found.policy.engine.data_dir = Some(entry.data_dir.clone());
             found.is_stranger = !entry.is_vouched();
             found.presence =
-                if entry.is_listed(now()) { Presence::Expected } else { Presence::Gone };
+                if entry.is_listed(unix_time()) { Presence::Expected } else { Presence::Gone };
             members.push(found);
         }
     }
@@ -174,10 +175,6 @@ pub fn members(policies: &Policy, known: &Known, state_dir: &Path) -> Vec<Member
         members.sort_by(|a, b| a.name.cmp(&b.name));
     }
     members
-}
-
-fn now() -> u64 {
-    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 #[cfg(test)]

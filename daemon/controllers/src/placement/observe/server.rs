@@ -70,6 +70,8 @@ pub struct Inputs<'a> {
     pub pace: Pace,
     pub at: Duration,
     pub wants_throughput: bool,
+    /// Whether somebody keeps reading the status or the metrics.
+    pub is_read: bool,
 }
 
 impl Observer {
@@ -121,7 +123,7 @@ impl Observer {
         // Our own sessions are load too, and must not bring about more of them.
         let load = if self.activity.is_idle() { 0.0 } else { running + transient_load };
         let load_has_changed = self.sql.note_load(load);
-        self.ask(inputs.policy, load, load_has_changed || inputs.wants_throughput);
+        self.ask(inputs, load, load_has_changed);
         if load_has_changed {
             // Another load touches other pages.
             self.note_moves();
@@ -267,7 +269,7 @@ impl Observer {
         self.map = map;
     }
 
-    fn ask(&mut self, policy: &ClusterPolicy, load: f64, wants_tps: bool) {
+    fn ask(&mut self, inputs: &Inputs, load: f64, load_has_changed: bool) {
         if self.ticks.is_multiple_of(RETRY_EVERY) {
             self.sql.retry_nameless();
         }
@@ -278,7 +280,7 @@ impl Observer {
             })
             .collect();
         let question = Question {
-            endpoint: self.endpoint.clone().with_role(policy.engine.sql_user.as_deref()),
+            endpoint: self.endpoint.clone().with_role(inputs.policy.engine.sql_user.as_deref()),
             wants_layout: match self.map {
                 SegmentMap::Awaited => true,
                 SegmentMap::Ranges { .. } => {
@@ -288,8 +290,9 @@ impl Observer {
             },
             relations,
         };
-        let guarding = !self.is_steady && !self.activity.is_idle();
-        self.sql.offer(question, load, guarding || wants_tps);
+        let is_busy = !self.activity.is_idle();
+        let wants_tps = is_busy && !self.is_steady || load_has_changed || inputs.wants_throughput;
+        self.sql.offer(question, load, wants_tps, is_busy && inputs.is_read);
     }
 }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use numasteer_model::analysis::throughput::{Rate, Throughput};
+use numasteer_model::analysis::throughput::{Counted, Rate, Throughput};
 use numasteer_model::ids::Oid;
 use numasteer_model::placement::Relation;
 use numasteer_postgres::buffers::SegmentLayout;
@@ -21,6 +21,7 @@ use self::names::RelationNames;
 /// Each session is a fork and perhaps a log line, so they are as few as the need allows.
 const FOR_NAMES: Duration = Duration::from_millis(1900);
 const FOR_TPS: Duration = Duration::from_millis(4900);
+const FOR_READERS: Duration = Duration::from_millis(9900);
 const AT_REST: Duration = Duration::from_secs(120);
 /// After a few failures, and after many.
 const AFTER_FAILURE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(30));
@@ -100,13 +101,15 @@ impl Sql {
     }
 
     /// Sends the question if one is due.
-    pub fn offer(&mut self, mut question: Question, load: f64, wants_tps: bool) {
+    pub fn offer(&mut self, mut question: Question, load: f64, wants_tps: bool, is_read: bool) {
         let now = Instant::now();
         question.relations = self.relations.worth_asking(&question.relations, now);
         let curious = question.wants_layout || !question.relations.is_empty();
         let interval = match self.failures {
             0..=2 if curious => FOR_NAMES,
             0..=2 if wants_tps => FOR_TPS,
+            0..=2 if is_read && self.counted().and_then(Counted::as_present).is_none() => FOR_TPS,
+            0..=2 if is_read => FOR_READERS,
             0 => AT_REST,
             1..=8 => AFTER_FAILURE.0,
             _ => AFTER_FAILURE.1,
@@ -152,6 +155,10 @@ impl Sql {
 
     pub fn tps(&self) -> Option<f64> {
         self.throughput.current(self.clock.elapsed()).filter(|_| self.failure().is_none())
+    }
+
+    pub fn counted(&self) -> Option<Counted> {
+        self.throughput.last(self.clock.elapsed())
     }
 
     /// Each rate once, with the time that it covers.

@@ -72,6 +72,8 @@ pub struct Clients {
     pub memory_bytes: Option<Bytes>,
     pub largest: Option<(Culprit, Bytes)>,
     pub transactions_per_second: Option<f64>,
+    /// The last rate that was counted, which may be minutes old. It says only what is usual.
+    pub mean_transactions: Option<f64>,
 }
 
 impl Clients {

@@ -78,7 +78,7 @@ impl Usual {
         let seconds = second.until - second.since;
         for (average, value) in [
             (&mut self.statement_age, second.statement_age.map(|age| age.max(1e-5).ln())),
-            (&mut self.transactions, second.clients.transactions_per_second),
+            (&mut self.transactions, second.clients.mean_transactions),
             (&mut self.connected, Some(second.clients.connected.into())),
             (&mut self.disk_latency, second.host.disk_latency()),
             (&mut self.stretch, stretch(second)),

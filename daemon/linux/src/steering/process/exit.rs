@@ -1,21 +1,19 @@
 //! How a process that is not our child has ended. Linux tells that from 6.15.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
 use nix::sys::signal::Signal;
 use numasteer_model::Pid;
 
+use crate::steering::pidfd::Pidfd;
+
 /// A descriptor for the process. It keeps none of its memory or files alive.
-pub struct ExitWatch(OwnedFd);
+pub struct ExitWatch(Pidfd);
 
 impl ExitWatch {
     /// `None` if it has ended, or on a kernel that answers no questions through a descriptor.
     pub fn of(pid: Pid) -> Option<Self> {
-        // SAFETY: it takes two integers.
-        let number = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.0, 0) };
-        let number = i32::try_from(number).ok().filter(|number| *number >= 0)?;
-        // SAFETY: the kernel has just opened it for us, so nothing else owns it.
-        let watch = Self(unsafe { OwnedFd::from_raw_fd(number) });
+        let watch = Self(Pidfd::open(pid).ok()?);
         watch.info().map(|_| watch)
     }
 
