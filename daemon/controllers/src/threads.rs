@@ -34,6 +34,14 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
     spawned.unwrap_or_else(|why| panic!("cannot start the {name} thread: {why}"));
 }
 
+/// For a thread that wakes often. Each time it woke on another node, all that it works on would
+/// cross with it. What it starts inherits the mask, so it must start no server, pooler or guard.
+pub fn stay_on_one_node() {
+    if let Err(why) = numasteer_linux::steering::affinity::stay_on_one_node() {
+        log::debug!("a thread runs on any node: {why}");
+    }
+}
+
 /// Returns false if `patience` runs out first.
 pub fn wait(patience: Duration, mut holds: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + patience;

@@ -39,7 +39,10 @@ impl Outbox {
         let (wake, woken) = mpsc::sync_channel(1);
         let outbox = Arc::new(Self { state: Shared::default(), wake });
         let (its, state_dir) = (outbox.clone(), state_dir.to_owned());
-        threads::spawn("history", move || woken.iter().for_each(|()| its.write(&state_dir)));
+        threads::spawn("history", move || {
+            threads::stay_on_one_node();
+            woken.iter().for_each(|()| its.write(&state_dir));
+        });
         outbox
     }
 

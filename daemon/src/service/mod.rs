@@ -104,6 +104,8 @@ fn run(mut cli: Cli) -> anyhow::Result<()> {
         "numasteerd {} runs the policy {}", status.version, status.policy_source
     );
 
+    // Every other thread has been started by now.
+    numasteer_controllers::threads::stay_on_one_node();
     while stop.recv_timeout(TICK).is_err() {
         notifier.report(&daemon.note_present(), daemon.silence());
     }

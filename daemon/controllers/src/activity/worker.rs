@@ -1,8 +1,10 @@
 //! Samples one cluster's server, whatever the policy and also during a pause.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use numasteer_linux::clock::thread_cpu_time;
 use numasteer_linux::steering::process::Process;
 use numasteer_model::activity::Pace;
 use numasteer_model::back_off::BackOff;
@@ -25,6 +27,8 @@ const AFTER_SQL_FAILURE: (Duration, Duration) =
     (Duration::from_millis(500), Duration::from_secs(20));
 const WHILE_ONLY_NAMES: Duration = Duration::from_secs(2);
 const AFTER_SEGMENT_FAILURE: Duration = Duration::from_millis(250);
+/// The pace goes by the cheapest of so many samples, since one that meets new sessions is dear.
+const COSTS_KEPT: usize = 5;
 
 struct Sampler {
     context: ClusterContext,
@@ -33,6 +37,7 @@ struct Sampler {
     classes: Vec<Class>,
     /// When the last sample was taken, and the time that was to follow it.
     last: Option<(Instant, Duration)>,
+    costs: VecDeque<Duration>,
     busy_until: Instant,
     failures: BackOff,
     retry_at: Option<Instant>,
@@ -41,11 +46,13 @@ struct Sampler {
 }
 
 pub fn start(context: ClusterContext) -> Box<dyn Worker> {
+    crate::threads::stay_on_one_node();
     Box::new(Sampler {
         context,
         server: None,
         classes: Vec::new(),
         last: None,
+        costs: VecDeque::new(),
         busy_until: Instant::now(),
         failures: BackOff::default(),
         retry_at: None,
@@ -117,7 +124,10 @@ impl Sampler {
                 watcher.renew_catalog();
             }
         });
+        let cpu_before = thread_cpu_time();
         let mut sample = feed.next_sample()?;
+        self.costs.push_front(thread_cpu_time() - cpu_before);
+        self.costs.truncate(COSTS_KEPT);
         let now = Instant::now();
         if feed.has_work(&sample) {
             self.busy_until = now + BUSY_FOR;
@@ -127,6 +137,7 @@ impl Sampler {
             connections: sample.connections,
             is_busy: now < self.busy_until,
             has_classes,
+            cost: self.costs.iter().min().copied().unwrap_or_default(),
             clusters: self.context.host.clusters.count() as u32,
         };
         let mut interval = pace.interval();

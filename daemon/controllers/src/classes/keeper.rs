@@ -26,7 +26,8 @@ const GLANCES_BY_SQL: (Duration, Duration) =
 const EXPECTED_FOR: Duration = Duration::from_secs(30);
 /// All processes are gone through this often, and later by the second for each.
 const ROLL_CALLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(2));
-const REPORT_EVERY: Duration = Duration::from_millis(950);
+/// The same for counting them.
+const REPORTS: (Duration, Duration) = (Duration::from_millis(950), Duration::from_millis(1));
 
 #[derive(PartialEq)]
 pub struct Task {
@@ -161,7 +162,8 @@ impl Keeper {
         self.give(if is_up_to_date && !has_lifted_pool { changed } else { self.everybody() });
         self.plan_glances(sample, now);
         self.usage.measure(&self.family, &self.classes);
-        if was_blind || self.reported_at.elapsed() >= REPORT_EVERY {
+        let report_after = REPORTS.0 + REPORTS.1 * self.family.members.len() as u32;
+        if was_blind || self.reported_at.elapsed() >= report_after {
             self.weighing = priority::weighing_for(self.postmaster.pid);
             self.change(Weights::check_some);
             self.report();

@@ -11,7 +11,7 @@ use numasteer_model::classes::{Class, ClassStatus, Member, NO_CLASS, Weigher};
 use super::family::Family;
 
 /// Those that have to wait their turn are counted late, but in full.
-const READS_A_SECOND: f64 = 150.0;
+const READS_A_SECOND: f64 = 64.0;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 const SHORTEST_WINDOW: Duration = Duration::from_millis(900);
 

@@ -39,6 +39,7 @@ struct Server {
 }
 
 pub fn start(context: ClusterContext) -> Box<dyn Worker> {
+    crate::threads::stay_on_one_node();
     Box::new(HugePagesWorker { context, status: HugePagesStatus::default(), server: None })
 }
 

@@ -61,6 +61,7 @@ struct Steered {
 }
 
 pub fn start(context: Context) -> Box<dyn Worker> {
+    crate::threads::stay_on_one_node();
     let now = Instant::now();
     Box::new(Placement {
         context,
@@ -146,7 +147,9 @@ impl Placement {
         self.apply(&desired, &observation);
         self.publish(&desired, &observation);
         let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
-        let share = servers.all(Server::is_at_rest).then_some(self.sampling.share);
+        // With one node and one cache no decision depends on the samples, so some may be lost.
+        let share = if self.machine.has_distances() { self.sampling.share } else { 0.0 };
+        let share = servers.all(Server::is_at_rest).then_some(share);
         self.rest.after_tick(share, self.machine.idle_shares(), observation.at);
         let frame = Frame { observation, policy, decisions: Decided::all_in(&desired) };
         self.context.clusters.observations.with(|recorder| recorder.offer(frame, Instant::now()));

@@ -22,6 +22,8 @@ const MOST_TRACKED: usize = 64;
 const RESTED: Duration = Duration::from_secs(10);
 /// The sizes that are read in one tick, in turn, of the processes that have done anything.
 const SIZES_AT_ONCE: usize = 16;
+/// Each is read again after this long at the earliest, unless it is in a long statement.
+const SIZE_LASTS: Duration = Duration::from_secs(5);
 /// Samples can be missed, so the list of processes is checked this often.
 const RECOUNT: Duration = Duration::from_secs(10);
 /// Ticks and samples are out of step by less than this.
@@ -39,6 +41,7 @@ pub struct Backends {
     counted_at: Option<Instant>,
     arrivals: Vec<Pid>,
     newcomers: Option<Culprit>,
+    most_slots: Option<(Culprit, u32)>,
 }
 
 struct Tracked {
@@ -53,6 +56,7 @@ struct Tracked {
 struct Size {
     bytes: Option<Bytes>,
     is_current: bool,
+    read_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -124,11 +128,20 @@ impl Backends {
         let _unavailable = feed.with_sessions(|all| {
             clients.largest =
                 known.max().and_then(|(size, pid)| Some((culprit(all.get(&pid)?), size)));
-            clients.most_slots = clients.is_full().then(|| commonest(all.values())).flatten();
+            // It goes over every session.
+            if !clients.is_full() {
+                self.most_slots = None;
+            } else if self.most_slots.is_none() || !arrivals.is_empty() {
+                self.most_slots = commonest(all.values());
+            }
             let newcomers = commonest(arrivals.iter().filter_map(|pid| all.get(pid)));
             self.newcomers = newcomers.map(|(who, _)| who).or(self.newcomers.take());
         });
-        Clients { newcomers: self.newcomers.clone(), ..clients }
+        Clients {
+            newcomers: self.newcomers.clone(),
+            most_slots: self.most_slots.clone(),
+            ..clients
+        }
     }
 
     /// Notes who has come and gone, and returns who has worked.
@@ -202,9 +215,11 @@ impl Backends {
     }
 
     fn read_sizes_in_turn(&mut self) {
-        let stale = self.sizes.iter().filter(|(_, it)| !it.is_current).map(|(pid, _)| *pid);
-        let after = stale.clone().filter(|pid| Some(*pid) > self.turn);
-        let due = after.chain(stale.filter(|pid| Some(*pid) <= self.turn));
+        let (now, turn) = (Instant::now(), self.turn.unwrap_or(Pid(0)));
+        let is_stale =
+            |it: &Size| !it.is_current && it.read_at.is_none_or(|at| now >= at + SIZE_LASTS);
+        let in_turn = self.sizes.range(turn..).chain(self.sizes.range(..turn));
+        let due = in_turn.filter(|(_, it)| is_stale(it)).map(|(pid, _)| *pid);
         for pid in Vec::from_iter(due.take(SIZES_AT_ONCE)) {
             self.read_size(pid);
             self.turn = Some(pid);
@@ -213,7 +228,10 @@ impl Backends {
 
     fn read_size(&mut self, pid: Pid) {
         match OwnMemory::of(pid) {
-            Ok(own) => self.sizes.insert(pid, Size { bytes: Some(own.total()), is_current: true }),
+            Ok(own) => {
+                let read_at = Some(Instant::now());
+                self.sizes.insert(pid, Size { bytes: Some(own.total()), is_current: true, read_at })
+            }
             Err(_) => self.sizes.remove(&pid),
         };
     }

@@ -34,6 +34,7 @@ struct Watcher {
 }
 
 pub fn start(context: Context) -> Box<dyn Worker> {
+    crate::threads::stay_on_one_node();
     Box::new(Watcher {
         context,
         clusters: Vec::new(),

@@ -8,10 +8,9 @@ const BUSY: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(1);
 /// So that a new connection has its weight within 0.3 s.
 const LONGEST_WITH_CLASSES: Duration = Duration::from_millis(200);
-/// A sample costs more with each slot, and the host more with each cluster. Beyond these, it is
-/// taken less often in proportion.
-const SLOTS_AT_FULL_PACE: u32 = 1500;
-const CLUSTERS_AT_FULL_PACE: u32 = 4;
+/// The share of one CPU that all clusters' samples may take. Each costs more with every slot and
+/// every session at work.
+const BUDGET: f64 = 0.005;
 
 /// By SQL: the least and the most with classes, and what each client adds.
 const SQL_WITH_CLASSES: (Duration, Duration) =
@@ -26,6 +25,8 @@ pub struct Pace {
     pub connections: Connections,
     pub is_busy: bool,
     pub has_classes: bool,
+    /// The CPU time of a sample.
+    pub cost: Duration,
     /// On this host.
     pub clusters: u32,
 }
@@ -48,9 +49,7 @@ impl Pace {
     }
 
     fn while_busy(self) -> Duration {
-        let for_slots = BUSY * self.connections.most / SLOTS_AT_FULL_PACE;
-        let for_clusters = BUSY * self.clusters / CLUSTERS_AT_FULL_PACE;
-        for_slots.max(for_clusters).clamp(BUSY, IDLE)
+        (self.cost * self.clusters).div_f64(BUDGET).clamp(BUSY, IDLE)
     }
 }
 
@@ -59,18 +58,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn large_servers_and_many_are_sampled_less_often_but_classes_never_wait_long() {
-        let milliseconds = |most, clusters, is_busy, has_classes| {
-            let connections = Connections { most, ..Connections::default() };
-            let pace =
-                Pace { source: Source::Segment, connections, is_busy, has_classes, clusters };
-            pace.interval().as_millis()
+    fn dear_samples_are_taken_less_often_but_classes_never_wait_long() {
+        let milliseconds = |microseconds, clusters, is_busy, has_classes| {
+            let (source, connections) = (Source::Segment, Connections::default());
+            let cost = Duration::from_micros(microseconds);
+            Pace { source, connections, is_busy, has_classes, cost, clusters }
+                .interval()
+                .as_millis()
         };
         assert_eq!(milliseconds(100, 1, true, false), 100);
         assert_eq!(milliseconds(100, 1, false, false), 1000);
-        assert_eq!(milliseconds(6000, 1, true, false), 400);
-        assert_eq!(milliseconds(100, 20, true, false), 500);
-        assert_eq!(milliseconds(6000, 20, true, true), 200);
+        assert_eq!(milliseconds(2000, 1, true, false), 400);
+        assert_eq!(milliseconds(125, 20, true, false), 500);
+        assert_eq!(milliseconds(2000, 20, true, false), 1000);
+        assert_eq!(milliseconds(2000, 20, true, true), 200);
         assert_eq!(milliseconds(100, 1, false, true), 200);
     }
 }

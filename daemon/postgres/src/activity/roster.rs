@@ -40,6 +40,10 @@ pub struct Roster {
     host_pids: HostPids,
     /// By the server's own pid.
     known: BTreeMap<Pid, Known>,
+    /// Of those, the ones that are not idle, so that a sample need not go over the rest.
+    working: BTreeSet<Pid>,
+    /// Of those, how many take a connection slot.
+    clients: u32,
     /// Those that the host's pid is still sought for, and how often it has been.
     unplaced: BTreeMap<Pid, u8>,
     /// A role may be dropped while it is connected, so each oid is asked about once.
@@ -68,6 +72,10 @@ impl Reading {
 }
 
 impl Known {
+    fn takes_slot(&self) -> bool {
+        self.row.kind == Kind::Client && !self.is_ours
+    }
+
     fn is_settled(&self, facts: &Facts) -> bool {
         facts.asked_at >= self.first_seen + SENDER_SETTLES
     }
@@ -78,6 +86,8 @@ impl Roster {
         Self {
             host_pids: HostPids::new(postmaster),
             known: BTreeMap::new(),
+            working: BTreeSet::new(),
+            clients: 0,
             unplaced: BTreeMap::new(),
             nameless: BTreeSet::new(),
             checkpointer: None,
@@ -134,23 +144,27 @@ impl Roster {
                 (None, Some(before)) => ended.push(before.pid),
                 _ => {}
             }
+            match session.as_ref().is_some_and(|it| it.state != State::Idle) {
+                true => self.working.insert(*pid),
+                false => self.working.remove(pid),
+            };
             known.session = session;
         }
         let mut sample = Sample {
             at: SystemTime::now(),
             covers: Duration::ZERO,
             source,
-            sessions: Vec::new(),
+            sessions: self
+                .working
+                .iter()
+                .filter_map(|it| self.known.get(it)?.session.clone())
+                .collect(),
             stirred: changed.iter().map(|session| session.pid).collect(),
             ended,
-            connections: Connections { clients: 0, ..facts.slots },
+            connections: Connections { clients: self.clients, ..facts.slots },
             locks: scan.locks.iter().map(|lock| self.with_host_pids(lock)).collect(),
             follows_crash,
         };
-        for Known { row, is_ours, session, .. } in self.known.values() {
-            sample.connections.clients += u32::from(row.kind == Kind::Client && !is_ours);
-            sample.sessions.extend(session.as_ref().filter(|it| it.state != State::Idle).cloned());
-        }
         sample.sessions.sort_unstable_by_key(|session| session.pid);
         sample.locks.retain(|lock| !lock.waiters.is_empty());
         Reading { sample, changed }
@@ -169,13 +183,16 @@ impl Roster {
             self.news.has_unknown_name |= self.nameless.insert(oid);
         }
         if let Some(known) = self.known.get_mut(&pid) {
+            self.clients -= u32::from(known.takes_slot());
             (known.row, known.is_ours) = (row, is_ours);
+            self.clients += u32::from(known.takes_slot());
         } else {
             self.news.has_new_sender |= row.kind == Kind::Walsender;
             self.unplaced.insert(pid, 0);
             let first_seen = Instant::now();
-            self.known
-                .insert(pid, Known { row, first_seen, host_pid: None, is_ours, session: None });
+            let known = Known { row, first_seen, host_pid: None, is_ours, session: None };
+            self.clients += u32::from(known.takes_slot());
+            self.known.insert(pid, known);
         }
         Some(pid)
     }
@@ -184,7 +201,10 @@ impl Roster {
     fn remove(&mut self, pid: Pid) -> Option<Pid> {
         self.host_pids.forget(pid);
         self.unplaced.remove(&pid);
-        Some(self.known.remove(&pid)?.session?.pid)
+        self.working.remove(&pid);
+        let known = self.known.remove(&pid)?;
+        self.clients -= u32::from(known.takes_slot());
+        Some(known.session?.pid)
     }
 
     /// Returns the own pids of those that it found.

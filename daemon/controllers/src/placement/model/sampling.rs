@@ -72,9 +72,13 @@ impl SamplingPace {
         // With one node and one pool, no decision depends on the samples.
         self.is_steady = has_one_place || self.has_been_steady(cluster, decided, now);
         let busy = cluster.backends.iter().filter(|backend| backend.load.running > 0.0).count();
-        let wanted = tunables.wanted.0 + tunables.wanted.1 * busy as f64;
+        let to_tell_apart = if has_one_place { 0 } else { busy };
+        let wanted = tunables.wanted.0 + tunables.wanted.1 * to_tell_apart as f64;
         self.rest = match self.rest {
             _ if !self.is_steady => None,
+            Some(share) if latest > 4.0 * wanted => {
+                Some((share * wanted / latest).max(tunables.least_share))
+            }
             Some(share) => (self.traffic >= tunables.traffic.1).then_some(share),
             None => (self.traffic >= tunables.traffic.0.max(2.0 * wanted))
                 .then(|| (wanted / self.traffic.max(latest)).max(tunables.least_share)),
@@ -136,7 +140,11 @@ mod tests {
     fn after(cluster: &Cluster, last_second: u64) -> SamplingPace {
         let mut pace = SamplingPace::default();
         (0..=last_second).for_each(|second| {
-            pace.observe(cluster, cluster.segment_on.len() == 1, false, seconds(second))
+            let mut sampled = cluster.clone();
+            sampled
+                .touches
+                .truncate((cluster.touches.len() as f64 * pace.share()).round() as usize);
+            pace.observe(&sampled, cluster.segment_on.len() == 1, false, seconds(second))
         });
         pace
     }
@@ -170,6 +178,13 @@ mod tests {
     fn a_rest_takes_ten_samples_a_second_but_no_less_than_its_least_share() {
         let kept = [40, 200, 3200].map(|rate| after(&steady(2, rate), 30).share() * rate as f64);
         assert_eq!(kept.map(f64::round), [10.0, 10.0, 100.0]);
+    }
+
+    #[test]
+    fn a_rest_on_one_node_takes_fewer_samples_as_the_load_grows() {
+        let mut pace = after(&steady(1, 40), 30);
+        pace.observe(&steady(1, 50), true, false, seconds(31));
+        assert!((pace.share() - 0.05).abs() < 0.01, "{}", pace.share());
     }
 
     #[test]
