@@ -24,6 +24,7 @@ pub struct Feed {
     sessions: Shared<BTreeMap<Pid, Session>>,
     /// Whether the last attempt to bring them up to date succeeded.
     are_sessions_current: Shared<bool>,
+    arrivals: Shared<u64>,
     catalog: Shared<Option<Arc<Catalog>>>,
     subscribers: Shared<Vec<SyncSender<Arc<Sample>>>>,
 }
@@ -43,6 +44,7 @@ impl Default for Feed {
             latest: Shared::new(Err(NOT_YET.into())),
             sessions: Shared::default(),
             are_sessions_current: Shared::default(),
+            arrivals: Shared::default(),
             catalog: Shared::default(),
             subscribers: Shared::default(),
         }
@@ -79,7 +81,13 @@ impl Feed {
         let sample = self.with_watcher(|watcher| {
             let reading = watcher.read().map_err(|why| why.to_string());
             let reading = reading.inspect_err(|_| self.are_sessions_current.set(false))?;
-            self.sessions.with(|sessions| reading.apply_to(sessions));
+            let new = self.sessions.with(|sessions| {
+                let new = reading.changed.iter().filter(|it| !sessions.contains_key(&it.pid));
+                let new = new.count() as u64;
+                reading.apply_to(sessions);
+                new
+            });
+            self.arrivals.with(|arrivals| *arrivals += new);
             self.are_sessions_current.set(true);
             self.catalog.set(Some(watcher.catalog().clone()));
             self.unreported.with(|changes| {
@@ -105,6 +113,11 @@ impl Feed {
     pub fn with_names<R>(&self, read: impl FnOnce(Option<&BTreeMap<Pid, Session>>) -> R) -> R {
         let are_current = self.are_sessions_current.get();
         self.sessions.with(|sessions| read(are_current.then_some(&*sessions)))
+    }
+
+    /// How many processes have come so far, without the sessions through which we watch.
+    pub fn arrivals(&self) -> u64 {
+        self.arrivals.get()
     }
 
     /// The server's databases and roles, once it has been asked.

@@ -1,4 +1,4 @@
-//! While nothing changes, most ticks only check CPU load and the list of backends.
+//! While nothing changes, most ticks only check CPU load, and whether the feed has a new backend.
 //!
 //! A full tick takes a CPU from the backends for a moment. The scheduler may answer by moving a local
 //! client to another node, which costs far more than the tick.

@@ -58,6 +58,8 @@ struct Steered {
     /// Why it is not steered in this round.
     trouble: Option<String>,
     moved: Bytes,
+    /// The feed's count at the last round.
+    arrivals: u64,
 }
 
 pub fn start(context: Context) -> Box<dyn Worker> {
@@ -121,7 +123,7 @@ impl Placement {
         }
         let quick_check = || {
             let has_same_cpus = self.machine.has_same_cpus().unwrap_or(false);
-            let has_news = !has_same_cpus || self.steered.values_mut().any(Steered::has_newcomer);
+            let has_news = !has_same_cpus || self.steered.values().any(Steered::has_newcomer);
             QuickCheck { idle: self.machine.idle_shares(), has_news }
         };
         let now = self.clock.elapsed();
@@ -205,6 +207,7 @@ impl Placement {
             steered.policy = steered.cluster.policy.get();
             steered.is_paused = clusters.why_suspended(Some(name)).is_some();
             steered.is_stranger = view.is_stranger;
+            steered.arrivals = steered.cluster.feed.arrivals();
             let Steered { cluster, server, claim, trouble, .. } = steered;
             *trouble = match view.server {
                 None if view.status.state == EngineState::Starting => {
@@ -348,8 +351,9 @@ impl Placement {
 }
 
 impl Steered {
-    fn has_newcomer(&mut self) -> bool {
-        self.server.as_mut().is_some_and(|it| it.observer.backends.has_newcomer())
+    fn has_newcomer(&self) -> bool {
+        self.arrivals != self.cluster.feed.arrivals()
+            || self.server.as_ref().is_some_and(|it| it.observer.backends.has_infant())
     }
 
     fn new(cluster: &Arc<Cluster>) -> Self {
@@ -362,6 +366,7 @@ impl Steered {
             server: None,
             trouble: None,
             moved: Bytes::ZERO,
+            arrivals: 0,
         }
     }
 

@@ -19,8 +19,6 @@ use super::host::Machine;
 const INFANCY: Duration = Duration::from_millis(950);
 /// How long a backend waits for its names before it is placed without them.
 const NAMING: Duration = Duration::from_secs(5);
-/// Listing the children takes a microsecond for each, so a quick check does it this seldom for each.
-const LISTING_EACH: Duration = Duration::from_micros(1500);
 const BUSY_READS: usize = 1000;
 /// The second is for while something works and no samples say what.
 const IDLE_READS: (usize, usize) = (64, 256);
@@ -45,7 +43,7 @@ pub struct Backends {
     postmaster: Pid,
     in_namespace: bool,
     children: BTreeMap<Pid, Child>,
-    listed_at: Instant,
+    has_infant: bool,
     reaped: Option<(Duration, Instant)>,
     /// CPUs' worth of time used by children that were never measured.
     pub transient_load: f64,
@@ -68,7 +66,7 @@ impl Backends {
             postmaster,
             in_namespace: process::own_pid(postmaster).is_ok_and(|own| own != postmaster),
             children: BTreeMap::new(),
-            listed_at: Instant::now(),
+            has_infant: false,
             reaped: None,
             transient_load: 0.0,
             counts_waiting: true,
@@ -83,15 +81,9 @@ impl Backends {
         self.children.contains_key(&pid)
     }
 
-    /// Whether the server has a process that is not known here yet, or is gone itself.
-    pub fn has_newcomer(&mut self) -> bool {
-        if self.listed_at.elapsed() < LISTING_EACH * self.children.len() as u32 {
-            return false;
-        }
-        self.listed_at = Instant::now();
-        let is_known = |pid: &Pid| self.children.get(pid).is_some_and(|it| it.kind.is_some());
-        process::children(self.postmaster)
-            .map_or(true, |alive| alive.iter().any(|pid| !is_known(pid)))
+    /// Whether some process was too new to be told apart at the last refresh.
+    pub fn has_infant(&self) -> bool {
+        self.has_infant
     }
 
     pub fn note_sampled(&mut self, pid: Pid, cpu: CpuId) {
@@ -127,7 +119,6 @@ impl Backends {
         now: Instant,
     ) -> numasteer_linux::Result<()> {
         let alive: BTreeSet<Pid> = process::children(self.postmaster)?.into_iter().collect();
-        self.listed_at = now;
         // The kernel's list can skip a child while another exits, so an absence is checked.
         let still_ours =
             |pid: Pid| process::stat(pid).is_ok_and(|stat| stat.parent == self.postmaster);
@@ -165,6 +156,7 @@ impl Backends {
                 }
             }
         }
+        self.has_infant = self.children.values().any(|child| child.kind.is_none());
         self.read_times(if searching { IDLE_READS.1 } else { IDLE_READS.0 }, now);
         Ok(())
     }
