@@ -50,6 +50,37 @@ fn a_pooler_whose_rules_cannot_be_refreshed_lets_no_new_client_in_and_says_why()
     expect_open(&mut site);
 }
 
+#[test]
+fn with_no_slot_to_ask_through_known_rules_stand_for_a_while_and_then_the_door_is_shut() {
+    let boss = "CREATE ROLE boss SUPERUSER LOGIN PASSWORD 'right'";
+    let mut site = Site::new(PASSWORDS_OVER_TCP, &[APP, boss]);
+    let pids = site.start_poolers();
+    let mut client = site.login(site.pooler_port(), "app", "right").unwrap();
+    backend(&mut client);
+    // No look is made meanwhile, so the keeper gets none of the reserved slots.
+    let mut superusers = Vec::new();
+    wait_until("every slot is taken", || {
+        superusers
+            .extend(std::iter::from_fn(|| site.login(site.engine.port, "boss", "right").ok()));
+        site.engine.connections().is_some_and(|all| all.clients >= all.most)
+    });
+
+    let mut let_in = 0;
+    site.tend_until("the rules are too old", |site| {
+        let is_shut = site.statuses().iter().any(|pooler| pooler.reason.is_some());
+        assert!(is_shut || lets_in(site, "app", "right"));
+        let_in += usize::from(!is_shut);
+        is_shut
+    });
+    assert!(let_in > 0);
+    wait_until("the door is shut", || !lets_in(&site, "app", "right"));
+    backend(&mut client);
+
+    drop(superusers);
+    assert_eq!(site.start_poolers(), pids);
+    wait_until("the door is open", || lets_in(&site, "app", "right"));
+}
+
 struct Thawed(Process);
 
 impl Drop for Thawed {
