@@ -107,8 +107,11 @@ def checkpoint_for_wal(stage: Stage) -> Iterator[Names]:
     stage.sql("UPDATE pgbench_accounts SET abalance = 2 WHERE aid % 100 = 0")
     settings = ["max_wal_size = '32MB'", "checkpoint_completion_target = 0"]
     stage.sql(*(f"ALTER SYSTEM SET {it}" for it in settings), "SELECT pg_reload_conf()")
+    # It would do most of its writing before the limit holds.
+    run("pkill", "-STOP", "--full", "postgres: checkpointer")
     stage.sql("SELECT txid_current()", "SELECT pg_switch_wal()", "SELECT txid_current()")
     with _limited(_UNIT, "IOWriteBandwidthMax", f"{_ROOT_DISK} 2M"):
+        run("pkill", "-CONT", "--full", "postgres: checkpointer")
         yield {"command": "checkpointer"}
     stage.sql("ALTER SYSTEM RESET ALL", "SELECT pg_reload_conf()")
 

@@ -59,10 +59,30 @@ pub struct Listed {
 
 /// The newest first.
 pub fn incidents(store: &Store, within: Span) -> anyhow::Result<Vec<Listed>> {
-    let events = store.incidents(within)?.into_iter().rev();
-    Ok(events
-        .filter_map(|it| Some(Listed { cluster: it.cluster, incident: it.incident? }))
-        .collect())
+    let events = store.incidents(within)?.into_iter();
+    let all = events.filter_map(|it| Some(Listed { cluster: it.cluster, incident: it.incident? }));
+    Ok(fold_parts(all.collect()))
+}
+
+/// Two controllers may tell of one trouble. The result has the newest first.
+fn fold_parts(mut all: Vec<Listed>) -> Vec<Listed> {
+    all.sort_by_key(|it| (it.incident.start, Reverse(it.incident.end)));
+    let (mut folded, mut lasting) = (Vec::<Listed>::new(), Vec::<usize>::new());
+    for next in all {
+        lasting.retain(|at| folded[*at].incident.end >= next.incident.start);
+        let is_whole = |at: &&usize| {
+            folded[**at].cluster == next.cluster && next.incident.is_part_of(&folded[**at].incident)
+        };
+        if let Some(&at) = lasting.iter().find(is_whole) {
+            let Incident { finding, also, .. } = next.incident;
+            folded[at].incident.also.extend([finding].into_iter().chain(also));
+        } else {
+            lasting.push(folded.len());
+            folded.push(next);
+        }
+    }
+    folded.reverse();
+    folded
 }
 
 pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<()> {
@@ -214,6 +234,28 @@ mod tests {
     use numasteer_model::incident::{Cause, Culprit, Remedy};
 
     use super::*;
+
+    #[test]
+    fn what_the_guard_does_to_an_incidents_culprit_is_told_within_it() {
+        let listed = |(start, end, cause, pid)| {
+            let culprit = Culprit { pid: Some(numasteer_model::Pid(pid)), ..Culprit::default() };
+            let finding = Finding { cause, culprit, ..Finding::default() };
+            Listed {
+                cluster: None,
+                incident: Incident { start, end, finding, ..Incident::default() },
+            }
+        };
+        let all = [
+            (14, 14, Cause::Memory, 7),
+            (10, 20, Cause::Memory, 7),
+            (15, 15, Cause::Memory, 8),
+            (16, 19, Cause::Lock, 7),
+            (30, 30, Cause::Memory, 7),
+        ];
+        let folded = fold_parts(all.map(listed).into());
+        let folded = folded.iter().map(|it| (it.incident.start, it.incident.also.len()));
+        assert_eq!(Vec::from_iter(folded), [(30, 0), (16, 0), (15, 0), (10, 1)]);
+    }
 
     #[test]
     fn an_entry_has_each_cause_and_no_name_reaches_the_terminal_raw() {

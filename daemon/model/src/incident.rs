@@ -82,6 +82,19 @@ pub struct Remedy {
     pub policy: BTreeMap<String, String>,
 }
 
+impl Incident {
+    /// Whether this is one step of a longer incident, as when the memory guard acts on the query
+    /// that already holds the others up.
+    pub fn is_part_of(&self, whole: &Self) -> bool {
+        let (ours, its) = (&self.finding, &whole.finding);
+        let is_within = whole.start <= self.start && self.end <= whole.end;
+        is_within
+            && (self.start, self.end) != (whole.start, whole.end)
+            && ours.cause == its.cause
+            && ours.culprit.pid.is_some_and(|pid| its.culprit.pid == Some(pid))
+    }
+}
+
 impl Remedy {
     pub fn new(text: impl Into<String>) -> Self {
         Self { text: text.into(), policy: BTreeMap::new() }
