@@ -292,7 +292,9 @@ impl Observer {
         };
         let is_busy = !self.activity.is_idle();
         let wants_tps = is_busy && !self.is_steady || load_has_changed || inputs.wants_throughput;
-        self.sql.offer(question, load, wants_tps, is_busy && inputs.is_read);
+        // A server that is too quiet to be sampled still has transactions to show.
+        let has_worked = is_busy || self.backends.running() > 0.0;
+        self.sql.offer(question, load, wants_tps, has_worked && inputs.is_read);
     }
 }
 
