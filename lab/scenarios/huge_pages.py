@@ -1,6 +1,8 @@
 """Huge pages with no pool, judged by what the kernel says of the server's own mappings."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from guest import kernel
@@ -19,6 +21,7 @@ from scenarios.host_huge_pages import fragmented_memory
 from scenarios.service_common import INTERLEAVE, attach, attach_policy
 
 _SHMEM = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+_POOL = Path("/proc/sys/vm/nr_hugepages")
 _MEGABYTE = 1 << 20
 _OFF = {"huge_pages": "off"}
 
@@ -129,6 +132,16 @@ def huge_pages_come_back_after_swap(guest: Guest) -> None:
     _wait_for(guest, "done", megabytes=36)
 
 
+@contextmanager
+def _no_whole_block() -> Iterator[None]:
+    """The pool takes every 2 MB block that is free, or that compaction can make."""
+    _POOL.write_text("1000")
+    try:
+        yield
+    finally:
+        _POOL.write_text("0")
+
+
 @scenario(nodes=1, cpus=2, own_boot=True)
 def fragmented_memory_holds_huge_pages_back(guest: Guest) -> None:
     """Where no huge page can be made it waits or backs off, and goes on once one can."""
@@ -137,7 +150,7 @@ def fragmented_memory_holds_huge_pages_back(guest: Guest) -> None:
     cluster.load_in_order([SHOP, BILLING])
     _wait_for(guest, "off", "memory.huge_pages")
     Path("/proc/sys/vm/drop_caches").write_text("1")
-    with fragmented_memory(kernel.vmstat()["nr_free_pages"] // 256 - 80):
+    with fragmented_memory(kernel.vmstat()["nr_free_pages"] // 256 - 80), _no_whole_block():
         guest.load(cluster, SHOP, clients=2, options=["--rate=20"]).wait_connected()
         before = kernel.vmstat()
         guest.daemon.ctl("set", "memory.huge_pages", "auto")
@@ -162,6 +175,10 @@ def tenants_loaded_apart_are_local_on_huge_pages(guest: Guest) -> None:
     guest.load_each(cluster, [SHOP, BILLING], clients=4)
     reach_remote_share(guest, oracle, 0.05)
     _wait_for(guest, "done", megabytes=80)
+    # Where a table ends and its index begins, it waits until the load has been seen to be steady.
+    passing = {"awaits_placement", "busy"}
+    wait_until("the last ranges", lambda: not passing & set(_status(guest)["held_bytes"]))
+    print(_wait_for(guest, "done")["held_bytes"])
     guest.finish_loads()
     shares = [_mapped_share(cluster, tenant) for tenant in (SHOP, BILLING)]
     print(f"on huge pages: {shares}")
