@@ -2,9 +2,10 @@
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::bail;
+use numasteer_linux::clock::unix_time;
 use numasteer_model::analysis::comparison::{Comparison, Design};
 use numasteer_model::analysis::live::{FEWEST_BLOCKS, Verdict as LiveVerdict};
 use numasteer_model::analysis::ratio::Verdict;
@@ -122,7 +123,7 @@ fn run_in_turns(args: &Args, options: &CommonOptions) -> anyhow::Result<[Sweep; 
     let load = args.load.resolve(cores, duration)?;
     let counts =
         if args.clients.is_empty() { vec![2 * cores] } else { load::in_order(&args.clients) };
-    let now = UNIX_EPOCH.elapsed()?.as_secs();
+    let now = unix_time();
     let mut sweeps =
         [(); 2].map(|()| Sweep::new(now, load.workload.clone(), Environment::default()));
 

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use anyhow::bail;
+use numasteer_linux::clock::unix_time;
 use numasteer_model::analysis::sweep::{Route, Sweep};
 
 use super::bench_database::BenchDatabase;
@@ -51,7 +52,7 @@ pub fn run(args: &Args, options: &CommonOptions) -> anyhow::Result<ExitCode> {
     let load = args.load.resolve(cores, args.runs.duration)?;
     let destination = Destination::check(args.output.clone().unwrap_or_else(default_name))?;
     let target = Target::find(&args.server, options)?;
-    let now = UNIX_EPOCH.elapsed()?.as_secs();
+    let now = unix_time();
     let mut sweep = Sweep::new(now, load.workload.clone(), environment::record(&target)?);
     let points = plan(args, &target, &load, cores, &mut sweep.notes)?;
 

@@ -23,7 +23,7 @@ use super::connections::{self, Connections};
 use super::host::Machine;
 use super::page_nodes::{PageNodes, TICKS_A_ROUND};
 use super::private_locality::PrivateLocality;
-use super::sql::{Question, Sql};
+use super::sql::{Question, RateFor, Sql};
 use super::touches::SegmentMap;
 
 pub const HOTTEST_RELATIONS: usize = 12;
@@ -294,7 +294,8 @@ impl Observer {
         let wants_tps = is_busy && !self.is_steady || load_has_changed || inputs.wants_throughput;
         // A server that is too quiet to be sampled still has transactions to show.
         let has_worked = is_busy || self.backends.running() > 0.0;
-        self.sql.offer(question, load, wants_tps, has_worked && inputs.is_read);
+        let for_readers = (has_worked && inputs.is_read).then_some(RateFor::Readers);
+        self.sql.offer(question, load, wants_tps.then_some(RateFor::Decisions).or(for_readers));
     }
 }
 

@@ -36,6 +36,14 @@ pub struct Question {
     pub relations: Vec<Relation>,
 }
 
+/// Who needs the rate of transactions.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RateFor {
+    Decisions,
+    /// Of the status or the metrics.
+    Readers,
+}
+
 pub struct Answer {
     pub layout: Option<Result<SegmentLayout, String>>,
     huge_pages: Option<String>,
@@ -101,15 +109,15 @@ impl Sql {
     }
 
     /// Sends the question if one is due.
-    pub fn offer(&mut self, mut question: Question, load: f64, wants_tps: bool, is_read: bool) {
+    pub fn offer(&mut self, mut question: Question, load: f64, rate_for: Option<RateFor>) {
         let now = Instant::now();
         question.relations = self.relations.worth_asking(&question.relations, now);
         let curious = question.wants_layout || !question.relations.is_empty();
+        let has_rate = self.counted().and_then(Counted::as_present).is_some();
         let interval = match self.failures {
             0..=2 if curious => FOR_NAMES,
-            0..=2 if wants_tps => FOR_TPS,
-            0..=2 if is_read && self.counted().and_then(Counted::as_present).is_none() => FOR_TPS,
-            0..=2 if is_read => FOR_READERS,
+            0..=2 if rate_for == Some(RateFor::Readers) && has_rate => FOR_READERS,
+            0..=2 if rate_for.is_some() => FOR_TPS,
             0 => AT_REST,
             1..=8 => AFTER_FAILURE.0,
             _ => AFTER_FAILURE.1,
