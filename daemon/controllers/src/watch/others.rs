@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use numasteer_linux::steering::process::{self, usage, usage::Usage};
 use numasteer_linux::steering::stalls::Cgroups;
 use numasteer_model::incident::Culprit;
-use numasteer_model::watch::OtherProcess;
+use numasteer_model::watch::{MemoryLimit, OtherProcess};
 use numasteer_model::{Bytes, CpuSet, Pid};
 
 /// An older reading says nothing about now.
@@ -23,6 +23,8 @@ const MUCH_IO: f64 = 100_000.0;
 const MOST_FOLLOWED: usize = 128;
 /// So many are followed for their memory alone.
 const LARGEST: usize = 3;
+/// So many of the largest are asked whether a memory limit covers them.
+const ASKED_FOR_A_LIMIT: usize = 64;
 
 #[derive(Default)]
 pub struct Others {
@@ -94,6 +96,20 @@ impl Others {
         let mut commands: Vec<_> = commands.into_values().collect();
         commands.sort_by(|a, b| b.cpus.total_cmp(&a.cpus));
         commands
+    }
+
+    /// The limit keeps it small, so it need not be among the largest on the host.
+    pub fn largest_under(&self, limit: &MemoryLimit) -> Option<OtherProcess> {
+        let mut all = Vec::from_iter(&self.known);
+        all.sort_by_key(|(_, it)| std::cmp::Reverse(it.usage.resident));
+        let covered = all.into_iter().take(ASKED_FOR_A_LIMIT).filter_map(|(&pid, _)| {
+            let cgroups = Cgroups::of(pid).ok();
+            let unit = cgroups.filter(|it| it.is_under_memory_limit_of(&limit.unit))?.unit();
+            let Usage { name, resident, .. } = Usage::of(pid)?;
+            let who = Culprit { pid: Some(pid), command: Some(name), unit, ..Culprit::default() };
+            Some(OtherProcess { who, processes: 1, memory_bytes: resident, ..Default::default() })
+        });
+        covered.max_by_key(|it| it.memory_bytes)
     }
 
     /// A parent inherits all that a child has used, of which only the unseen end is new.

@@ -122,6 +122,7 @@ impl Surroundings {
             disk: disks
                 .max_by(|a, b| a.latency.unwrap_or(0.0).total_cmp(&b.latency.unwrap_or(0.0))),
             io_limit: if_stalled(share(then.io_stall, now.io_stall)).and_then(Cgroups::io_limit),
+            shares_the_limit: None,
             others: Vec::new(),
             forks: now.ticks.forks.saturating_sub(then.ticks.forks) as f64 / passed.as_secs_f64(),
             // A backend that ends after a long life brings all its time along.

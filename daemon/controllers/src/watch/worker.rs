@@ -91,6 +91,8 @@ impl Watcher {
         for (at, reading) in readings.into_iter().enumerate() {
             let Some((mut reading, cpus)) = reading.zip(self.clusters[at].cpus()) else { continue };
             let rest = self.clusters.iter().enumerate().filter(|(other, _)| *other != at);
+            let limit = reading.host.memory_limit.as_ref();
+            reading.host.shares_the_limit = limit.and_then(|it| self.others.largest_under(it));
             reading.host.others = self.others.commands(cpus);
             reading.host.others.extend(rest.filter_map(|(_, other)| other.as_neighbour(cpus)));
             self.clusters[at].judge(reading);

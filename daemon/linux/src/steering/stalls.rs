@@ -82,6 +82,11 @@ impl Cgroups {
         })
     }
 
+    /// Whether the memory limit of this unit or slice covers it.
+    pub fn is_under_memory_limit_of(&self, unit: &str) -> bool {
+        self.dirs("memory").iter().any(|dir| name(dir) == unit)
+    }
+
     /// The nearest cgroup that has a limit on I/O.
     pub fn io_limit(&self) -> Option<String> {
         let is_limited = |dir: &&PathBuf| self.read(dir, "io.max").is_some_and(|it| !it.is_empty());
@@ -184,6 +189,8 @@ mod tests {
         assert_eq!(new.cpu_quotas(), quota("db.slice", 0.5));
         assert_eq!(new.reached_memory_limit(), Some(("pg.service".into(), Bytes(1000))));
         assert_eq!((new.unit().as_deref(), new.io_limit()), (Some("pg.service"), None));
+        let limits = ["db.slice", "pg.service", "web.slice"];
+        assert_eq!(limits.map(|it| new.is_under_memory_limit_of(it)), [true, true, false]);
         let old = cgroups("2:cpu,cpuacct:/pg.scope/inner\n0::/\n");
         assert_eq!(old.cpu_quotas(), quota("pg.scope", 2.0));
         assert_eq!((old.unit(), old.reached_memory_limit()), (None, None));

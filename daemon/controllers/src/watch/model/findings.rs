@@ -35,11 +35,12 @@ pub fn of(cause: Cause, second: &Second, usual: &Usual) -> Finding {
 /// What clients felt.
 pub fn felt(second: &Second, usual: &Usual) -> String {
     let held = second.time.held_up();
+    let is_held = held > 0.0 || second.host.is_short_of_memory();
     let age =
         second.statement_age.filter(|age| *age > usual.statement_age().map_or(0.1, |it| 2.0 * it));
     let parts = [
         second.clients.is_full().then(|| "new clients could not connect".into()),
-        (second.clients.transactions_per_second == Some(0.0) && held > 0.0).then(|| {
+        (second.clients.transactions_per_second == Some(0.0) && is_held).then(|| {
             let usual = usual.transactions.get().filter(|usual| *usual >= 1.0);
             format!("no transaction ended{}", usually(usual, |it| amount(it) + " a second"))
         }),
@@ -252,15 +253,14 @@ fn memory(second: &Second) -> Finding {
             .memory_bytes
             .map(|all| format!("the backends had {} of their own", all.human())),
     );
-    // Under a unit's limit, only what is in the unit counts.
-    let shares_memory = |unit: &Option<String>| {
-        host.memory_limit.as_ref().is_none_or(|limit| {
-            limit.unit.ends_with(".slice") || unit.as_ref() == Some(&limit.unit)
-        })
+    let other = match &host.memory_limit {
+        Some(limit) => host.shares_the_limit.as_ref().filter(|it| {
+            let largest = second.clients.largest.as_ref().map(|(_, size)| *size);
+            Some(it.memory_bytes) > largest && it.memory_bytes.0 >= limit.bytes.0 / 10
+        }),
+        None => (host.others.iter().max_by_key(|it| it.memory_bytes))
+            .filter(|it| Some(it.memory_bytes) > second.clients.memory_bytes),
     };
-    let others = host.others.iter().filter(|it| shares_memory(&it.who.unit));
-    let other = others.max_by_key(|it| it.memory_bytes);
-    let other = other.filter(|it| Some(it.memory_bytes) > second.clients.memory_bytes);
     let backend = second.clients.largest.as_ref().filter(|(_, size)| *size >= LARGE);
     let (mut culprit, remedy) = match (other, backend) {
         (Some(other), _) => {

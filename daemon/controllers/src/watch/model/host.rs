@@ -20,6 +20,8 @@ pub struct Host {
     pub memory_stall: f64,
     /// Set while its cgroup is at a limit.
     pub memory_limit: Option<MemoryLimit>,
+    /// The largest other process under that limit.
+    pub shares_the_limit: Option<OtherProcess>,
     /// The slowest of those under its data and its WAL.
     pub disk: Option<Disk>,
     /// The unit, while its cgroup has a limit on I/O and waits for I/O.

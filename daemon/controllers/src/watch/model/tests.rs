@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::*;
-use crate::Pid;
 use crate::activity::{Connections, Kind, LockWait, Sample, Session, Source, State, Wait};
 use crate::incident::{Cause, Culprit, Incident};
+use crate::{Bytes, Pid};
 
 const START: u64 = 1_000_000;
 
@@ -133,6 +133,35 @@ fn an_intruder_that_stays_does_not_hide_a_worse_one() {
     let found = incidents((0..70).map(each));
     assert_eq!(outline(&found), [(Cause::OtherProcess, 0, 60), (Cause::OtherProcess, 60, 70)]);
     assert_eq!(found[1].finding.culprit.command.as_deref(), Some("gzip"));
+}
+
+#[test]
+fn at_a_memory_limit_only_a_process_under_that_limit_is_blamed() {
+    let sized =
+        |command, mib| OtherProcess { memory_bytes: Bytes::mib(mib), ..other(command, 0.0) };
+    let blamed = |shares_the_limit| {
+        let memory_limit = Some(MemoryLimit { bytes: Bytes::mib(500), unit: "db.slice".into() });
+        let others = vec![sized("java", 9000)];
+        let host = Host { memory_stall: 0.9, memory_limit, shares_the_limit, others, ..host(0.1) };
+        let second = second(0, &web(4), &[], [0.0; 2], host);
+        findings::of(Cause::Memory, &second, &usual::Usual::default()).culprit.unit
+    };
+    assert_eq!(blamed(Some(sized("cache", 80))).as_deref(), Some("cache.service"));
+    assert_eq!(blamed(Some(sized("cron", 3))).as_deref(), Some("db.slice"));
+    assert_eq!(blamed(None).as_deref(), Some("db.slice"));
+}
+
+#[test]
+fn a_server_that_is_stalled_at_its_memory_limit_is_not_taken_for_idle() {
+    let memory_limit = Some(MemoryLimit { bytes: Bytes::mib(500), unit: "db.slice".into() });
+    let each = |at| {
+        let memory_stall = if (20..30).contains(&at) { 1.0 } else { 0.15 };
+        let host = Host { memory_stall, memory_limit: memory_limit.clone(), ..host(0.0) };
+        let mut second = second(at, &[], &[], [0.0; 2], host);
+        second.clients.connected = 4;
+        second
+    };
+    assert_eq!(outline(&incidents((0..60).map(each))), [(Cause::Memory, 20, 30)]);
 }
 
 #[test]
