@@ -23,6 +23,8 @@ _DURATION = "--duration=30s"
 _SHARE_TOLERANCE = 0.10
 _BYTES_FACTOR = 2
 _MB = 1 << 20
+# Where first touch has left nearly all of a segment at home, a factor says nothing.
+_FEW_BYTES = 5 * _MB
 
 
 def _forecast(guest: Guest, keep_as: str | None = None) -> dict[str, Json]:
@@ -70,7 +72,7 @@ def _expect_steering_agrees(
         )
         expect(abs(expected - reached) <= _SHARE_TOLERANCE, "the remote share was not foreseen")
         within = bytes_moved / _BYTES_FACTOR <= foreseen <= bytes_moved * _BYTES_FACTOR
-        expect(within, "the bytes were not foreseen")
+        expect(within or abs(foreseen - bytes_moved) <= _FEW_BYTES, "the bytes were not foreseen")
 
 
 def _load_interleaved(
@@ -97,9 +99,13 @@ def separable_tenants_are_forecast(guest: Guest) -> None:
         mappings = Path(f"/proc/{oracle.segment.postmaster}/numa_maps").read_text().splitlines()
         return {mapping.split()[1] for mapping in mappings}
 
-    pages, migrated = oracle.segment.resident_page_nodes(), kernel.vmstat()["pgmigrate_success"]
+    pages, before = oracle.segment.resident_page_nodes(), kernel.vmstat()
     (forecast,) = _forecast(guest).values()
-    expect_equal(kernel.vmstat()["pgmigrate_success"], migrated, "the pages that ever migrated")
+    counted = {name: count - before[name] for name, count in kernel.vmstat().items()}
+    # The kernel compacts, and a page that it marked before its balancing ended may still move.
+    migrated = counted["pgmigrate_success"]
+    by_the_kernel = counted["compact_isolated"] + counted["numa_pages_migrated"]
+    expect(migrated <= by_the_kernel, f"{migrated} pages moved, {by_the_kernel} by the kernel")
     expect(pages.items() <= oracle.segment.resident_page_nodes().items(), "a page has moved")
     expect_family_on(oracle.segment.postmaster, {0, 1})
     expect_equal(policies(), {"default"}, "the server's memory policies")

@@ -81,9 +81,12 @@ def wait_interleaved(cluster: Cluster) -> None:
     def interleaved() -> None:
         postmaster = cluster.postmaster_pid()
         segment = Segment.of(postmaster)
+        odd_page = 0.0
         if not segment.huge:
             expect_equal(segment_policy(postmaster), "interleave:0-1", "the segment's policy")
-        expect_even(segment.shares(), 0.05, "the segment")
+            # A new segment is a few transparent huge pages, of which one node may have one more.
+            odd_page = 512 / len(segment.resident_page_nodes())
+        expect_even(segment.shares(), 0.05 + odd_page, "the segment")
 
     eventually("the segment to be interleaved", interleaved, timeout=120, interval=2)
 
