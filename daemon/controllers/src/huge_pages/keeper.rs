@@ -16,8 +16,11 @@ use super::judge::{Judge, Verdict};
 use crate::placement::view::SegmentView;
 use crate::runtime::context::ClusterContext;
 
-/// The CPU time after which a batch ends.
-const BATCH: Duration = Duration::from_millis(3);
+/// The CPU time after which a batch of looking ends.
+const LOOKING: Duration = Duration::from_millis(3);
+/// The same for collapsing. A batch delays the queries on its CPU however short it is, so fewer
+/// and longer ones delay fewer.
+const COLLAPSING: Duration = Duration::from_millis(16);
 const SHORTEST_REST: Duration = Duration::from_millis(3);
 const WHILE_WAITING: Duration = Duration::from_millis(500);
 const WHEN_DONE: Duration = Duration::from_secs(2);
@@ -147,7 +150,7 @@ impl Keeper {
                     self.chunks.enqueue(index, judge.heat(index)?);
                 }
             }
-            if thread_cpu_time() - started >= BATCH {
+            if thread_cpu_time() - started >= LOOKING {
                 break;
             }
         }
@@ -166,7 +169,7 @@ impl Keeper {
     ) -> Result<Duration> {
         let (segment, clusters) = (&view.segment, &context.host.clusters);
         let checkpointer = self.checkpointer.take().map_or_else(|| checkpointer_of(segment), Ok)?;
-        let collapser = segment.collapser(checkpointer)?;
+        let mut collapser = segment.collapser(checkpointer)?;
         self.checkpointer = Some(checkpointer);
         let mut room = headroom::for_huge_pages(checkpointer, self.size)?;
         let judge = Judge::new(view, self.size, only_node)?;
@@ -210,7 +213,7 @@ impl Keeper {
                 }
             }
             self.chunks.drop_hottest();
-            if thread_cpu_time() - started >= BATCH || context.why_suspended().is_some() {
+            if thread_cpu_time() - started >= COLLAPSING || context.why_suspended().is_some() {
                 break;
             }
         }

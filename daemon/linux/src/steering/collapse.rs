@@ -21,10 +21,12 @@ use crate::clock::thread_cpu_time;
 use crate::root::Root;
 use crate::{Context, Error, Result};
 
-/// It keeps neither the process nor the segment alive.
+/// For one batch. It keeps neither the process nor the segment alive.
 pub struct Collapser {
     process: Pidfd,
     start: u64,
+    /// From the first brief collapse on. Each break would hold up the backends of a CPU anew.
+    unbroken: Option<Unbroken>,
 }
 
 impl Segment {
@@ -36,7 +38,7 @@ impl Segment {
         if fs::metadata(&path).at(&path)?.ino() != self.inode {
             return Err(Error::invalid(path.display(), "the server has made a new segment"));
         }
-        Ok(Collapser { process, start: self.addresses.start })
+        Ok(Collapser { process, start: self.addresses.start, unbroken: None })
     }
 
     pub fn signs(&self) -> Result<Signs> {
@@ -50,14 +52,15 @@ impl Segment {
 impl Collapser {
     /// The range's pages are locked meanwhile. One that `is_brief` runs at real-time priority, so
     /// that no backend waits for them while this thread waits for a CPU.
-    pub fn collapse(&self, chunk: u64, size: Bytes, is_brief: bool) -> Result<Attempt> {
+    pub fn collapse(&mut self, chunk: u64, size: Bytes, is_brief: bool) -> Result<Attempt> {
         const STRAIN: [&[&str]; 2] = [&["compact_stall"], &["pgsteal_direct"]];
         let range = libc::iovec {
             iov_base: (self.start + chunk * size.0) as *mut libc::c_void,
             iov_len: size.0 as usize,
         };
         let (before, started, cpu_before) = (events(STRAIN)?, Instant::now(), thread_cpu_time());
-        let unbroken = is_brief.then(Unbroken::begin).flatten();
+        let unbroken = self.unbroken.take().filter(|_| is_brief);
+        self.unbroken = unbroken.or_else(|| is_brief.then(Unbroken::begin).flatten());
         // SAFETY: the kernel only reads `range`, whose address is in another process. The advice
         // changes no content.
         let result = unsafe {
@@ -65,7 +68,6 @@ impl Collapser {
             libc::syscall(libc::SYS_process_madvise, process, &range, count, MADV_COLLAPSE, flags)
         };
         let (result, took) = (Errno::result(result), started.elapsed());
-        drop(unbroken);
         let outcome = match result {
             Ok(_) => Outcome::Collapsed,
             Err(Errno::ENOMEM | Errno::EBUSY) => Outcome::NoMemory,

@@ -50,11 +50,11 @@ pub struct Throttle {
     cpu_time: Option<Duration>,
 }
 
-/// The share of one CPU that collapsing may take. Beside a busy server it is 17.5% of the
+/// The share of one CPU that collapsing may take. Beside a busy server it is 9% of the
 /// host at most.
 pub fn duty(cpus: usize, reading: &GuardReading) -> f64 {
     const MOST: f64 = 0.5;
-    if reading.load.running < IDLE { MOST } else { (0.175 * cpus.max(1) as f64).min(MOST) }
+    if reading.load.running < IDLE { MOST } else { (0.09 * cpus.max(1) as f64).min(MOST) }
 }
 
 impl Throttle {
