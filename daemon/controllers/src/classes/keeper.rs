@@ -24,8 +24,9 @@ const GLANCES: (Duration, Duration) = (Duration::from_millis(10), Duration::from
 const GLANCES_BY_SQL: (Duration, Duration) =
     (Duration::from_millis(50), Duration::from_micros(500));
 const EXPECTED_FOR: Duration = Duration::from_secs(30);
-/// All processes are gone through this often, and later by the second for each.
-const ROLL_CALLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(2));
+/// In case a sample was missed, all processes are gone through this often, and later by the second
+/// for each.
+const ROLL_CALLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(10));
 /// The same for counting them.
 const REPORTS: (Duration, Duration) = (Duration::from_millis(950), Duration::from_millis(1));
 
@@ -175,8 +176,9 @@ impl Keeper {
     fn follow(&mut self, sample: &Sample) -> Option<Vec<Pid>> {
         let cluster = self.context.cluster.clone();
         let catalog = cluster.feed.catalog();
-        let has_new_catalog =
+        let is_renewed =
             catalog.as_ref().map(Arc::as_ptr) != self.catalog.as_ref().map(Arc::as_ptr);
+        let has_new_catalog = is_renewed && catalog != self.catalog;
         let is_roll_call =
             has_new_catalog || self.blindness.is_some() || Instant::now() >= self.next_roll_call;
         let working = sample.sessions.iter().map(|session| session.pid);

@@ -8,6 +8,8 @@ use numasteer_model::{Bytes, Pid};
 
 /// A larger segment is judged by an even sample.
 const MOST_PROBES: u64 = 512;
+/// The same for the page tables of more processes.
+const MOST_PROCESSES: usize = 400;
 
 /// The share on huge pages takes root. The rest any user can see who can see the segment.
 pub fn inspect(postmaster: Pid) -> Result<Usage> {
@@ -40,11 +42,15 @@ pub(super) fn count_huge_pages(usage: &mut Usage, segment: &Segment) {
 
 pub(super) fn count_page_tables(usage: &mut Usage, postmaster: Pid) {
     let Ok(children) = process::children(postmaster) else { return };
-    let family = children.into_iter().chain([postmaster]);
+    let family = Vec::from_iter(children.into_iter().chain([postmaster]));
+    let asked = family.iter().step_by(family.len().div_ceil(MOST_PROCESSES));
     // A process that has ended meanwhile has none.
-    let sizes: Vec<Bytes> = family.filter_map(|pid| process::page_tables(pid).ok()).collect();
-    usage.processes = sizes.len();
-    usage.page_table_bytes = (!sizes.is_empty()).then(|| sizes.into_iter().sum());
+    let sizes: Vec<Bytes> =
+        asked.clone().filter_map(|pid| process::page_tables(*pid).ok()).collect();
+    let scaled = |count: u64| count * family.len() as u64 / asked.len() as u64;
+    usage.processes = scaled(sizes.len() as u64) as usize;
+    usage.page_table_bytes =
+        (!sizes.is_empty()).then(|| Bytes(scaled(sizes.into_iter().sum::<Bytes>().0)));
 }
 
 /// The bytes that are in memory, and those on huge pages.

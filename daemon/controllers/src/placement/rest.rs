@@ -6,6 +6,8 @@
 use std::time::Duration;
 
 const LONGEST: Duration = Duration::from_secs(10);
+/// Where nothing is to be decided: the rest as a multiple of a tick's CPU time, and its limit.
+const AFTER_A_DEAR_TICK: (u32, Duration) = (1500, Duration::from_secs(30));
 /// The sampler holds this much at its full rate.
 const SAMPLES_HELD: Duration = Duration::from_millis(1400);
 /// Long enough after a change for full ticks to see it, and to name a new backend.
@@ -38,6 +40,14 @@ impl TickSkipper {
         let is_uneven = idle.iter().any(|it| *it < FULL) && idle.iter().any(|it| *it >= FULL);
         let length = sample_share.filter(|_| now >= self.awake_until && !is_uneven).map(held);
         (self.until, self.idle) = (now + length.unwrap_or_default(), idle);
+    }
+
+    /// For a host with one node and one cache, where a tick only renews figures.
+    pub fn prolong(&mut self, tick_cost: Duration, now: Duration) {
+        let (times, longest) = AFTER_A_DEAR_TICK;
+        if now < self.until {
+            self.until = self.until.max(now + (tick_cost * times).min(longest));
+        }
     }
 
     pub fn wake(&mut self, now: Duration) {
@@ -85,6 +95,18 @@ mod tests {
         assert_eq!(full_ticks(Some(0.05), |_| 0.0, 99), [0, 10, 20]);
         assert_eq!(full_ticks(Some(0.25), |_| 0.0, 99), [0, 5, 10, 15, 20]);
         assert_eq!([Some(1.0), None].map(|share| full_ticks(share, |_| 0.0, 99).len()), [22, 22]);
+    }
+
+    #[test]
+    fn a_dear_tick_prolongs_a_rest_but_begins_none() {
+        let rest_after = |share, milliseconds| {
+            let mut rest = TickSkipper::default();
+            rest.after_tick(share, vec![0.5], Duration::ZERO);
+            rest.prolong(Duration::from_millis(milliseconds), Duration::ZERO);
+            rest.until.as_secs()
+        };
+        assert_eq!([1, 10, 90].map(|cost| rest_after(Some(0.0), cost)), [10, 15, 30]);
+        assert_eq!(rest_after(None, 90), 0);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use numasteer_linux::clock::unix_time;
+use numasteer_linux::clock::{thread_cpu_time, unix_time};
 use numasteer_model::observation::{Host, Observation};
 use numasteer_model::placement::decide::{Decider, Desired, SteeringPolicy};
 use numasteer_model::policy::ClusterPolicy;
@@ -131,6 +131,7 @@ impl Placement {
     }
 
     fn round(&mut self) {
+        let cpu_before = thread_cpu_time();
         let hardware = self.machine.refresh();
         self.follow_clusters();
         match hardware {
@@ -153,6 +154,9 @@ impl Placement {
         let share = if self.machine.has_distances() { self.sampling.share } else { 0.0 };
         let share = servers.all(Server::is_at_rest).then_some(share);
         self.rest.after_tick(share, self.machine.idle_shares(), observation.at);
+        if !self.machine.has_distances() {
+            self.rest.prolong(thread_cpu_time() - cpu_before, observation.at);
+        }
         let frame = Frame { observation, policy, decisions: Decided::all_in(&desired) };
         self.context.clusters.observations.with(|recorder| recorder.offer(frame, Instant::now()));
     }

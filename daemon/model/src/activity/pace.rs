@@ -10,7 +10,7 @@ const IDLE: Duration = Duration::from_secs(1);
 const LONGEST_WITH_CLASSES: Duration = Duration::from_millis(200);
 /// The share of one CPU that all clusters' samples may take. Each costs more with every slot and
 /// every session at work.
-const BUDGET: f64 = 0.005;
+const BUDGET: f64 = 0.003;
 
 /// By SQL: the least and the most with classes, and what each client adds.
 const SQL_WITH_CLASSES: (Duration, Duration) =
@@ -68,8 +68,8 @@ mod tests {
         };
         assert_eq!(milliseconds(100, 1, true, false), 100);
         assert_eq!(milliseconds(100, 1, false, false), 1000);
-        assert_eq!(milliseconds(2000, 1, true, false), 400);
-        assert_eq!(milliseconds(125, 20, true, false), 500);
+        assert_eq!(milliseconds(1200, 1, true, false), 400);
+        assert_eq!(milliseconds(75, 20, true, false), 500);
         assert_eq!(milliseconds(2000, 20, true, false), 1000);
         assert_eq!(milliseconds(2000, 20, true, true), 200);
         assert_eq!(milliseconds(100, 1, false, true), 200);
