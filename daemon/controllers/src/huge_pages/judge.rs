@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use numasteer_linux::steering::transparent::Prober;
-use numasteer_model::huge_pages::{Chunk, Hold, Margin, node_for};
+use numasteer_model::huge_pages::{Chunk, Heat, Hold, Margin, node_for};
 use numasteer_model::{Bytes, NodeId};
 
 use crate::placement::view::SegmentView;
@@ -74,12 +74,12 @@ impl<'a> Judge<'a> {
         Ok(Verdict::Collapse { node, missing, first_moves })
     }
 
-    /// What is not a buffer, every backend uses.
-    pub fn heat(&self, index: u64) -> Result<u32> {
+    pub fn heat(&self, index: u64) -> Result<Heat> {
         let Some((indexes, map)) = self.buffers_in(index).zip(self.view.buffers.as_ref()) else {
-            return Ok(u32::MAX);
+            return Ok(Heat::STRUCTURES);
         };
-        Ok(map.usage(&self.view.segment, &Vec::from_iter(indexes.step_by(HEAT_STRIDE)))?)
+        let sample = Vec::from_iter(indexes.step_by(HEAT_STRIDE));
+        Ok(Heat(map.usage(&self.view.segment, &sample)? as f32 / sample.len().max(1) as f32))
     }
 
     pub fn pages_of(&self, index: u64) -> Range<u64> {

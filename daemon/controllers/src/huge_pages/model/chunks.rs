@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Hold;
+use super::order::{self, Heat};
 use crate::Bytes;
 
 /// The least rest after a pass, and that as a multiple of the CPU time which such a pass takes.
@@ -50,14 +51,14 @@ struct Pass {
     /// Whether it looks at huge pages too.
     is_whole: bool,
     cost: Duration,
-    found: Vec<(u32, u64)>,
+    found: Vec<(u64, Heat)>,
 }
 
 pub struct Chunks {
     size: Bytes,
     known: Vec<Known>,
-    /// Heat and chunk, with the hottest last.
-    queue: Vec<(u32, u64)>,
+    /// With the hottest last.
+    queue: Vec<u64>,
     pass: Option<Pass>,
     /// When the last pass ended and what it cost; the same for the last whole one.
     last: Option<(Duration, Duration)>,
@@ -125,8 +126,8 @@ impl Chunks {
         self.known[index as usize] = Known { chunk, hold };
     }
 
-    pub fn enqueue(&mut self, index: u64, heat: u32) {
-        self.pass.iter_mut().for_each(|pass| pass.found.push((heat, index)));
+    pub fn enqueue(&mut self, index: u64, heat: Heat) {
+        self.pass.iter_mut().for_each(|pass| pass.found.push((index, heat)));
     }
 
     /// Call it after each spell of looking, with the CPU time that it took.
@@ -135,8 +136,7 @@ impl Chunks {
         let Some(pass) = self.pass.take_if(|pass| pass.next == self.known.len()) else { return };
         self.last = Some((now, pass.cost));
         self.last_whole = if pass.is_whole { self.last } else { self.last_whole };
-        self.queue = pass.found;
-        self.queue.sort_unstable();
+        self.queue = order::queue(&pass.found);
     }
 
     pub fn queued(&self) -> Bytes {
@@ -144,7 +144,7 @@ impl Chunks {
     }
 
     pub fn hottest(&self) -> Option<u64> {
-        self.queue.last().map(|(_, index)| *index)
+        self.queue.last().copied()
     }
 
     pub fn drop_hottest(&mut self) {
@@ -215,7 +215,7 @@ mod tests {
                 chunks.note(index, Chunk::Huge, None);
             } else {
                 chunks.note(index, Chunk::Small { missing: Bytes::ZERO }, None);
-                chunks.enqueue(index, [0, 5, 0, 9, 0, 1][index as usize]);
+                chunks.enqueue(index, Heat([0.0, 3.0, 0.0, 5.0, 0.0, 1.0][index as usize]));
             }
         }
         chunks.end_pass_if_done(Duration::from_millis(1), now);
