@@ -229,7 +229,7 @@ pub fn a_pool_gets_every_slot_and_the_log_stays_quiet() {
     attach(&mut site, &cluster, &format!("classes: {REPORTS}"));
     let mut report = Session::open(&cluster, "reports");
     await_nice(report.pid, 19);
-    let log = || fs::read_to_string(site.path("theirs/log")).unwrap();
+    let log = || cluster.log();
     let our_lines = || log().matches("pg_auth_members").count();
 
     // A new role has the daemon ask for its name.

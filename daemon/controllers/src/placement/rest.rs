@@ -28,14 +28,14 @@ pub struct QuickCheck {
 
 /// What sets the length of a rest.
 #[derive(Clone, Copy, Debug)]
-pub enum Pace {
+pub enum RestBasis {
     /// No sample may be lost. The sampler runs at this share of its full rate.
     Samples(f64),
     /// With one node and one cache a tick only renews figures. The last took this CPU time.
     Cost(Duration),
 }
 
-impl Pace {
+impl RestBasis {
     fn rest(self) -> Duration {
         let (times, longest) = AFTER_A_DEAR_TICK;
         match self {
@@ -53,10 +53,10 @@ pub struct TickSkipper {
 }
 
 impl TickSkipper {
-    /// `pace` is set if every cluster is at rest.
-    pub fn after_tick(&mut self, pace: Option<Pace>, idle: Vec<f64>, now: Duration) {
+    /// `basis` is set if every cluster is at rest.
+    pub fn after_tick(&mut self, basis: Option<RestBasis>, idle: Vec<f64>, now: Duration) {
         let is_uneven = idle.iter().any(|it| *it < FULL) && idle.iter().any(|it| *it >= FULL);
-        let length = pace.filter(|_| now >= self.awake_until && !is_uneven).map(Pace::rest);
+        let length = basis.filter(|_| now >= self.awake_until && !is_uneven).map(RestBasis::rest);
         (self.until, self.idle) = (now + length.unwrap_or_default(), idle);
     }
 
@@ -95,7 +95,7 @@ mod tests {
             let idle = vec![idle(second), 0.0];
             let quick_check = || QuickCheck { idle: idle.clone(), has_news: second == news_at };
             let is_made = !rest.may_skip(quick_check, now, next);
-            is_made.then(|| rest.after_tick(share.map(Pace::Samples), idle, now)).is_some()
+            is_made.then(|| rest.after_tick(share.map(RestBasis::Samples), idle, now)).is_some()
         };
         (0..22).filter(is_made).collect()
     }
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn a_dear_tick_prolongs_a_rest() {
-        let rest_after = |cost| Pace::Cost(Duration::from_millis(cost)).rest().as_secs();
+        let rest_after = |cost| RestBasis::Cost(Duration::from_millis(cost)).rest().as_secs();
         assert_eq!([1, 10, 90].map(rest_after), [10, 15, 30]);
     }
 

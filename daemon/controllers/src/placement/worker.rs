@@ -17,7 +17,7 @@ use super::observe::host::Machine;
 use super::observe::sampling::Sampling;
 use super::observe::server;
 use super::reconcile::allowance::Allowance;
-use super::rest::{Pace, QuickCheck, TickSkipper};
+use super::rest::{QuickCheck, RestBasis, TickSkipper};
 use super::server::Server;
 use super::status::{self, HostView};
 use super::view::SegmentView;
@@ -151,8 +151,8 @@ impl Placement {
         self.publish(&desired, &observation);
         let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
         let pace = match self.machine.has_distances() {
-            true => Pace::Samples(self.sampling.share),
-            false => Pace::Cost(thread_cpu_time() - cpu_before),
+            true => RestBasis::Samples(self.sampling.share),
+            false => RestBasis::Cost(thread_cpu_time() - cpu_before),
         };
         let pace = servers.all(Server::is_at_rest).then_some(pace);
         self.rest.after_tick(pace, self.machine.idle_shares(), observation.at);
