@@ -197,3 +197,25 @@ def the_wal_and_named_clients_join_their_backends(guest: Guest) -> None:
     for pid in helpers:
         expect_equal(kernel.allowed_cpus(int(pid)), anywhere, "a helper's CPUs after a stop")
     guest.finish_loads()
+
+
+@scenario(cpus=4)
+def a_named_client_gets_an_offline_cpu_back(guest: Guest) -> None:
+    """It was freed while the CPU was away, and before Linux 6.2 the kernel leaves it at that."""
+    cluster = start_bare_server()
+    cluster.load_together([SHOP])
+    load = guest.load(cluster, SHOP)
+    rule = {"database": SHOP.database, "node": 0}
+    _attach(guest, pools={"rules": [rule], "clients": ["pgbench"]})
+
+    def runs_on(cpus: set[int]) -> None:
+        expect_equal(kernel.allowed_cpus(load.pid), cpus, "the client's CPUs")
+
+    eventually("the client to follow", lambda: runs_on({0, 2}))
+    online = Path("/sys/devices/system/cpu/cpu3/online")
+    online.write_text("0")
+    guest.daemon.ctl("set", "pools.clients", "[]")
+    eventually("the client to be freed", lambda: runs_on({0, 1, 2}))
+    online.write_text("1")
+    eventually("the client to have every CPU", lambda: runs_on({0, 1, 2, 3}))
+    guest.finish_loads()

@@ -38,8 +38,9 @@ pub trait Record: Serialize + DeserializeOwned {
     const FILE: &str;
     const VERSION: u32;
 
-    /// Puts the originals back, wherever the present value is still ours.
-    fn restore(self) -> Result<()>;
+    /// Puts the originals back, wherever the present value is still ours. Returns what can be put
+    /// back only later.
+    fn restore(self) -> Result<Option<Self>>;
 }
 
 /// Pids and start times mean nothing under another boot.
@@ -65,11 +66,53 @@ pub fn read<R: Record>(state_dir: &Path) -> Result<Option<R>> {
 
 /// Takes back what the record lists. It stays if that fails, for the next attempt.
 pub fn release<R: Record>(state_dir: &Path, cause: Cause) -> Result<()> {
-    read::<R>(state_dir)?.map_or(Ok(()), R::restore)?;
-    if cause.keeps_records() { Ok(()) } else { remove::<R>(state_dir) }
+    let left = read::<R>(state_dir)?.map_or(Ok(None), R::restore)?;
+    match left {
+        _ if cause.keeps_records() => Ok(()),
+        Some(left) if cause != Cause::Removal => {
+            // On a full disk the old record stays, and only claims more than is true.
+            let _old_one_stays = write(state_dir, &left);
+            Ok(())
+        }
+        _ => remove::<R>(state_dir),
+    }
 }
 
 /// Call this once nothing that it lists is in force.
 pub fn remove<R: Record>(state_dir: &Path) -> Result<()> {
     durable::remove(&state_dir.join(R::FILE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each release takes back one change.
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Slow {
+        changes: u32,
+    }
+
+    impl Record for Slow {
+        const FILE: &str = "slow.json";
+        const VERSION: u32 = 1;
+
+        fn restore(self) -> Result<Option<Self>> {
+            Ok((self.changes > 1).then(|| Self { changes: self.changes - 1 }))
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_taken_back_yet_stays_on_record_until_a_removal() {
+        let left_after = |changes, cause| {
+            let state = tempfile::tempdir().unwrap();
+            write(state.path(), &Slow { changes }).unwrap();
+            release::<Slow>(state.path(), cause).unwrap();
+            read::<Slow>(state.path()).unwrap().map(|it| it.changes)
+        };
+        assert_eq!(left_after(1, Cause::Exit), None);
+        assert_eq!(left_after(3, Cause::Exit), Some(2));
+        assert_eq!(left_after(3, Cause::Stall), Some(3));
+        assert_eq!(left_after(3, Cause::Removal), None);
+    }
 }

@@ -35,8 +35,8 @@ impl Record for Changes {
     const FILE: &str = "packets.json";
     const VERSION: u32 = 1;
 
-    fn restore(self) -> Result<()> {
-        self.restore_in(&Root::live())
+    fn restore(self) -> Result<Option<Self>> {
+        self.restore_in(&Root::live()).map(|()| None)
     }
 }
 

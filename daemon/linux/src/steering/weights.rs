@@ -35,8 +35,8 @@ impl ledger::Record for Record {
     const FILE: &str = "weights.json";
     const VERSION: u32 = 1;
 
-    fn restore(self) -> Result<()> {
-        self.held.iter().map(Held::restore).fold(Ok(()), Result::and)
+    fn restore(self) -> Result<Option<Self>> {
+        self.held.iter().map(Held::restore).fold(Ok(()), Result::and).map(|()| None)
     }
 }
 

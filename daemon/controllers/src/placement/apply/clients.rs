@@ -13,15 +13,18 @@ use super::undo::Undo;
 /// Brings the record, and then the kernel, to what is `wanted`.
 pub fn hold(wanted: &BTreeMap<Pid, CpuSet>, undo: &mut Undo) -> Result<()> {
     let is_wanted = |held: &HeldClient| wanted.get(&held.process.pid) == Some(&held.cpus);
-    let (mut kept, leaving): (Vec<_>, Vec<_>) =
+    let (mut kept, mut leaving): (Vec<_>, Vec<_>) =
         undo.changed().clients.iter().cloned().partition(is_wanted);
+    leaving.extend(undo.changed().cut_short_clients.iter().cloned());
     leaving.iter().for_each(HeldClient::free);
     let is_new = |(pid, _): &(&Pid, _)| kept.iter().all(|held| held.process.pid != **pid);
     let joining: Vec<HeldClient> = (wanted.iter().filter(is_new))
         .filter_map(|(&pid, cpus)| HeldClient::of(pid, cpus).ok().flatten())
         .collect();
     kept.extend(joining.clone());
-    undo.declare(|changed| changed.clients = kept)?;
+    leaving.retain(|left| kept.iter().all(|held| held.process != left.process));
+    let cut_short = leaving.iter().flat_map(HeldClient::cut_short).collect();
+    undo.declare(|changed| (changed.clients, changed.cut_short_clients) = (kept, cut_short))?;
     joining.iter().for_each(HeldClient::pin);
     Ok(())
 }

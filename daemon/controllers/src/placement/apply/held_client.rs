@@ -42,6 +42,16 @@ impl HeldClient {
             family.extend(process::children(pid).unwrap_or_default());
         }
     }
+
+    /// What [`Self::free`] has left it with, if it must be freed again once every CPU is online.
+    pub fn cut_short(&self) -> Option<Self> {
+        let Self { process, .. } = *self;
+        if !process.is_alive() || !affinity::is_any_cpu_offline() {
+            return None;
+        }
+        let cpus = affinity::get(process.pid).ok()?;
+        (cpus == Cpuset::of(process.pid).ok()?.cpus).then_some(Self { process, cpus })
+    }
 }
 
 fn threads_on(pid: Pid, cpus: &CpuSet) -> Vec<Pid> {

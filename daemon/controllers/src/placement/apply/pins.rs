@@ -31,6 +31,7 @@ pub struct Pinner {
     /// The CPUs that the operator gives the server, and the cpuset under which they were read.
     allowed: CpuSet,
     cpuset: Cpuset,
+    is_any_cpu_offline: bool,
     unit: Option<Delegated>,
     /// Tells each member from a later process with its pid.
     processes: BTreeMap<Pid, Process>,
@@ -46,6 +47,7 @@ impl Pinner {
         if cpuset != self.cpuset || affinity::get(postmaster)? != *self.unpinned() {
             self.start_afresh(undo)?;
             (self.allowed, self.cpuset) = (affinity::get(postmaster)?, cpuset);
+            self.is_any_cpu_offline = affinity::is_any_cpu_offline();
             let narrower = !self.cpuset.cpus.is_subset(&self.allowed);
             undo.set_original_cpus(narrower.then(|| affinity::mask(postmaster)).transpose()?);
         }
@@ -226,7 +228,7 @@ impl Pinner {
             self.held.members.iter().chain(joiners.iter().map(|(pid, place)| (pid, place)));
         let pins =
             places.filter_map(|(pid, place)| Some((*self.processes.get(pid)?, &*place.cpus)));
-        let cut_short = affinity::is_any_cpu_offline().then(|| self.allowed.clone());
+        let cut_short = self.is_any_cpu_offline.then(|| self.allowed.clone());
         undo.declare(|changed| {
             changed.masks.set_pins(pins);
             changed.masks.cut_short = cut_short.or(changed.masks.cut_short.take());

@@ -39,6 +39,9 @@ pub struct Changed {
     pub cpusets: bool,
     pub segment_policy: bool,
     pub clients: Vec<HeldClient>,
+    /// Clients that were freed while some CPU was offline. See [`Masks::cut_short`].
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cut_short_clients: Vec<HeldClient>,
 }
 
 pub struct Undo {
@@ -52,7 +55,8 @@ pub struct Undo {
 impl Undo {
     /// Takes back whatever an earlier daemon has left, so that the originals read true.
     pub fn open(state_dir: &Path, postmaster: Process) -> Self {
-        let left = take_back(state_dir, Cause::Start);
+        let left =
+            release(state_dir, Cause::Start).and_then(|()| ledger::read::<Record>(state_dir));
         let blocked = left.as_ref().err().map(ToString::to_string);
         let left = left.ok().flatten().filter(|it| it.postmaster == postmaster);
         let record = left.unwrap_or_else(|| Record::new(postmaster));
@@ -134,13 +138,21 @@ impl ledger::Record for Record {
     const FILE: &str = "imprint.json";
     const VERSION: u32 = 2;
 
-    fn restore(self) -> Result<()> {
-        if !self.postmaster.is_alive() {
-            self.changed.clients.iter().for_each(HeldClient::free);
-            return Ok(());
-        }
-        let record = migrated(self)?;
-        record.unpin().and(record.reset_segment_policy())
+    fn restore(self) -> Result<Option<Self>> {
+        let record = if self.postmaster.is_alive() { migrated(self)? } else { self };
+        record.unpin().and(record.reset_segment_policy())?;
+        let changed = record.freed();
+        Ok((changed != Changed::default()).then(|| Self {
+            changed,
+            original_cpus: record.original_cpus,
+            ..Self::new(record.postmaster)
+        }))
+    }
+}
+
+impl Changed {
+    fn all_clients(&self) -> impl Iterator<Item = &HeldClient> {
+        self.clients.iter().chain(&self.cut_short_clients)
     }
 }
 
@@ -156,18 +168,25 @@ impl Record {
             && self.postmaster.is_alive()
             && affinity::is_any_cpu_offline();
         let cut_short = affinity::get(self.postmaster.pid).ok().filter(|_| is_cut_short);
-        Changed { masks: Masks { cut_short, ..Masks::default() }, ..Changed::default() }
+        Changed {
+            masks: Masks { cut_short, ..Masks::default() },
+            cut_short_clients: self.changed.all_clients().flat_map(HeldClient::cut_short).collect(),
+            ..Changed::default()
+        }
     }
 
     fn unpin(&self) -> Result<()> {
         let Self { postmaster, changed, .. } = self;
-        changed.clients.iter().for_each(HeldClient::free);
+        changed.all_clients().for_each(HeldClient::free);
+        if !postmaster.is_alive() {
+            return Ok(());
+        }
         if changed.cpusets
             && let Some(unit) = Delegated::of(postmaster.pid, launch::UNIT)
         {
             return unit.widen_all();
         }
-        if changed.masks.is_empty() || !postmaster.is_alive() {
+        if changed.masks.is_empty() {
             return Ok(());
         }
         unpin::unpin(*postmaster, &changed.masks, self.original_cpus.as_ref())
@@ -203,23 +222,7 @@ fn migrated(mut record: Record) -> Result<Record> {
 }
 
 pub fn release(state_dir: &Path, cause: Cause) -> Result<()> {
-    take_back(state_dir, cause).map(drop)
-}
-
-/// Returns the record that stays, if an offline CPU kept something from being taken back.
-fn take_back(state_dir: &Path, cause: Cause) -> Result<Option<Record>> {
-    let record = ledger::read::<Record>(state_dir)?;
-    ledger::release::<Record>(state_dir, cause)?;
-    let left =
-        record.filter(|_| !cause.keeps_records() && cause != Cause::Removal).map(|it| Record {
-            changed: it.freed(),
-            original_cpus: it.original_cpus,
-            ..Record::new(it.postmaster)
-        });
-    let left = left.filter(|it| !it.changed.masks.is_empty());
-    // A release must work on a full disk.
-    left.iter().for_each(|left| drop(ledger::write(state_dir, left)));
-    Ok(left)
+    ledger::release::<Record>(state_dir, cause)
 }
 
 #[cfg(test)]
@@ -263,6 +266,15 @@ mod tests {
         assert!(is_freed_after(|state, server, cpus| {
             let mut undo = Undo::open(state, server);
             undo.declare(|changed| changed.masks.limit = Some(cpus.clone())).unwrap();
+        }));
+    }
+
+    #[test]
+    fn the_next_daemon_frees_a_client_that_an_offline_cpu_cut_short() {
+        assert!(is_freed_after(|state, process, cpus| {
+            let client = HeldClient { process, cpus: cpus.clone() };
+            let mut undo = Undo::open(state, process);
+            undo.declare(|changed| changed.cut_short_clients = vec![client]).unwrap();
         }));
     }
 
