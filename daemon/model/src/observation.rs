@@ -110,6 +110,11 @@ impl Cluster {
         self.backends.iter().map(|backend| backend.load.demand()).sum::<f64>() + self.transient_load
     }
 
+    /// The part of the demand that got a CPU.
+    pub fn running(&self) -> f64 {
+        self.backends.iter().map(|backend| backend.load.running).sum::<f64>() + self.transient_load
+    }
+
     pub fn bytes_on(&self, node: NodeId) -> Bytes {
         self.segment_on.get(&node).copied().unwrap_or_default()
     }

@@ -182,6 +182,14 @@ fn like_clusters_are_dealt_out_evenly_and_then_nothing_changes() {
 }
 
 #[test]
+fn a_longer_queue_that_gets_no_more_cpu_time_keeps_no_cluster_on_two_nodes() {
+    let mut simulation = Simulation::new(2, &[7.5, 4.5], 3);
+    simulation.run(40);
+    assert_eq!(simulation.homes(), ["0", "1"]);
+    simulation.assert_rests();
+}
+
+#[test]
 fn a_cluster_that_outgrows_its_node_gets_idle_cpus_in_seconds_and_later_gives_them_back() {
     let mut simulation = Simulation::new(2, &[1.1, 1.1, 1.1], 1);
     simulation.run(40);

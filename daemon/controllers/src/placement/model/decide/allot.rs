@@ -47,6 +47,7 @@ struct Round<'a> {
     host: &'a Host,
     claims: Vec<(Claim<'a>, f64)>,
     demand: f64,
+    running: f64,
     mean_pressure: f64,
 }
 
@@ -121,7 +122,9 @@ impl<'a> Round<'a> {
         let cpus: CpuSet =
             claims.iter().flat_map(|(it, _)| it.setting.layout.engine_cpus.iter()).collect();
         let demand: f64 = claims.iter().map(|(_, demand)| demand).sum();
-        Self { host, claims, demand, mean_pressure: (demand / cpus.len() as f64).max(0.01) }
+        let running = claims.iter().map(|(it, _)| it.cluster.running()).sum();
+        let mean_pressure = (demand / cpus.len() as f64).max(0.01);
+        Self { host, claims, demand, running, mean_pressure }
     }
 
     fn reconsider(
@@ -146,7 +149,7 @@ impl<'a> Round<'a> {
                 .then(|| NewPools { pools: pools.clone(), reason: Reason::BesideStandby });
         }
         let share = Reason::ShareOfHost { demand: *demand, others: self.demand - demand };
-        let (count, reason) = match self.pools_filled(at, TUNABLES.host.excess.1) {
+        let (count, reason) = match self.pools_filled(at, *demand, TUNABLES.host.excess.1) {
             _ if standing.is_out_of_reach => (all.len(), Reason::OutOfReach),
             _ if !self.holds_segment(at, present, 1.0) => {
                 (present.len() + 1, Reason::SegmentExceeds)
@@ -166,7 +169,7 @@ impl<'a> Round<'a> {
             && !standing.is_out_of_reach
             && *demand >= TUNABLES.confining.idle
             && memory.back_off.allows(now);
-        let count = self.pools_filled(at, TUNABLES.host.excess.0).min(present.len());
+        let count = self.fewest_pools(at).min(present.len());
         let best = may_move.then(|| self.choose(at, PoolSet::new(), count));
         let is_fewer = best.as_ref().is_some_and(|best| best.len() < present.len());
         let relieves = best.as_ref().is_some_and(|best| {
@@ -189,9 +192,19 @@ impl<'a> Round<'a> {
         Some(NewPools { pools: best?, reason: share })
     }
 
-    /// Under overload a node's fair share is more than its CPUs.
-    fn pools_filled(&self, at: usize, excess: f64) -> usize {
+    /// On a full host, a longer queue need not get more CPU time: cgroups' weights decide that.
+    /// A cluster loses nothing on the nodes that its present time fills, if it may stay there.
+    fn fewest_pools(&self, at: usize) -> usize {
         let (claim, demand) = &self.claims[at];
+        let (to_be_given, to_stay) = TUNABLES.host.excess;
+        let share_of_time = claim.cluster.running() / self.running.max(f64::MIN_POSITIVE);
+        let served = demand.min(share_of_time * self.demand);
+        self.pools_filled(at, served, to_be_given).max(self.pools_filled(at, *demand, to_stay))
+    }
+
+    /// Under overload a node's fair share is more than its CPUs.
+    fn pools_filled(&self, at: usize, demand: f64, excess: f64) -> usize {
+        let (claim, _) = &self.claims[at];
         let layout = &claim.setting.layout;
         let a_pool = layout.engine_cpus.len() as f64 / claim.setting.pools.len() as f64;
         let filled = demand / (a_pool * self.mean_pressure.max(TUNABLES.host.filled));
