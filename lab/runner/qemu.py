@@ -16,7 +16,8 @@ from runner.lock import exclusive
 from runner.tools import find_tool
 
 GUEST_LOCK = Path("/tmp/numasteer-lab.lock")
-_EMULATION = ["-M", "q35", "-accel", "tcg,thread=multi", "-cpu", "Nehalem,+pdpe1gb"]
+# Without cx16: QEMU 7.2 can garble the flags at the slab allocator's cmpxchg16b, and Linux panics.
+_EMULATION = ["-M", "q35", "-accel", "tcg,thread=multi", "-cpu", "Nehalem,+pdpe1gb,-cx16"]
 _KVM = ["-M", "q35", "-accel", "kvm", "-cpu", "host"]
 _KVM_PROBE_SECONDS = 3
 _PANIC_CHECK_SECONDS = 2
