@@ -204,14 +204,14 @@ def a_named_client_gets_an_offline_cpu_back(guest: Guest) -> None:
     """It was freed while the CPU was away, and before Linux 6.2 the kernel leaves it at that."""
     cluster = start_bare_server()
     cluster.load_together([SHOP])
-    load = guest.load(cluster, SHOP)
+    load = guest.load(cluster, SHOP, clients=2, options=["--rate=100"])
     rule = {"database": SHOP.database, "node": 0}
     _attach(guest, pools={"rules": [rule], "clients": ["pgbench"]})
 
     def runs_on(cpus: set[int]) -> None:
         expect_equal(kernel.allowed_cpus(load.pid), cpus, "the client's CPUs")
 
-    eventually("the client to follow", lambda: runs_on({0, 2}))
+    eventually("the client to follow", lambda: runs_on({0, 1}))
     online = Path("/sys/devices/system/cpu/cpu3/online")
     online.write_text("0")
     guest.daemon.ctl("set", "pools.clients", "[]")

@@ -73,6 +73,27 @@ struct PoolLoad {
     idle: f64,
 }
 
+/// A backend that is held away from its packets, with its place in the list of members.
+#[derive(Clone, Copy)]
+struct Guest {
+    at: usize,
+    pool: PoolId,
+    home: PoolId,
+    demand: f64,
+}
+
+/// Those that go home in pairs of like demand, each taking the other's place. In full pools
+/// neither could go first.
+fn exchanges(guests: impl Iterator<Item = Guest>) -> Vec<Guest> {
+    let mut ways: BTreeMap<(PoolId, PoolId), Vec<Guest>> = BTreeMap::new();
+    guests.for_each(|guest| ways.entry((guest.pool, guest.home)).or_default().push(guest));
+    ways.values_mut().for_each(|way| way.sort_by(|a, b| b.demand.total_cmp(&a.demand)));
+    let opposite = (ways.iter().filter(|((pool, home), _)| pool < home))
+        .filter_map(|(&(pool, home), way)| Some(way.iter().zip(ways.get(&(home, pool))?)));
+    let alike = |(a, b): &(&Guest, &Guest)| a.demand.max(b.demand) <= 2.0 * a.demand.min(b.demand);
+    opposite.flatten().filter(alike).flat_map(|(a, b)| [*a, *b]).collect()
+}
+
 /// Puts each backend that has a home there, and then as few as will do in other pools.
 pub fn assign(situation: &Situation, members: &mut [Member], pools: &PoolSet) {
     let (setting, now) = (situation.setting, situation.now);
@@ -82,6 +103,14 @@ pub fn assign(situation: &Situation, members: &mut [Member], pools: &PoolSet) {
         idle: situation.idle(pool),
     };
     let mut loads: BTreeMap<PoolId, PoolLoad> = pools.iter().map(|it| (it, load(it))).collect();
+    let guest = |(at, member): (usize, &Member)| {
+        let (pool, home) = (member.pool?, home(member, pools, now)?);
+        let has_stayed = now - member.in_pool_since >= TUNABLES.backends.shortest_stay;
+        (pool != home && has_stayed).then_some(Guest { at, pool, home, demand: member.demand })
+    };
+    for Guest { at, home, .. } in exchanges(members.iter().enumerate().filter_map(guest)) {
+        (members[at].pool, members[at].in_pool_since) = (Some(home), now);
+    }
     let mut has_newcomers = false;
     for member in members.iter_mut() {
         let moved_at = member.flow.and_then(|flow| flow.moved_at);
@@ -150,5 +179,25 @@ fn better_pool(
 impl PoolLoad {
     fn idles(&self) -> bool {
         self.idle >= TUNABLES.packets.idle * self.capacity
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::NodeId;
+
+    /// Each is given by its node, its packets' node and its demand.
+    fn going_home(guests: &[(u32, u32, f64)]) -> Vec<usize> {
+        let pool = |node| PoolId::Node(NodeId(node));
+        let guest =
+            |(at, &(node, home, demand))| Guest { at, pool: pool(node), home: pool(home), demand };
+        exchanges(guests.iter().enumerate().map(guest)).iter().map(|guest| guest.at).collect()
+    }
+
+    #[test]
+    fn backends_of_like_demand_that_have_each_others_pools_change_places() {
+        assert_eq!(going_home(&[(0, 1, 0.5), (0, 1, 0.1), (1, 0, 0.6), (2, 0, 0.1)]), [0, 2]);
+        assert!(going_home(&[(0, 1, 0.9), (1, 0, 0.1)]).is_empty(), "it would undo the balance");
     }
 }
