@@ -209,7 +209,7 @@ def a_named_client_gets_an_offline_cpu_back(guest: Guest) -> None:
     _attach(guest, pools={"rules": [rule], "clients": ["pgbench"]})
 
     def runs_on(cpus: set[int]) -> None:
-        expect_equal(kernel.allowed_cpus(load.pid), cpus, "the client's CPUs")
+        expect_equal(os.sched_getaffinity(load.pid), cpus, "the client's online CPUs")
 
     eventually("the client to follow", lambda: runs_on({0, 1}))
     online = Path("/sys/devices/system/cpu/cpu3/online")
