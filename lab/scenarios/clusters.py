@@ -183,7 +183,8 @@ def dominant_cluster_gets_the_cpus(guest: Guest) -> None:
         expect_equal(shapes, ["confined"] * 3, "the shapes")
 
     eventually("each to have one node", all_confined, timeout=DEADLINE_SECONDS)
-    guest.load(clusters["alpha"], SHOP, clients=8, options=["--jobs=2"]).wait_connected()
+    # Enough to want over 70% even if the others fall behind their rate, and so want a CPU a client.
+    guest.load(clusters["alpha"], SHOP, clients=12, options=["--jobs=2"]).wait_connected()
 
     shares, wasteful = [], []
     last_sound = started = time.monotonic()
