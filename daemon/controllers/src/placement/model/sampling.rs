@@ -105,8 +105,7 @@ impl SamplingPace {
             self.baseline = None;
             return false;
         };
-        let running = cluster.backends.iter().map(|backend| backend.load.running).sum::<f64>()
-            + cluster.transient_load;
+        let running = cluster.running();
         self.baseline.take_if(|baseline| {
             (remote_share - baseline.remote_share).abs() > TUNABLES.sampling.share_drift
                 || (running - baseline.running).abs()
