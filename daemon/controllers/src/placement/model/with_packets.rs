@@ -75,7 +75,7 @@ struct PoolLoad {
 
 /// A backend that is held away from its packets, with its place in the list of members.
 #[derive(Clone, Copy)]
-struct Guest {
+struct Displaced {
     at: usize,
     pool: PoolId,
     home: PoolId,
@@ -84,13 +84,14 @@ struct Guest {
 
 /// Those that go home in pairs of like demand, each taking the other's place. In full pools
 /// neither could go first.
-fn exchanges(guests: impl Iterator<Item = Guest>) -> Vec<Guest> {
-    let mut ways: BTreeMap<(PoolId, PoolId), Vec<Guest>> = BTreeMap::new();
-    guests.for_each(|guest| ways.entry((guest.pool, guest.home)).or_default().push(guest));
+fn exchanges(displaced: impl Iterator<Item = Displaced>) -> Vec<Displaced> {
+    let mut ways: BTreeMap<(PoolId, PoolId), Vec<Displaced>> = BTreeMap::new();
+    displaced.for_each(|it| ways.entry((it.pool, it.home)).or_default().push(it));
     ways.values_mut().for_each(|way| way.sort_by(|a, b| b.demand.total_cmp(&a.demand)));
     let opposite = (ways.iter().filter(|((pool, home), _)| pool < home))
         .filter_map(|(&(pool, home), way)| Some(way.iter().zip(ways.get(&(home, pool))?)));
-    let alike = |(a, b): &(&Guest, &Guest)| a.demand.max(b.demand) <= 2.0 * a.demand.min(b.demand);
+    let alike =
+        |(a, b): &(&Displaced, &Displaced)| a.demand.max(b.demand) <= 2.0 * a.demand.min(b.demand);
     opposite.flatten().filter(alike).flat_map(|(a, b)| [*a, *b]).collect()
 }
 
@@ -103,12 +104,13 @@ pub fn assign(situation: &Situation, members: &mut [Member], pools: &PoolSet) {
         idle: situation.idle(pool),
     };
     let mut loads: BTreeMap<PoolId, PoolLoad> = pools.iter().map(|it| (it, load(it))).collect();
-    let guest = |(at, member): (usize, &Member)| {
+    let as_displaced = |(at, member): (usize, &Member)| {
         let (pool, home) = (member.pool?, home(member, pools, now)?);
         let has_stayed = now - member.in_pool_since >= TUNABLES.backends.shortest_stay;
-        (pool != home && has_stayed).then_some(Guest { at, pool, home, demand: member.demand })
+        (pool != home && has_stayed).then_some(Displaced { at, pool, home, demand: member.demand })
     };
-    for Guest { at, home, .. } in exchanges(members.iter().enumerate().filter_map(guest)) {
+    for Displaced { at, home, .. } in exchanges(members.iter().enumerate().filter_map(as_displaced))
+    {
         (members[at].pool, members[at].in_pool_since) = (Some(home), now);
     }
     let mut has_newcomers = false;
@@ -188,11 +190,15 @@ mod tests {
     use crate::NodeId;
 
     /// Each is given by its node, its packets' node and its demand.
-    fn going_home(guests: &[(u32, u32, f64)]) -> Vec<usize> {
+    fn going_home(displaced: &[(u32, u32, f64)]) -> Vec<usize> {
         let pool = |node| PoolId::Node(NodeId(node));
-        let guest =
-            |(at, &(node, home, demand))| Guest { at, pool: pool(node), home: pool(home), demand };
-        exchanges(guests.iter().enumerate().map(guest)).iter().map(|guest| guest.at).collect()
+        let as_displaced = |(at, &(node, home, demand))| Displaced {
+            at,
+            pool: pool(node),
+            home: pool(home),
+            demand,
+        };
+        exchanges(displaced.iter().enumerate().map(as_displaced)).iter().map(|it| it.at).collect()
     }
 
     #[test]
