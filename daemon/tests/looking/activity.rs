@@ -120,7 +120,8 @@ pub fn the_feed_shows_what_the_server_does(major: u32, place: Place) {
 
     if source == Source::Segment {
         no_name_is_read_torn(&mut watched, &mut idler);
-        let _fillers = fill(&cluster, 6, 12);
+        let mut fillers = fill(&cluster, 6, 12);
+        each_idle_client_has_its_own_name(&mut watched, &mut fillers);
         let is_full = |it: &Sample| it.connections.clients == 12 && it.locks == expected;
         watched.sample_where("a full server's lock holder is named", is_full);
     }
@@ -133,6 +134,21 @@ pub fn the_feed_shows_what_the_server_does(major: u32, place: Place) {
         it.connections.clients == 1 && it.source == source
     });
     assert!(!watched.sessions.contains_key(&waiter.pid));
+}
+
+/// So many change at once that they are read together.
+fn each_idle_client_has_its_own_name(watched: &mut Watched, sessions: &mut [Session]) {
+    for it in sessions.iter_mut() {
+        it.ask("SELECT set_config('application_name', pg_backend_pid()::text, false)");
+    }
+    let own_pids = Vec::from_iter(sessions.iter_mut().map(|it| it.ask("SELECT pg_backend_pid()")));
+    watched
+        .sample_where("they rest", |it| sessions.iter().all(|one| it.session(one.pid).is_none()));
+    for (it, own_pid) in sessions.iter().zip(own_pids) {
+        let seen = &watched.sessions[&it.pid];
+        assert_eq!(seen.identity.application.as_deref(), Some(&*own_pid));
+        assert_eq!(seen.state, State::Idle);
+    }
 }
 
 fn no_name_is_read_torn(watched: &mut Watched, session: &mut Session) {

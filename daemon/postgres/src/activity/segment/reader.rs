@@ -16,6 +16,8 @@ use crate::{Error, Result};
 
 /// So few that the copy stays in the cache, and needs no fresh pages.
 const SLOTS_A_READ: usize = 64;
+/// With this many of those to read, a second copy of them all is cheaper than a piece for each.
+const WORTH_A_COPY: usize = 8;
 /// A process that is still torn then, as one that lost its CPU in mid-write is, waits for the next scan.
 const ATTEMPTS: usize = 5;
 
@@ -134,15 +136,17 @@ impl Reader {
         Ok(scan)
     }
 
-    /// One pass over the whole array. Returns the slots that have to be read.
+    /// One pass over the whole array. Returns the slots that have yet to be read.
     fn find_due(&mut self, scan: &mut Scan) -> Result<Vec<usize>> {
-        let Arrays { segment, layout, proc_count, .. } = &self.arrays;
         let mut due = Vec::new();
-        for (first, slots) in (0..).step_by(SLOTS_A_READ).zip(self.slots.chunks_mut(SLOTS_A_READ)) {
-            let length = slots.len() * layout.entry_bytes;
+        for first in (0..self.slots.len()).step_by(SLOTS_A_READ) {
+            let Arrays { segment, layout, proc_count, .. } = &self.arrays;
+            let count = SLOTS_A_READ.min(self.slots.len() - first);
+            let length = count * layout.entry_bytes;
             let bytes = segment.read_pieces(&[self.arrays.entry_at(first)], length)?;
             let entries = bytes.chunks(layout.entry_bytes).map(Fields);
-            for ((index, slot), fields) in (first..).zip(slots).zip(entries) {
+            let mut changed = Vec::new();
+            for ((index, slot), fields) in (first..).zip(&mut self.slots[first..]).zip(entries) {
                 let (pid, changes) = (fields.word(entry::PID), fields.word(entry::CHANGE_COUNT));
                 if changes != slot.changes {
                     let state = layout.states.get(fields.word(entry::STATE) as usize);
@@ -155,11 +159,46 @@ impl Reader {
                 }
                 slot.changes = changes;
                 if pid != 0 && slot.idle_at != Some(changes) {
-                    due.push(index);
+                    changed.push(index);
                 }
             }
+            if changed.len() >= WORTH_A_COPY {
+                changed = self.take_idle_clients(first, &bytes, changed, scan)?;
+            }
+            due.append(&mut changed);
         }
         Ok(due)
+    }
+
+    /// Of thousands of busy connections most are idle at any moment, and need no `PGPROC`. An entry
+    /// that is the same after the names were copied as `before` was not written meanwhile. Returns
+    /// the other slots.
+    fn take_idle_clients(
+        &mut self,
+        first: usize,
+        before: &[u8],
+        slots: Vec<usize>,
+        scan: &mut Scan,
+    ) -> Result<Vec<usize>> {
+        let (arrays, each) = (&self.arrays, self.arrays.layout.entry_bytes);
+        let names = (arrays.name_at(first), before.len() / each * NAME_BYTES);
+        let bytes = arrays.segment.read_ranges(&[names, (arrays.entry_at(first), before.len())])?;
+        let (names, after) = bytes.split_at(names.1);
+        let mut others = Vec::new();
+        for slot in slots {
+            let at = slot - first;
+            let [entry, later] = [before, after].map(|all| Fields(&all[at * each..][..each]));
+            let name = Fields(&names[at * NAME_BYTES..][..NAME_BYTES]);
+            let is_whole = entry.0 == later.0 && entry.word(entry::CHANGE_COUNT).is_multiple_of(2);
+            match is_whole.then(|| self.interpret(slot, entry, name, None)).transpose()? {
+                Some(Outcome::Read { row, changes, .. }) => {
+                    self.slots[slot].idle_at = Some(changes);
+                    scan.rows.push(*row);
+                }
+                _ => others.push(slot),
+            }
+        }
+        Ok(others)
     }
 
     /// The owners of the `PGPROC`s that no slot is known to have.
