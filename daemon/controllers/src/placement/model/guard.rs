@@ -68,7 +68,7 @@ impl<T> Guard<T> {
             undo,
             deadline: now
                 + TUNABLES.guard.longest_trial.0.max(TUNABLES.guard.longest_trial.1 * whole_move),
-            before: mean(self.recent.make_contiguous()),
+            before: baseline(self.recent.make_contiguous()),
             after: Vec::new(),
             moving: true,
             was_worse: false,
@@ -149,6 +149,13 @@ fn is_worse(before: &Reading, after: &Reading) -> bool {
     }
 }
 
+/// A rate is a mean over the time before it, so the older ones may be of other clients. A fall that
+/// came before the change is not its fault.
+fn baseline(recent: &[Reading]) -> Reading {
+    let (mean, newest) = (mean(recent), recent.iter().rev().find_map(|reading| reading.tps));
+    Reading { tps: mean.tps.zip(newest).map(|(mean, newest)| mean.min(newest)), ..mean }
+}
+
 fn mean(readings: &[Reading]) -> Reading {
     let count = readings.len().max(1) as f64;
     let rates: Vec<f64> = readings.iter().filter_map(|reading| reading.tps).collect();
@@ -184,6 +191,18 @@ mod tests {
     #[test]
     fn less_throughput_with_more_waiting_is_undone() {
         assert!(undone_after(|_| reading(780.0, 3.2, 2.4, 8.0)));
+    }
+
+    #[test]
+    fn a_rate_from_earlier_clients_is_not_held_against_a_change() {
+        let mut guard = Guard::default();
+        for (second, tps) in (0..10).zip([1000.0; 5].into_iter().chain([12.0; 5])) {
+            guard.observe(reading(tps, 4.0, 1.0, 8.0), true, seconds(second));
+        }
+        guard.watch((), seconds(10), Duration::ZERO);
+        let scans = reading(12.0, 4.0, 1.0, 8.0);
+        assert!((10..40).all(|second| guard.observe(scans, true, seconds(second)).is_none()));
+        assert!(guard.allows(seconds(40)));
     }
 
     /// A move that takes 87 minutes. Returns when it was undone, and the last pace above zero.
