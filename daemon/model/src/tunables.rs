@@ -193,6 +193,8 @@ tunables! {
         worth_moving: f64 = 0.85,
         /// How much imbalance, in mean pressures, is accepted to stay with one's pages.
         stay_with_pages: f64 = 0.4,
+        /// A lower mean counts as this, so that a trifle on an idle node keeps nobody from their pages.
+        light_pressure: f64 = 0.25,
         /// What even an idle group counts for, so that idle groups do not all share a node.
         least_demand: f64 = 0.005,
     }

@@ -106,6 +106,21 @@ fn a_tenant_that_reconnects_lands_at_its_home() {
 }
 
 #[test]
+fn tenants_whose_load_is_not_yet_known_go_home_beside_a_light_session() {
+    let mut host = saturated(2, &ClusterPolicy::default(), 6, |tenant| 10 + tenant);
+    host.add_tenant(12, 1, 0.05, Bytes::mib(32));
+    host.run(60);
+    let homes = [0, 1].map(|tenant| host.pools_of(tenant));
+    (0..2).for_each(|tenant| host.reconnect(tenant));
+    // A backend has samples a second before its first load.
+    let mut observation = host.observe();
+    let backends = observation.clusters.values_mut().flat_map(|it| &mut it.backends);
+    backends.take(16).for_each(|backend| backend.load = Default::default());
+    host.decide(&observation);
+    assert_eq!([0, 1].map(|tenant| host.pools_of(tenant)), homes);
+}
+
+#[test]
 fn one_saturated_database_is_neither_moved_nor_pinned() {
     let mut host = host(4, 7);
     host.add_tenant(10, 32, 24.0, Bytes::gib(3));

@@ -138,11 +138,12 @@ impl<'a> Allocator<'a> {
         let part = group.demand.max(TUNABLES.allocating.least_demand) / count as f64;
         let bytes = Bytes(self.size_of(group).0 / count as u64);
         let nearness = self.nearness_to_pages(group);
+        let scale = self.mean_pressure.max(TUNABLES.allocating.light_pressure);
         let mut pools = PoolSet::new();
         while pools.len() < count {
             let cost = |pool: PoolId| {
                 let apart: f64 = pools.iter().map(|chosen| self.farness(pool, chosen)).sum();
-                self.pressure_with(pool, part) / self.mean_pressure
+                self.pressure_with(pool, part) / scale
                     - TUNABLES.allocating.stay_with_pages * nearness[&pool]
                     + TUNABLES.allocating.stay_with_pages * apart / pools.len().max(1) as f64
                     + if self.has_room(pool, bytes) { 0.0 } else { 1.0 }
