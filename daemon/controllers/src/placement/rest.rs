@@ -10,6 +10,8 @@ const LONGEST: Duration = Duration::from_secs(10);
 const AFTER_A_DEAR_TICK: (u32, Duration) = (1500, Duration::from_secs(30));
 /// The sampler holds this much at its full rate.
 const SAMPLES_HELD: Duration = Duration::from_millis(1400);
+/// What each backend adds to the shortest rest, since a tick costs about 10 µs for each.
+const FOR_EACH_BACKEND: Duration = Duration::from_millis(3);
 /// Long enough after a change for full ticks to see it, and to name a new backend.
 const AWAKE: Duration = Duration::from_secs(6);
 /// A change in the share of a node's CPUs that idles.
@@ -29,8 +31,8 @@ pub struct QuickCheck {
 /// What sets the length of a rest.
 #[derive(Clone, Copy, Debug)]
 pub enum RestBasis {
-    /// No sample may be lost. The sampler runs at this share of its full rate.
-    Samples(f64),
+    /// The sampler runs at this share of its full rate. Samples are lost only to spare dear ticks.
+    Samples { share: f64, backends: usize },
     /// With one node and one cache a tick only renews figures. The last took this CPU time.
     Cost(Duration),
 }
@@ -39,7 +41,10 @@ impl RestBasis {
     fn rest(self) -> Duration {
         let (times, longest) = AFTER_A_DEAR_TICK;
         match self {
-            Self::Samples(share) => SAMPLES_HELD.div_f64(share.max(0.01)).min(LONGEST),
+            Self::Samples { share, backends } => {
+                let shortest = FOR_EACH_BACKEND.mul_f64(backends as f64);
+                SAMPLES_HELD.div_f64(share.max(0.01)).max(shortest).min(LONGEST)
+            }
             Self::Cost(cost) => (cost * times).clamp(LONGEST, longest),
         }
     }
@@ -95,7 +100,8 @@ mod tests {
             let idle = vec![idle(second), 0.0];
             let quick_check = || QuickCheck { idle: idle.clone(), has_news: second == news_at };
             let is_made = !rest.may_skip(quick_check, now, next);
-            is_made.then(|| rest.after_tick(share.map(RestBasis::Samples), idle, now)).is_some()
+            let basis = share.map(|share| RestBasis::Samples { share, backends: 8 });
+            is_made.then(|| rest.after_tick(basis, idle, now)).is_some()
         };
         (0..22).filter(is_made).collect()
     }
@@ -105,6 +111,12 @@ mod tests {
         assert_eq!(full_ticks(Some(0.05), |_| 0.0, 99), [0, 10, 20]);
         assert_eq!(full_ticks(Some(0.25), |_| 0.0, 99), [0, 5, 10, 15, 20]);
         assert_eq!([Some(1.0), None].map(|share| full_ticks(share, |_| 0.0, 99).len()), [22, 22]);
+    }
+
+    #[test]
+    fn thousands_of_backends_get_a_rest_at_the_full_pace_too() {
+        let rest_with = |backends| RestBasis::Samples { share: 1.0, backends }.rest().as_secs();
+        assert_eq!([100, 1000, 3000, 50_000].map(rest_with), [1, 3, 9, 10]);
     }
 
     #[test]

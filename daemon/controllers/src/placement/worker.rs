@@ -150,8 +150,9 @@ impl Placement {
         self.apply(&desired, &observation);
         self.publish(&desired, &observation);
         let mut servers = self.steered.values().filter_map(|it| it.server.as_ref());
+        let backends = observation.clusters.values().map(|it| it.backends.len()).sum();
         let pace = match self.machine.has_distances() {
-            true => RestBasis::Samples(self.sampling.share),
+            true => RestBasis::Samples { share: self.sampling.share, backends },
             false => RestBasis::Cost(thread_cpu_time() - cpu_before),
         };
         let pace = servers.all(Server::is_at_rest).then_some(pace);
