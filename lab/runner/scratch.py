@@ -72,10 +72,16 @@ class Scratch:
         return int(self.run("psql", "-XAtc", query))
 
     @contextmanager
-    def running(self, connections: int, scale: int = 5, buffers: str = "128MB") -> Iterator[None]:
+    def running(
+        self, connections: int, scale: int = 5, buffers: str = "128MB", trusted: str | None = None
+    ) -> Iterator[None]:
+        """It takes TCP only from a `trusted` address, which is for a private network namespace."""
         self.run("initdb", "--no-sync", "--auth=peer")
-        options = f"-k {self.home} -c listen_addresses= -c max_connections={connections + 20}"
-        options += f" -c shared_buffers={buffers}"
+        if trusted:
+            with (self.data_dir / "pg_hba.conf").open("a") as rules:
+                rules.write(f"host all all {trusted}/32 trust\n")
+        options = f"-k {self.home} -c listen_addresses={'0.0.0.0' if trusted else ''}"
+        options += f" -c max_connections={connections + 20} -c shared_buffers={buffers}"
         self.run("pg_ctl", "start", "--log=log", f"--options={options}")
         try:
             self.run("pgbench", "--initialize", f"--scale={scale}")
