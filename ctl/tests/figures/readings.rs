@@ -28,7 +28,8 @@ fn transactions(site: &Site) -> Vec<(Span, f64)> {
 fn transactions_are_stored_for_the_time_in_which_they_ran() {
     let (site, cluster) = observed("", Command::new("env"));
     let began = now();
-    let load = pgbench(&site, &cluster, "load", "SELECT 1", "-R1000 -t10000").wait();
+    // A backend that reads no table adds to the server's count only when it ends.
+    let load = pgbench(&site, &cluster, "load", "TABLE pg_am", "-R1000 -t10000").wait();
     assert!(load.unwrap().success());
     let ended = now();
     let records = wait_for("the load, and a quiet time after it, are stored", || {

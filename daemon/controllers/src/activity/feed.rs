@@ -24,7 +24,7 @@ pub struct Feed {
     sessions: Shared<BTreeMap<Pid, Session>>,
     /// Whether the last attempt to bring them up to date succeeded.
     are_sessions_current: Shared<bool>,
-    arrivals: Shared<u64>,
+    turnover: Shared<u64>,
     catalog: Shared<Option<Arc<Catalog>>>,
     subscribers: Shared<Vec<SyncSender<Arc<Sample>>>>,
 }
@@ -44,7 +44,7 @@ impl Default for Feed {
             latest: Shared::new(Err(NOT_YET.into())),
             sessions: Shared::default(),
             are_sessions_current: Shared::default(),
-            arrivals: Shared::default(),
+            turnover: Shared::default(),
             catalog: Shared::default(),
             subscribers: Shared::default(),
         }
@@ -81,13 +81,13 @@ impl Feed {
         let sample = self.with_watcher(|watcher| {
             let reading = watcher.read().map_err(|why| why.to_string());
             let reading = reading.inspect_err(|_| self.are_sessions_current.set(false))?;
-            let new = self.sessions.with(|sessions| {
+            let come_or_gone = self.sessions.with(|sessions| {
                 let new = reading.changed.iter().filter(|it| !sessions.contains_key(&it.pid));
-                let new = new.count() as u64;
+                let count = new.count() + reading.sample.ended.len();
                 reading.apply_to(sessions);
-                new
+                count as u64
             });
-            self.arrivals.with(|arrivals| *arrivals += new);
+            self.turnover.with(|turnover| *turnover += come_or_gone);
             self.are_sessions_current.set(true);
             self.catalog.set(Some(watcher.catalog().clone()));
             self.unreported.with(|changes| {
@@ -115,9 +115,9 @@ impl Feed {
         self.sessions.with(|sessions| read(are_current.then_some(&*sessions)))
     }
 
-    /// How many processes have come so far, without the sessions through which we watch.
-    pub fn arrivals(&self) -> u64 {
-        self.arrivals.get()
+    /// How many processes have come or gone so far, without the sessions through which we watch.
+    pub fn turnover(&self) -> u64 {
+        self.turnover.get()
     }
 
     /// The server's databases and roles, once it has been asked.

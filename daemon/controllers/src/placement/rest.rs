@@ -1,4 +1,4 @@
-//! While nothing changes, most ticks only check CPU load, and whether the feed has a new backend.
+//! While nothing changes, most ticks only check CPU load, and whether backends have come or gone.
 //!
 //! A full tick takes a CPU from the backends for a moment. The scheduler may answer by moving a local
 //! client to another node, which costs far more than the tick.
@@ -24,7 +24,7 @@ const FULL: f64 = 0.2;
 pub struct QuickCheck {
     /// The share of each node's CPUs, and of each cache's.
     pub idle: Vec<f64>,
-    /// Whether a server has a process that no tick has seen, or a CPU has come or gone.
+    /// Whether a CPU, or one of a server's processes, has come or gone.
     pub has_news: bool,
 }
 

@@ -59,7 +59,7 @@ struct Steered {
     trouble: Option<String>,
     moved: Bytes,
     /// The feed's count at the last round.
-    arrivals: u64,
+    turnover: u64,
 }
 
 pub fn start(context: Context) -> Box<dyn Worker> {
@@ -123,7 +123,7 @@ impl Placement {
         }
         let quick_check = || {
             let has_same_cpus = self.machine.has_same_cpus().unwrap_or(false);
-            let has_news = !has_same_cpus || self.steered.values().any(Steered::has_newcomer);
+            let has_news = !has_same_cpus || self.steered.values().any(Steered::has_other_backends);
             QuickCheck { idle: self.machine.idle_shares(), has_news }
         };
         let now = self.clock.elapsed();
@@ -211,7 +211,7 @@ impl Placement {
             steered.policy = steered.cluster.policy.get();
             steered.is_paused = clusters.why_suspended(Some(name)).is_some();
             steered.is_stranger = view.is_stranger;
-            steered.arrivals = steered.cluster.feed.arrivals();
+            steered.turnover = steered.cluster.feed.turnover();
             let Steered { cluster, server, claim, trouble, .. } = steered;
             *trouble = match view.server {
                 None if view.status.state == EngineState::Starting => {
@@ -355,8 +355,8 @@ impl Placement {
 }
 
 impl Steered {
-    fn has_newcomer(&self) -> bool {
-        self.arrivals != self.cluster.feed.arrivals()
+    fn has_other_backends(&self) -> bool {
+        self.turnover != self.cluster.feed.turnover()
             || self.server.as_ref().is_some_and(|it| it.observer.backends.has_infant())
     }
 
@@ -370,7 +370,7 @@ impl Steered {
             server: None,
             trouble: None,
             moved: Bytes::ZERO,
-            arrivals: 0,
+            turnover: 0,
         }
     }
 
