@@ -1,10 +1,11 @@
-//! Judges every cluster once a second, and decides when the host's processes are scanned.
+//! Judges every cluster once a second, beside the other processes on the host.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use numasteer_linux::steering::load::{self, HostTicks};
+use numasteer_model::watch::{ScanNeed, ScanPace};
 
 use super::others::Others;
 use super::server::{Reading, Watched};
@@ -14,10 +15,6 @@ use crate::runtime::context::Context;
 const TICK: Duration = Duration::from_secs(1);
 /// With no server, it only looks for new clusters.
 const WITHOUT_SERVER: Duration = Duration::from_secs(5);
-/// A scan that explains nothing is repeated after twice the time, up to this.
-const SLOWEST_SCAN: Duration = Duration::from_secs(16);
-/// While nobody is held up, other processes are looked for only to be stored.
-const FOR_THE_RECORD: Duration = Duration::from_secs(30);
 /// For all clusters, well within the usual limit of 1,024.
 const DESCRIPTORS: usize = 256;
 
@@ -27,10 +24,8 @@ struct Watcher {
     ticked_at: Option<Instant>,
     ticks: Option<HostTicks>,
     others: Others,
-    scanned_at: Option<Instant>,
-    scan_after: Duration,
-    /// The CPUs that the last scan left unaccounted for.
-    unexplained: f64,
+    scans: ScanPace,
+    clock: Instant,
 }
 
 pub fn start(context: Context) -> Box<dyn Worker> {
@@ -41,9 +36,8 @@ pub fn start(context: Context) -> Box<dyn Worker> {
         ticked_at: None,
         ticks: None,
         others: Others::default(),
-        scanned_at: None,
-        scan_after: Duration::ZERO,
-        unexplained: 0.0,
+        scans: ScanPace::default(),
+        clock: Instant::now(),
     })
 }
 
@@ -110,22 +104,15 @@ impl Watcher {
         let much = queuing.map(|it| 0.1 * it.host.cpus).fold(f64::INFINITY, f64::min);
         let wants_io = self.clusters.iter().any(Watched::waits_for_disk);
         let is_short_of_memory = readings.iter().any(|it| it.host.is_short_of_memory());
-        let now = unexplained(&self.others);
-        let is_needed = now >= much || wants_io || is_short_of_memory;
-        self.unexplained = self.unexplained.min(now + 0.5 * much);
-        if !is_needed || now >= self.unexplained + much {
-            self.scan_after = Duration::ZERO;
-        }
-        let after = match readings.iter().any(|it| !it.is_at_rest) {
-            _ if is_needed => self.scan_after,
-            true if now >= 0.25 => FOR_THE_RECORD,
-            _ => return,
+        let need = ScanNeed {
+            unexplained: unexplained(&self.others),
+            much,
+            waits_for_disk_or_memory: wants_io || is_short_of_memory,
+            is_at_rest: readings.iter().all(|it| it.is_at_rest),
         };
-        if self.scanned_at.is_none_or(|at| at.elapsed() >= after) {
+        if self.scans.is_due(need, self.clock.elapsed()) {
             self.others.scan(&|pid| self.clusters.iter().any(|it| it.owns(pid)), wants_io);
-            self.scanned_at = Some(Instant::now());
-            self.scan_after = (2 * self.scan_after).clamp(TICK / 2, SLOWEST_SCAN);
-            self.unexplained = unexplained(&self.others);
+            self.scans.note_scan(unexplained(&self.others), self.clock.elapsed());
         }
     }
 }
