@@ -6,6 +6,7 @@ use anyhow::Result;
 use numasteer_linux::clock::thread_cpu_time;
 use numasteer_linux::steering::maps::Segment;
 use numasteer_linux::steering::transparent;
+use numasteer_model::back_off::BackOff;
 use numasteer_model::huge_pages::{HugePagesMode, HugePagesStatus, Obstacle, State};
 use numasteer_model::policy::HugePages;
 use numasteer_postgres::discover::Phase;
@@ -22,6 +23,8 @@ const WHILE_LEFT_ALONE: Duration = Duration::from_secs(5);
 /// Figures that only the status needs: the least time between counts, and that as a multiple of
 /// the CPU time of one.
 const COUNT_EVERY: (Duration, u32) = (Duration::from_secs(5), 2000);
+/// A count looks up every page in use, so one that finds the same is repeated ever more seldom.
+const RECOUNT: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(60));
 
 struct HugePagesWorker {
     context: ClusterContext,
@@ -36,6 +39,8 @@ struct Server {
     keeper: Option<Keeper>,
     next_look: Instant,
     next_count: Instant,
+    recounts: BackOff,
+    clock: Instant,
 }
 
 pub fn start(context: ClusterContext) -> Box<dyn Worker> {
@@ -83,7 +88,14 @@ impl HugePagesWorker {
         let HugePagesStatus { collapsed_bytes, back_offs, .. } = self.status;
         self.status = HugePagesStatus { collapsed_bytes, back_offs, ..HugePagesStatus::default() };
         let now = Instant::now();
-        Server { segment: segment.clone(), keeper: None, next_look: now, next_count: now }
+        Server {
+            segment: segment.clone(),
+            keeper: None,
+            next_look: now,
+            next_count: now,
+            recounts: BackOff::default(),
+            clock: now,
+        }
     }
 
     fn tend(
@@ -107,11 +119,14 @@ impl HugePagesWorker {
             }
             keeper.describe(&mut self.status);
         }
+        if self.status.state != before {
+            server.recounts = BackOff::default();
+        }
         if now >= server.next_count {
             let started = thread_cpu_time();
             inspect::count_page_tables(&mut self.status.usage, view.segment.postmaster);
             if server.keeper.is_none() {
-                inspect::count_huge_pages(&mut self.status.usage, &view.segment);
+                self.recount(server);
             }
             let took = thread_cpu_time() - started;
             server.next_count = now + COUNT_EVERY.0.max(took * COUNT_EVERY.1);
@@ -120,6 +135,20 @@ impl HugePagesWorker {
         self.log_news(before);
         self.context.publish(&self.status);
         Ok(next)
+    }
+
+    fn recount(&mut self, server: &mut Server) {
+        let (usage, now) = (&mut self.status.usage, server.clock.elapsed());
+        if !server.recounts.allows(now) {
+            return;
+        }
+        let before = (usage.used_bytes, usage.huge_bytes);
+        inspect::count_huge_pages(usage, &server.segment);
+        if before == (usage.used_bytes, usage.huge_bytes) {
+            server.recounts.fail(now, RECOUNT);
+        } else {
+            server.recounts = BackOff::default();
+        }
     }
 
     /// Starts or ends the keeper.
