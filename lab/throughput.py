@@ -2,18 +2,26 @@
 
 import math
 import os
+import random
 import re
+import signal
 import statistics
 import subprocess
 import sys
 import time
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from runner.scratch import Scratch, ending, wait_until
 
 WINDOW_SECONDS = 1
+REPORTS = ("--progress=1", "--progress-timestamp")
+# Far shorter than a virtual machine's changes of speed, and than the daemon's shortest timer.
+TURN_SECONDS = (0.025, 0.075)
+# So many frozen turns, with those between them, give one ratio.
+TURNS_A_PAIR = 100
 
 
 @dataclass(frozen=True)
@@ -55,16 +63,17 @@ def whole_seconds_of_tps(loads: Sequence[subprocess.Popen[str]]) -> float:
 
 
 @contextmanager
-def load_on(cpu: int, cluster: Scratch) -> Iterator[subprocess.Popen[str]]:
+def load_on(
+    cpu: int, cluster: Scratch, output: Sequence[str] = REPORTS
+) -> Iterator[subprocess.Popen[str]]:
     """A client and its backend share one CPU, and keep it full. Left to the scheduler, their
     throughput varies with where they land by far more than is to be measured."""
-    name = f"cpu{cpu}"
+    name = f"cpu{cpu}-{time.monotonic_ns()}"
     load = ["--no-vacuum", "--select-only", "--protocol=prepared", f"application_name={name}"]
-    reports = ["--time=86400", "--progress=1", "--progress-timestamp"]
     backend = (
         f"SELECT pid FROM pg_stat_activity WHERE application_name = '{name}' AND query ~ 'abalance'"
     )
-    with ending(cluster.spawn("pgbench", *reports, *load)) as pgbench:
+    with ending(cluster.spawn("pgbench", "--time=86400", *output, *load)) as pgbench:
         wait_until("the client to connect", lambda: bool(cluster.run("psql", "-XAtc", backend)))
         for pid in (pgbench.pid, int(cluster.run("psql", "-XAtc", backend))):
             os.sched_setaffinity(pid, {cpu})
@@ -86,4 +95,41 @@ def compare(
         ratios += [first / before, second / whole_seconds_of_tps(loads)]
     ratio = Ratio.of(ratios)
     print(f"tps with it over tps without: {ratio}", flush=True)
+    return ratio
+
+
+def frozen_turns(daemon: int, count: int) -> Iterator[tuple[float, float]]:
+    """Stops the daemon for half of the time, at random so that no timer keeps step with it."""
+    for _ in range(count):
+        time.sleep(random.uniform(*TURN_SECONDS))
+        os.kill(daemon, signal.SIGSTOP)
+        since = time.time()
+        try:
+            time.sleep(random.uniform(*TURN_SECONDS))
+            until = time.time()
+        finally:
+            os.kill(daemon, signal.SIGCONT)
+        yield since, until
+
+
+def compare_with_frozen(cluster: Scratch, daemon: int, pairs: int) -> Ratio:
+    """Prints tps over the whole time, in which `daemon` does all its work, over tps in the moments
+    for which it is frozen. The host's speed cancels out, but so do the sampler's interrupts."""
+    log = ["--log", "--log-prefix=ended", "--sampling-rate=0.1"]
+    with ExitStack() as loads:
+        for cpu in os.sched_getaffinity(0):
+            loads.enter_context(load_on(cpu, cluster, log))
+        blocks = [(time.time(), list(frozen_turns(daemon, TURNS_A_PAIR))) for _ in range(pairs)]
+        # What pgbench has yet to write out is lost, and its last line may be cut.
+        time.sleep(1)
+    logs = (file.read_text().splitlines()[:-1] for file in cluster.home.glob("ended.*"))
+    times = (line.split()[4:6] for lines in logs for line in lines)
+    ends = sorted(int(seconds) + int(microseconds) / 1e6 for seconds, microseconds in times)
+
+    def rate(spans: Sequence[tuple[float, float]]) -> float:
+        count = sum(bisect(ends, until) - bisect(ends, since) for since, until in spans)
+        return count / sum(until - since for since, until in spans)
+
+    ratio = Ratio.of([rate([(start, turns[-1][1])]) / rate(turns) for start, turns in blocks])
+    print(f"tps with it over tps while it is frozen: {ratio}", flush=True)
     return ratio

@@ -37,6 +37,10 @@ class Reading:
             len(os.listdir(f"/proc/{pid}/fd")),
         )
 
+    def percent_since(self, earlier: "Reading") -> float:
+        """Of one core."""
+        return 100 * (self.cpu_seconds - earlier.cpu_seconds) / (self.at - earlier.at)
+
 
 class Scratch:
     """A cluster in a temporary directory, with pgbench's tables."""
