@@ -91,6 +91,9 @@ pub struct Cluster {
     /// Blocks that backends ask for in a second.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocks: Option<f64>,
+    /// Those of them in which a row is changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed_blocks: Option<f64>,
 }
 
 impl Host {

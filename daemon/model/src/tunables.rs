@@ -141,6 +141,8 @@ tunables! {
         brought_packet: f64 = 30.0,
         /// For a block in another pool's memory, with its descriptor.
         block: f64 = 6.0,
+        /// More if a row in it is changed: the page, the row's lock and the wake-up of its waiters.
+        changed_block: f64 = 50.0,
         /// For each block, in the locks and tables that backends in other pools write.
         shared: f64 = 4.0,
         /// Assumed until the server has been asked, as for a lookup by key.

@@ -30,12 +30,20 @@ pub struct Databases {
 /// Blocks that backends have asked for since the statistics were reset.
 #[derive(Clone, Copy, Debug)]
 pub struct Blocks {
-    pub fetched: u64,
+    fetched: u64,
     /// Those that were in the buffers.
     hit: u64,
+    /// Rows that were inserted, updated or deleted.
+    rows_changed: u64,
 }
 
 impl Blocks {
+    /// Those fetched, and those of them that were changed. A bulk load puts many rows in each.
+    pub fn used_since(self, earlier: Self) -> Option<(u64, u64)> {
+        let fetched = self.fetched.checked_sub(earlier.fetched)?;
+        Some((fetched, self.rows_changed.checked_sub(earlier.rows_changed)?.min(fetched)))
+    }
+
     /// `None` from too few to tell: a session's start alone reads some catalogs.
     pub fn miss_share_since(self, earlier: Self) -> Option<f64> {
         let fetched = self.fetched.checked_sub(earlier.fetched).filter(|count| *count >= 2000)?;
@@ -45,10 +53,13 @@ impl Blocks {
 
 pub fn blocks(client: &mut Client) -> Result<Blocks> {
     let query = "SELECT sum(pg_stat_get_db_blocks_fetched(oid))::int8,
-                        sum(pg_stat_get_db_blocks_hit(oid))::int8 FROM pg_database";
+                        sum(pg_stat_get_db_blocks_hit(oid))::int8,
+                        sum(pg_stat_get_db_tuples_inserted(oid) + pg_stat_get_db_tuples_updated(oid)
+                            + pg_stat_get_db_tuples_deleted(oid))::int8
+                   FROM pg_database";
     let row = client.query_one(query, &[])?;
     let count = |at: usize| row.try_get(at).map(i64::unsigned_abs);
-    Ok(Blocks { fetched: count(0)?, hit: count(1)? })
+    Ok(Blocks { fetched: count(0)?, hit: count(1)?, rows_changed: count(2)? })
 }
 
 pub fn segment_layout(client: &mut Client) -> Result<SegmentLayout> {

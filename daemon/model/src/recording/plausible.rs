@@ -51,7 +51,8 @@ fn check_cluster(cluster: &Cluster) -> Verdict {
     require(in_order, "its backends are out of order")?;
     let loads = cluster.backends.iter().flat_map(|it| [it.load.running, it.load.waiting]);
     let packets = cluster.connections.values().map(|it| it.packets);
-    let loads = loads.chain(packets).chain(cluster.blocks).chain(cluster.poolers_away);
+    let blocks = cluster.blocks.into_iter().chain(cluster.changed_blocks);
+    let loads = loads.chain(packets).chain(blocks).chain(cluster.poolers_away);
     let mut figures =
         loads.chain([cluster.transient_load]).chain(cluster.tps).chain(cluster.remote_share);
     require(figures.all(|figure| (0.0..1e15).contains(&figure)), "its load is impossible")?;

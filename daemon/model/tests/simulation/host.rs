@@ -59,6 +59,8 @@ pub struct Host {
     /// With none, the clients are local.
     pub card: Option<Card>,
     pub blocks_a_packet: f64,
+    /// The share of the blocks in which a row is changed.
+    pub changed_share: f64,
     /// The share of the backends that ran away from their packets in the last second.
     pub away: f64,
     pub steering: Option<SteeringRequest>,
@@ -110,6 +112,7 @@ impl Host {
         Self {
             card: None,
             blocks_a_packet: 4.0,
+            changed_share: 0.0,
             away: 0.0,
             steering: None,
             refuses_steering: false,
@@ -252,6 +255,7 @@ impl Host {
         let away = connections().filter(|it| it.arrives_on != it.runs_on).count();
         self.away = away as f64 / cluster.backends.len() as f64;
         cluster.blocks = Some(connections().map(|it| it.packets * self.blocks_a_packet).sum());
+        cluster.changed_blocks = cluster.blocks.map(|blocks| blocks * self.changed_share);
         self.wasted = load.waiting.min(capacity - load.running);
         let remote = touches.iter().filter(|touch| touch.cpu_node != touch.memory_node).count();
         self.remote = remote as f64 / touches.len().max(1) as f64;

@@ -124,6 +124,18 @@ fn where_data_costs_more_it_decides_and_the_packets_are_brought_if_they_may_be()
     }
 }
 
+/// pgbench's transaction has 7 requests, and changes 4 rows in about 35 blocks.
+#[test]
+fn tenants_that_write_are_partitioned_where_readers_of_as_many_blocks_follow_their_packets() {
+    for (changed, shape) in [(4.0, Shape::Partitioned), (0.0, Shape::WithPackets)] {
+        let mut host = two_databases(EVEN, true);
+        (host.blocks_a_packet, host.changed_share) = (35.0 / 7.0, changed / 35.0);
+        host.run(60);
+        assert_eq!((host.plan.shape, host.away), (shape, 0.0));
+        assert_rests(&mut host, 120);
+    }
+}
+
 #[test]
 fn the_shape_changes_with_the_load_and_steering_ends_with_the_partition() {
     let mut host = two_databases(EVEN, true);

@@ -16,6 +16,8 @@ pub struct Crossing<'a> {
     packets: f64,
     /// A second, from the buffers or into them.
     blocks: f64,
+    /// Those of them in which a row is changed.
+    changed_blocks: f64,
     /// The share of the packets whose backends are away from them now.
     away: f64,
     /// The share of them that the card delivers to each pool. Empty if it follows the backend.
@@ -46,6 +48,7 @@ impl<'a> Crossing<'a> {
             situation,
             packets,
             blocks: situation.cluster.blocks.unwrap_or(TUNABLES.crossing.blocks_a_packet * packets),
+            changed_blocks: situation.cluster.changed_blocks.unwrap_or(0.0),
             away: flows().filter(|it| it.is_away).map(|it| it.packets / packets).sum(),
             arrivals,
             demand: evidence.demand(),
@@ -111,7 +114,8 @@ impl<'a> Crossing<'a> {
     fn lines(&self, pools: &PoolSet, for_each_packet: f64, remote_share: f64) -> f64 {
         let weights = &TUNABLES.crossing;
         let for_each_block = weights.block * remote_share + weights.shared * by_chance(pools);
-        self.packets * for_each_packet + self.blocks * for_each_block
+        let changes = self.changed_blocks * weights.changed_block * remote_share;
+        self.packets * for_each_packet + self.blocks * for_each_block + changes
     }
 }
 

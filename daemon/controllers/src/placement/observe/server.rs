@@ -192,6 +192,7 @@ impl Observer {
             connections,
             poolers_away: poolers_away.flatten(),
             blocks: self.sql.blocks_a_second,
+            changed_blocks: self.sql.changed_blocks_a_second,
             ..Cluster::default()
         };
         self.take_readings(&seen, now - elapsed..now);

@@ -72,6 +72,7 @@ pub struct Sql {
     blocks: Option<(Blocks, Instant)>,
     /// Between the last two answers.
     pub blocks_a_second: Option<f64>,
+    pub changed_blocks_a_second: Option<f64>,
     reads_files: bool,
 }
 
@@ -99,6 +100,7 @@ impl Sql {
             unstored: None,
             blocks: None,
             blocks_a_second: None,
+            changed_blocks_a_second: None,
             reads_files: false,
         }
     }
@@ -142,10 +144,12 @@ impl Sql {
         self.unstored =
             self.throughput.count(answer.databases.transactions, answer.at - self.clock);
         let earlier = self.blocks.replace((answer.blocks, answer.at));
-        self.blocks_a_second = earlier.and_then(|(it, at)| {
-            let fetched = answer.blocks.fetched.checked_sub(it.fetched)?;
-            Some(fetched as f64 / (answer.at - at).as_secs_f64().max(0.1))
+        let rates = earlier.and_then(|(it, at)| {
+            let seconds = (answer.at - at).as_secs_f64().max(0.1);
+            let (fetched, changed) = answer.blocks.used_since(it)?;
+            Some((fetched as f64 / seconds, changed as f64 / seconds))
         });
+        (self.blocks_a_second, self.changed_blocks_a_second) = rates.unzip();
         if let Some(share) = earlier.and_then(|(it, _)| answer.blocks.miss_share_since(it)) {
             self.reads_files = share > if self.reads_files { MISSES.1 } else { MISSES.0 };
         }
