@@ -39,7 +39,7 @@ SETTLE_SECONDS = {
     BALANCING: ((20, 36), (4, 8)),
 }
 # The daemon judges a change for 10 s, and watches for 15 s more before it rests.
-STEADY_SECONDS, LONGEST_STEERING_SECONDS, AWAKE_SECONDS = 35, 120, 7
+STEADY_SECONDS, LONGEST_STEERING_SECONDS, AWAKE_SECONDS = 35, 240, 7
 # By then a new backend has filled its caches.
 READS_EACH, WRITES_EACH = 100, 25
 # A fresh guest's first vacuum, and the image of each page's first change, would fall into some
