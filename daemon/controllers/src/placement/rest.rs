@@ -34,7 +34,7 @@ pub enum RestBasis {
     /// The sampler runs at this share of its full rate. Samples are lost only to spare dear ticks.
     Samples { share: f64, backends: usize },
     /// With one node and one cache a tick only renews figures. The last took this CPU time.
-    Cost(Duration),
+    Cost { cost: Duration, backends: usize },
 }
 
 impl RestBasis {
@@ -42,16 +42,28 @@ impl RestBasis {
         let (times, longest) = AFTER_A_DEAR_TICK;
         match self {
             Self::Samples { share, backends } => {
-                let shortest = FOR_EACH_BACKEND.mul_f64(backends as f64);
-                SAMPLES_HELD.div_f64(share.max(0.01)).max(shortest).min(LONGEST)
+                SAMPLES_HELD.div_f64(share.max(0.01)).clamp(shortest_rest(backends), LONGEST)
             }
-            Self::Cost(cost) => (cost * times).clamp(LONGEST, longest),
+            Self::Cost { cost, .. } => (cost * times).clamp(LONGEST, longest),
+        }
+    }
+
+    /// For how long news has to wait. Where a new backend may have to be placed, it never does.
+    fn pause(self) -> Duration {
+        match self {
+            Self::Samples { .. } => Duration::ZERO,
+            Self::Cost { backends, .. } => shortest_rest(backends),
         }
     }
 }
 
+fn shortest_rest(backends: usize) -> Duration {
+    FOR_EACH_BACKEND.mul_f64(backends as f64).min(LONGEST)
+}
+
 #[derive(Default)]
 pub struct TickSkipper {
+    paused_until: Duration,
     until: Duration,
     awake_until: Duration,
     idle: Vec<f64>,
@@ -63,10 +75,11 @@ impl TickSkipper {
         let is_uneven = idle.iter().any(|it| *it < FULL) && idle.iter().any(|it| *it >= FULL);
         let length = basis.filter(|_| now >= self.awake_until && !is_uneven).map(RestBasis::rest);
         (self.until, self.idle) = (now + length.unwrap_or_default(), idle);
+        self.paused_until = now + basis.map_or(Duration::ZERO, RestBasis::pause);
     }
 
     pub fn wake(&mut self, now: Duration) {
-        (self.until, self.awake_until) = (now, now + AWAKE);
+        (self.until, self.paused_until, self.awake_until) = (now, now, now + AWAKE);
     }
 
     /// Whether the tick that is due may be skipped. It may not if the rest ends before `next`.
@@ -76,7 +89,9 @@ impl TickSkipper {
         now: Duration,
         next: Duration,
     ) -> bool {
-        if next > self.until {
+        if next <= self.paused_until {
+            return true;
+        } else if next > self.until {
             return false;
         }
         let QuickCheck { idle, has_news } = quick_check();
@@ -94,13 +109,21 @@ mod tests {
 
     /// The seconds in which a full tick is made, beside a node that idles as `idle` says.
     fn full_ticks(share: Option<f64>, idle: impl Fn(u64) -> f64, news_at: u64) -> Vec<u64> {
+        let basis = share.map(|share| RestBasis::Samples { share, backends: 8 });
+        ticks(basis, idle, |second| second == news_at)
+    }
+
+    fn ticks(
+        basis: Option<RestBasis>,
+        idle: impl Fn(u64) -> f64,
+        has_news: impl Fn(u64) -> bool,
+    ) -> Vec<u64> {
         let mut rest = TickSkipper::default();
         let is_made = |&second: &u64| {
             let [now, next] = [second, second + 1].map(Duration::from_secs);
             let idle = vec![idle(second), 0.0];
-            let quick_check = || QuickCheck { idle: idle.clone(), has_news: second == news_at };
+            let quick_check = || QuickCheck { idle: idle.clone(), has_news: has_news(second) };
             let is_made = !rest.may_skip(quick_check, now, next);
-            let basis = share.map(|share| RestBasis::Samples { share, backends: 8 });
             is_made.then(|| rest.after_tick(basis, idle, now)).is_some()
         };
         (0..22).filter(is_made).collect()
@@ -121,8 +144,18 @@ mod tests {
 
     #[test]
     fn a_dear_tick_prolongs_a_rest() {
-        let rest_after = |cost| RestBasis::Cost(Duration::from_millis(cost)).rest().as_secs();
-        assert_eq!([1, 10, 90].map(rest_after), [10, 15, 30]);
+        let rest_after = |cost| RestBasis::Cost { cost, backends: 8 }.rest().as_secs();
+        assert_eq!([1, 10, 90].map(Duration::from_millis).map(rest_after), [10, 15, 30]);
+    }
+
+    #[test]
+    fn with_nothing_to_place_backends_that_come_and_go_bring_few_dear_ticks() {
+        let ticks_with = |backends| {
+            let basis = Some(RestBasis::Cost { cost: Duration::from_millis(1), backends });
+            ticks(basis, |_| 0.0, |_| true)
+        };
+        assert_eq!(ticks_with(100).len(), 22);
+        assert_eq!(ticks_with(3100), [0, 9, 18]);
     }
 
     #[test]

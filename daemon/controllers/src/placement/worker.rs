@@ -153,7 +153,7 @@ impl Placement {
         let backends = observation.clusters.values().map(|it| it.backends.len()).sum();
         let pace = match self.machine.has_distances() {
             true => RestBasis::Samples { share: self.sampling.share, backends },
-            false => RestBasis::Cost(thread_cpu_time() - cpu_before),
+            false => RestBasis::Cost { cost: thread_cpu_time() - cpu_before, backends },
         };
         let pace = servers.all(Server::is_at_rest).then_some(pace);
         self.rest.after_tick(pace, self.machine.idle_shares(), observation.at);
