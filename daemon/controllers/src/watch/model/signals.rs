@@ -68,9 +68,10 @@ fn throttled(second: &Second) -> Signal {
     Signal::new(Cause::Throttled, held, held >= (0.5 * second.time[Spent::Running]).max(FELT))
 }
 
+/// Waking an idle CPU counts as stolen time, so a light load can have a large share of it.
 fn steal(second: &Second) -> Signal {
     let held = second.time[Spent::Stolen];
-    Signal::new(Cause::Steal, held, second.host.steal >= 0.25 && held >= FELT)
+    Signal::new(Cause::Steal, held, second.host.steal >= 0.25 && held >= 0.5)
 }
 
 fn memory(second: &Second) -> Signal {

@@ -26,6 +26,7 @@ fn second(at: u64, sessions: &[Session], locks: &[LockWait], cpu: [f64; 2], host
         source: Source::Segment,
         sessions: sessions.into(),
         stirred: Vec::new(),
+        altered: Vec::new(),
         ended: Vec::new(),
         connections: Connections::default(),
         locks: locks.into(),
@@ -77,6 +78,16 @@ fn steal_is_split_from_running_and_is_an_incident_only_if_it_lasts() {
         _ => second(at, &web(2), &[], [1.0, 0.0], host(2.0)),
     };
     assert_eq!(outline(&incidents((0..90).map(each))), [(Cause::Steal, 30, 50)]);
+}
+
+#[test]
+fn steal_from_a_light_load_is_no_incident() {
+    let each = |at| {
+        let steal = if (30..50).contains(&at) { 0.45 } else { 0.0 };
+        second(at, &web(1), &[], [0.25, 0.0], Host { steal, ..host(0.8) })
+    };
+    assert!(each(30).time[Spent::Stolen] > 0.2);
+    assert_eq!(outline(&incidents((0..90).map(each))), []);
 }
 
 #[test]
