@@ -29,7 +29,7 @@ const FIND_SCOPES_EVERY: Duration = Duration::from_secs(5);
 /// With room to spare, all backends are read for the status and as a baseline: after this multiple
 /// of the CPU time that it last took, within these bounds.
 const READ_ALL_EVERY: (u32, Duration, Duration) =
-    (2000, Duration::from_secs(5), Duration::from_secs(60));
+    (2000, Duration::from_secs(5), Duration::from_secs(120));
 /// The least wait after a look, as a multiple of its CPU time, unless it has to act soon.
 const REST_WHEN_ACTING: u32 = 10;
 const REST_WHEN_REPORTING: u32 = 100;

@@ -116,18 +116,19 @@ impl Backends {
 
     pub fn clients(&mut self, sample: &Sample, feed: &Feed) -> Clients {
         let connections = sample.connections;
-        let known = self.sizes.iter().filter_map(|(pid, size)| Some((size.bytes?, *pid)));
-        let is_whole = known.clone().count() * 10 >= self.sizes.len() * 9;
+        let (mut known, mut total, mut largest) = (0, Bytes::ZERO, None);
+        for (size, pid) in self.sizes.iter().filter_map(|(pid, size)| Some((size.bytes?, *pid))) {
+            (known, total, largest) = (known + 1, total + size, largest.max(Some((size, pid))));
+        }
         let mut clients = Clients {
             connected: connections.clients,
             limit: connections.most.saturating_sub(connections.reserved),
-            memory_bytes: is_whole.then(|| known.clone().map(|(bytes, _)| bytes).sum()),
+            memory_bytes: (known * 10 >= self.sizes.len() * 9).then_some(total),
             ..Clients::default()
         };
         let arrivals = std::mem::take(&mut self.arrivals);
         let _unavailable = feed.with_sessions(|all| {
-            clients.largest =
-                known.max().and_then(|(size, pid)| Some((culprit(all.get(&pid)?), size)));
+            clients.largest = largest.and_then(|(size, pid)| Some((culprit(all.get(&pid)?), size)));
             // It goes over every session.
             if !clients.is_full() {
                 self.most_slots = None;
