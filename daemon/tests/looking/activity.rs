@@ -1,6 +1,6 @@
 //! The feed of activity, on real servers of each version, and what watching costs them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use nix::sys::signal::Signal;
@@ -136,7 +136,26 @@ pub fn the_feed_shows_what_the_server_does(major: u32, place: Place) {
     assert!(!watched.sessions.contains_key(&waiter.pid));
 }
 
-/// So many change at once that they are read together.
+/// A few that have changed are read one by one, and many together.
+pub fn an_idle_client_is_altered_by_a_new_name_and_only_stirred_by_a_statement() {
+    let site = Site::new(PLAIN);
+    let cluster = cluster_of(&site, 15, Place::Host, "max_connections = 40");
+    let (mut watched, mut sessions) = (Watched::new(&cluster), fill(&cluster, 0, 30));
+    each_idle_client_has_its_own_name(&mut watched, &mut sessions);
+    for count in [3, 30] {
+        let pids = BTreeSet::from_iter(sessions[..count].iter().map(|it| it.pid));
+        let rename = format!("SELECT set_config('application_name', 'one of {count}', false)");
+        for (statement, altered) in [("SELECT 1", 0), (&*rename, count)] {
+            sessions[..count].iter_mut().for_each(|it| drop(it.ask(statement)));
+            let sample = watched.sample_where("any sample", |_| true);
+            let among = |all: &[Pid]| all.iter().filter(|pid| pids.contains(pid)).count();
+            assert_eq!([among(&sample.stirred), among(&sample.altered)], [count, altered]);
+        }
+        let names = pids.iter().map(|pid| watched.sessions[pid].identity.application.as_deref());
+        assert_eq!(Vec::from_iter(names), vec![Some(&*format!("one of {count}")); count]);
+    }
+}
+
 fn each_idle_client_has_its_own_name(watched: &mut Watched, sessions: &mut [Session]) {
     for it in sessions.iter_mut() {
         it.ask("SELECT set_config('application_name', pg_backend_pid()::text, false)");

@@ -50,6 +50,7 @@ fn main() {
         huge_pages::a_segment_is_collapsed_as_it_fills[Host] => collapses,
         huge_pages::a_segment_is_collapsed_as_it_fills[Container] => collapses && unshare,
         huge_pages::the_operator_wins_and_status_says_why => collapses,
+        activity::an_idle_client_is_altered_by_a_new_name_and_only_stirred_by_a_statement => root,
         activity::the_feed_shows_what_the_server_does[14, Host] => root && has_14,
         activity::the_feed_shows_what_the_server_does[15, Host] => root && has_15,
         activity::the_feed_shows_what_the_server_does[16, Host] => root && has_16,

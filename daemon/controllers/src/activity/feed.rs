@@ -32,6 +32,7 @@ pub struct Feed {
 #[derive(Default)]
 struct Changes {
     stirred: BTreeSet<Pid>,
+    altered: BTreeSet<Pid>,
     ended: BTreeSet<Pid>,
     follows_crash: bool,
 }
@@ -92,6 +93,7 @@ impl Feed {
             self.catalog.set(Some(watcher.catalog().clone()));
             self.unreported.with(|changes| {
                 changes.stirred.extend(&reading.sample.stirred);
+                changes.altered.extend(&reading.sample.altered);
                 changes.ended.extend(&reading.sample.ended);
                 changes.follows_crash |= reading.sample.follows_crash;
             });
@@ -144,9 +146,10 @@ impl Feed {
 
     pub(super) fn next_sample(&self) -> Result<Sample, String> {
         let sample = self.glance()?;
-        let Changes { stirred, ended, follows_crash } = self.unreported.with(std::mem::take);
-        let (stirred, ended) = (Vec::from_iter(stirred), Vec::from_iter(ended));
-        Ok(Sample { stirred, ended, follows_crash, ..sample })
+        let Changes { stirred, altered, ended, follows_crash } =
+            self.unreported.with(std::mem::take);
+        let [stirred, altered, ended] = [stirred, altered, ended].map(Vec::from_iter);
+        Ok(Sample { stirred, altered, ended, follows_crash, ..sample })
     }
 
     /// The helpers of an idle server wake now and then too, so they do not count.

@@ -119,7 +119,7 @@ impl Sampler {
             self.classes = policy.classes.clone();
         }
         feed.with_watcher(|watcher| {
-            watcher.has_classes = has_classes;
+            watcher.note_classes(&policy.classes);
             if has_new_classes && has_classes {
                 watcher.renew_catalog();
             }

@@ -180,8 +180,11 @@ impl Keeper {
         let is_roll_call =
             has_new_catalog || self.blindness.is_some() || Instant::now() >= self.next_roll_call;
         let working = sample.sessions.iter().map(|session| session.pid);
-        let mut pids: Vec<Pid> = working.chain(sample.stirred.iter().copied()).collect();
+        let has_lift = self.weigher.has_recent_pool_lift(self.clock.elapsed());
+        let others = if has_lift { &sample.stirred } else { &sample.altered };
+        let mut pids: Vec<Pid> = working.chain(others.iter().copied()).collect();
         self.usage.expect(&pids);
+        self.usage.expect(&sample.stirred);
         pids.extend(&sample.ended);
         if is_roll_call {
             pids.extend(self.family.members.keys());

@@ -7,7 +7,7 @@ use super::{Connections, Source};
 const BUSY: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(1);
 /// So that a new connection has its weight within 0.3 s.
-const LONGEST_WITH_CLASSES: Duration = Duration::from_millis(200);
+const LONGEST_WITH_CLASSES: Duration = Duration::from_millis(240);
 /// The share of one CPU that all clusters' samples may take. Each costs more with every slot and
 /// every session at work.
 const BUDGET: f64 = 0.003;
@@ -71,7 +71,7 @@ mod tests {
         assert_eq!(milliseconds(1200, 1, true, false), 400);
         assert_eq!(milliseconds(75, 20, true, false), 500);
         assert_eq!(milliseconds(2000, 20, true, false), 1000);
-        assert_eq!(milliseconds(2000, 20, true, true), 200);
-        assert_eq!(milliseconds(100, 1, false, true), 200);
+        assert_eq!(milliseconds(2000, 20, true, true), 240);
+        assert_eq!(milliseconds(100, 1, false, true), 240);
     }
 }

@@ -17,6 +17,8 @@ pub struct Sample {
     pub sessions: Vec<Session>,
     /// The processes that have come, or have done anything, since the sample before.
     pub stirred: Vec<Pid>,
+    /// Those of them that have not only run statements and become idle again, under the same names.
+    pub altered: Vec<Pid>,
     /// Those that have ended since then.
     pub ended: Vec<Pid>,
     pub connections: Connections,

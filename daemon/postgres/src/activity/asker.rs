@@ -13,7 +13,7 @@ use crate::sql::{Endpoint, Urgency};
 const SHORTEST_GAP: Duration = Duration::from_millis(500);
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
 const FACTS_EVERY: Duration = Duration::from_secs(300);
-/// Classes go by roles' memberships, and by which standbys are synchronous.
+/// While weights depend on names, on roles' memberships or on which standbys are synchronous.
 const FACTS_FOR_CLASSES_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Answer {
@@ -46,12 +46,12 @@ impl Asker {
     }
 
     /// `unproved` is the postmaster, while its segment may yet come to be understood.
-    pub fn ask_if_due(&mut self, known: &Facts, has_classes: bool, unproved: Option<Pid>) {
+    pub fn ask_if_due(&mut self, known: &Facts, for_classes: bool, unproved: Option<Pid>) {
         let now = Instant::now();
         if self.pending.is_some() || now < self.not_before {
             return;
         }
-        let every = if has_classes { FACTS_FOR_CLASSES_EVERY } else { FACTS_EVERY };
+        let every = if for_classes { FACTS_FOR_CLASSES_EVERY } else { FACTS_EVERY };
         let early = self.renewal.take_if(|(at, _)| *at <= now).map(|(_, urgency)| urgency);
         let in_turn = (known.asked_at + every <= now).then_some(Urgency::Routine);
         let Some(urgency) = early.or(in_turn) else { return };

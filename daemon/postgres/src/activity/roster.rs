@@ -134,13 +134,17 @@ impl Roster {
             touched.extend(self.take_in(row, facts));
         }
         touched.extend(self.find_host_pids());
-        let mut changed = Vec::new();
+        let (mut changed, mut altered) = (Vec::new(), Vec::new());
         let all: Vec<Pid> = if are_new { self.known.keys().copied().collect() } else { Vec::new() };
         for pid in touched.iter().chain(all.iter().filter(|pid| !touched.contains(*pid))) {
             let session = self.known.get(pid).and_then(|it| self.describe(&it.row, it, facts));
             let Some(known) = self.known.get_mut(pid) else { continue };
             match (&session, &known.session) {
-                (Some(now), before) if before.as_ref() != Some(now) => changed.push(now.clone()),
+                (Some(now), before) if before.as_ref() != Some(now) => {
+                    changed.push(now.clone());
+                    let is_as_before = before.as_ref().is_some_and(|it| is_idle_again(it, now));
+                    altered.extend((!is_as_before).then_some(now.pid));
+                }
                 (None, Some(before)) => ended.push(before.pid),
                 _ => {}
             }
@@ -160,6 +164,7 @@ impl Roster {
                 .filter_map(|it| self.known.get(it)?.session.clone())
                 .collect(),
             stirred: changed.iter().map(|session| session.pid).collect(),
+            altered,
             ended,
             connections: Connections { clients: self.clients, ..facts.slots },
             locks: scan.locks.iter().map(|lock| self.with_host_pids(lock)).collect(),
@@ -270,6 +275,11 @@ impl Roster {
                 && (is_maintenance || was_maintenance),
         })
     }
+}
+
+fn is_idle_again(before: &Session, now: &Session) -> bool {
+    let is_idle_client = |it: &Session| it.kind == Kind::Client && it.state == State::Idle;
+    is_idle_client(before) && is_idle_client(now) && before.identity == now.identity
 }
 
 /// Anybody can take the application name, so the role must be ours too. Work of ours that takes

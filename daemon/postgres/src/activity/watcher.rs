@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use numasteer_model::Pid;
-use numasteer_model::activity::{Sample, Session, Source};
-use numasteer_model::classes::Catalog;
+use numasteer_model::activity::{Kind, Sample, Session, Source};
+use numasteer_model::classes::{Catalog, Class};
 
 use super::Caller;
 use super::asker::Asker;
@@ -30,8 +30,9 @@ pub struct Watcher {
     are_facts_new: bool,
     roster: Roster,
     untracked_at: Option<Instant>,
-    /// For classes, roles and standbys are asked about more often.
-    pub has_classes: bool,
+    has_classes: bool,
+    /// Whether a class names a database or a role.
+    classes_need_catalog: bool,
 }
 
 enum Origin {
@@ -67,6 +68,7 @@ impl Watcher {
             roster: Roster::new(postmaster),
             untracked_at: None,
             has_classes: false,
+            classes_need_catalog: false,
         })
     }
 
@@ -75,12 +77,18 @@ impl Watcher {
         self.take_answer();
         let reading = self.scan();
         let may_be_proved = self.why_by_sql().is_some() && segment::is_known(self.facts.major);
-        self.asker.ask_if_due(
-            &self.facts,
-            self.has_classes,
-            may_be_proved.then_some(self.postmaster),
-        );
+        let sessions = reading.iter().flat_map(|it| &it.sample.sessions);
+        let has_sender = || sessions.clone().any(|it| it.kind == Kind::Walsender);
+        let for_classes = self.classes_need_catalog || self.has_classes && has_sender();
+        self.asker.ask_if_due(&self.facts, for_classes, may_be_proved.then_some(self.postmaster));
         reading
+    }
+
+    /// For classes, roles and standbys are asked about more often.
+    pub fn note_classes(&mut self, classes: &[Class]) {
+        self.has_classes = !classes.is_empty();
+        self.classes_need_catalog =
+            classes.iter().any(|it| !it.databases.is_empty() || !it.roles.is_empty());
     }
 
     /// Call this if the next reading is `until_next` away.

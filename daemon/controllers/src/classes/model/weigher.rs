@@ -98,6 +98,11 @@ impl Weigher {
         self.lifts.keys().copied()
     }
 
+    /// Whether a pool's lift may begin or end for a client that only runs short statements.
+    pub fn has_recent_pool_lift(&self, now: Duration) -> bool {
+        self.pool_lifts.values().any(|lift| now < lift.until + TUNABLES.lifting.lasts.0)
+    }
+
     /// Whoever is known to be waited for is given the weight of the heaviest that waits.
     /// `working` are the sessions that are not idle.
     pub fn lift_holders(
@@ -349,6 +354,7 @@ mod tests {
             source: crate::activity::Source::Segment,
             sessions: working(&members),
             stirred: Vec::new(),
+            altered: Vec::new(),
             ended: Vec::new(),
             connections: Default::default(),
             locks: vec![lock(0, 1)],

@@ -8,6 +8,7 @@ mod holders;
 mod layout;
 mod proof;
 mod reader;
+mod second_copy;
 mod wait_events;
 
 pub use self::proof::{is_known, prove};

@@ -10,14 +10,15 @@ use numasteer_model::ids::Oid;
 use super::arrays::{Arrays, not_understood};
 use super::holders::{self, Awaited};
 use super::layout::{Fields, NAME_BYTES, entry, proc};
+use super::second_copy::SecondCopy;
 use super::wait_events::WaitEvents;
 use crate::activity::row::{Command, Reported, Row, Scan};
 use crate::{Error, Result};
 
 /// So few that the copy stays in the cache, and needs no fresh pages.
-const SLOTS_A_READ: usize = 64;
-/// With this many of those to read, a second copy of them all is cheaper than a piece for each.
-const WORTH_A_COPY: usize = 8;
+const SLOTS_A_READ: usize = 128;
+/// With this many of those to read, a second copy of them all is cheaper than pieces for each.
+const WORTH_A_COPY: usize = 24;
 /// A process that is still torn then, as one that lost its CPU in mid-write is, waits for the next scan.
 const ATTEMPTS: usize = 5;
 
@@ -138,58 +139,61 @@ impl Reader {
 
     /// One pass over the whole array. Returns the slots that have yet to be read.
     fn find_due(&mut self, scan: &mut Scan) -> Result<Vec<usize>> {
-        let mut due = Vec::new();
+        let (mut due, mut scattered) = (Vec::new(), Vec::new());
         for first in (0..self.slots.len()).step_by(SLOTS_A_READ) {
             let Arrays { segment, layout, proc_count, .. } = &self.arrays;
             let count = SLOTS_A_READ.min(self.slots.len() - first);
             let length = count * layout.entry_bytes;
             let bytes = segment.read_pieces(&[self.arrays.entry_at(first)], length)?;
             let entries = bytes.chunks(layout.entry_bytes).map(Fields);
-            let mut changed = Vec::new();
+            let mut idle = Vec::new();
             for ((index, slot), fields) in (first..).zip(&mut self.slots[first..]).zip(entries) {
                 let (pid, changes) = (fields.word(entry::PID), fields.word(entry::CHANGE_COUNT));
-                if changes != slot.changes {
-                    let state = layout.states.get(fields.word(entry::STATE) as usize);
-                    scan.saw_untracked |= state == Some(&Reported::Untracked);
-                }
+                let state = || layout.states.get(fields.word(entry::STATE) as usize).copied();
+                scan.saw_untracked |=
+                    changes != slot.changes && state() == Some(Reported::Untracked);
                 if pid != slot.pid {
                     self.gone.extend((slot.pid != 0).then_some(Pid(slot.pid)));
                     let is_shared = pid != 0 && layout.has_one_index && index < *proc_count;
                     *slot = Slot { pid, proc: is_shared.then_some(index), ..Slot::default() };
                 }
                 slot.changes = changes;
-                if pid != 0 && slot.idle_at != Some(changes) {
-                    changed.push(index);
+                if pid == 0 || slot.idle_at == Some(changes) {
+                    continue;
+                }
+                match state() {
+                    Some(Reported::State(State::Idle)) => idle.push((index, fields.0.to_vec())),
+                    _ => due.push(index),
                 }
             }
-            if changed.len() >= WORTH_A_COPY {
-                changed = self.take_idle_clients(first, &bytes, changed, scan)?;
+            if idle.len() < WORTH_A_COPY {
+                scattered.append(&mut idle);
+            } else {
+                let again = SecondCopy::of_run(&self.arrays, first, count)?;
+                let copy_of = |slot| again.at(slot - first);
+                due.extend(self.take_idle_clients(idle, copy_of, scan)?);
             }
-            due.append(&mut changed);
         }
+        let slots = Vec::from_iter(scattered.iter().map(|(slot, _)| *slot));
+        let again = SecondCopy::of_each(&self.arrays, &slots)?;
+        let copy_of = |slot| again.at(slots.partition_point(|it| *it < slot));
+        due.extend(self.take_idle_clients(scattered, copy_of, scan)?);
         Ok(due)
     }
 
     /// Of thousands of busy connections most are idle at any moment, and need no `PGPROC`. An entry
-    /// that is the same after the names were copied as `before` was not written meanwhile. Returns
-    /// the other slots.
-    fn take_idle_clients(
+    /// that is the same after its name was copied as before was not written meanwhile. Returns the
+    /// other slots.
+    fn take_idle_clients<'a>(
         &mut self,
-        first: usize,
-        before: &[u8],
-        slots: Vec<usize>,
+        entries: Vec<(usize, Vec<u8>)>,
+        second_copy_of: impl Fn(usize) -> (Fields<'a>, Fields<'a>),
         scan: &mut Scan,
     ) -> Result<Vec<usize>> {
-        let (arrays, each) = (&self.arrays, self.arrays.layout.entry_bytes);
-        let names = (arrays.name_at(first), before.len() / each * NAME_BYTES);
-        let bytes = arrays.segment.read_ranges(&[names, (arrays.entry_at(first), before.len())])?;
-        let (names, after) = bytes.split_at(names.1);
         let mut others = Vec::new();
-        for slot in slots {
-            let at = slot - first;
-            let [entry, later] = [before, after].map(|all| Fields(&all[at * each..][..each]));
-            let name = Fields(&names[at * NAME_BYTES..][..NAME_BYTES]);
-            let is_whole = entry.0 == later.0 && entry.word(entry::CHANGE_COUNT).is_multiple_of(2);
+        for (slot, before) in entries {
+            let (name, entry) = second_copy_of(slot);
+            let is_whole = entry.0 == before && entry.word(entry::CHANGE_COUNT).is_multiple_of(2);
             match is_whole.then(|| self.interpret(slot, entry, name, None)).transpose()? {
                 Some(Outcome::Read { row, changes, .. }) => {
                     self.slots[slot].idle_at = Some(changes);
