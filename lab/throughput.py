@@ -1,5 +1,7 @@
 """Throughput with the daemon and without it, for the benchmarks that run on this machine."""
 
+import ctypes
+import fcntl
 import math
 import os
 import random
@@ -13,6 +15,7 @@ from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from runner.scratch import Scratch, ending, wait_until
 
@@ -22,6 +25,8 @@ REPORTS = ("--progress=1", "--progress-timestamp")
 TURN_SECONDS = (0.025, 0.075)
 # So many frozen turns, with those between them, give one ratio.
 TURNS_A_PAIR = 100
+SYS_PIDFD_GETFD = 438
+PERF_EVENT_IOC_ENABLE, PERF_EVENT_IOC_DISABLE = 0x2400, 0x2401
 
 
 @dataclass(frozen=True)
@@ -98,28 +103,52 @@ def compare(
     return ratio
 
 
-def frozen_turns(daemon: int, count: int) -> Iterator[tuple[float, float]]:
+@contextmanager
+def sampler_of(daemon: int) -> Iterator[list[int]]:
+    """Copies of the daemon's perf events, which go on interrupting the CPUs while it is frozen."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with ExitStack() as stack:
+        process, events = os.pidfd_open(daemon), []
+        stack.callback(os.close, process)
+        for link in Path(f"/proc/{daemon}/fd").iterdir():
+            if link.resolve().name == "anon_inode:[perf_event]":
+                events.append(libc.syscall(SYS_PIDFD_GETFD, process, int(link.name), 0))
+                if events[-1] < 0:
+                    sys.exit(f"cannot reach the sampler: {os.strerror(ctypes.get_errno())}")
+                stack.callback(os.close, events[-1])
+        if not events:
+            sys.exit("the daemon is not sampling, so its whole cost cannot be measured")
+        yield events
+
+
+def frozen_turns(daemon: int, sampler: Sequence[int], count: int) -> Iterator[tuple[float, float]]:
     """Stops the daemon for half of the time, at random so that no timer keeps step with it."""
     for _ in range(count):
         time.sleep(random.uniform(*TURN_SECONDS))
         os.kill(daemon, signal.SIGSTOP)
-        since = time.time()
         try:
+            for event in sampler:
+                fcntl.ioctl(event, PERF_EVENT_IOC_DISABLE)
+            since = time.time()
             time.sleep(random.uniform(*TURN_SECONDS))
             until = time.time()
         finally:
+            for event in sampler:
+                fcntl.ioctl(event, PERF_EVENT_IOC_ENABLE)
             os.kill(daemon, signal.SIGCONT)
         yield since, until
 
 
 def compare_with_frozen(cluster: Scratch, daemon: int, pairs: int) -> Ratio:
     """Prints tps over the whole time, in which `daemon` does all its work, over tps in the moments
-    for which it is frozen. The host's speed cancels out, but so do the sampler's interrupts."""
+    for which it and its sampler are frozen. So the host's changes of speed cancel out."""
     log = ["--log", "--log-prefix=ended", "--sampling-rate=0.1"]
-    with ExitStack() as loads:
+    with ExitStack() as loads, sampler_of(daemon) as sampler:
         for cpu in os.sched_getaffinity(0):
             loads.enter_context(load_on(cpu, cluster, log))
-        blocks = [(time.time(), list(frozen_turns(daemon, TURNS_A_PAIR))) for _ in range(pairs)]
+        blocks = [
+            (time.time(), list(frozen_turns(daemon, sampler, TURNS_A_PAIR))) for _ in range(pairs)
+        ]
         # What pgbench has yet to write out is lost, and its last line may be cut.
         time.sleep(1)
     logs = (file.read_text().splitlines()[:-1] for file in cluster.home.glob("ended.*"))
