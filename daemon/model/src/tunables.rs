@@ -330,6 +330,9 @@ tunables! {
         waiters: usize = 16,
         /// A transaction that has only read for this long is a report's, and no reason to share a lift.
         long_read: Duration = Duration::from_millis(100),
+        /// A session with any transaction that long keeps the slice for it this much longer, which
+        /// covers the start of its next.
+        long_slice_for: Duration = seconds(1),
     }
     /// When long queries crowd out short ones.
     crowding: Crowding {

@@ -5,8 +5,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::Signal;
-use numasteer_linux::steering::process;
+use numasteer_linux::steering::{process, slice};
 use numasteer_model::Pid;
+use numasteer_model::classes::Slice;
 use numasteer_testkit::{Cluster, PLAIN, Place, Site, assert_fails, run, send, wait_until};
 use serde_json::{Value, json};
 
@@ -228,6 +229,37 @@ pub fn whoever_holds_others_up_is_lifted() {
     let next = Session::open(&cluster, "reports");
     site.wait_for("it is lifted", |status| status["clusters"][0]["classes"][0]["lifted"] == 3);
     assert_nice(next.pid, 0);
+}
+
+pub fn a_report_gives_way_and_a_lock_holder_goes_first_until_we_let_go() {
+    let mut site = Site::new(PLAIN);
+    let cluster = Cluster::running(&site, Place::Host);
+    cluster.sql("CREATE TABLE hot AS SELECT 0 AS count");
+    attach(&mut site, &cluster, &format!("classes: {REPORTS}"));
+    let [mut report, mut holder, mut web] =
+        ["reports", "reports", "web"].map(|it| Session::open(&cluster, it));
+    // Before Linux 6.12 there is none to be had.
+    let has = |pid, wanted| slice::of(pid).unwrap().is_none_or(|it| it == wanted);
+    let await_slice = |pid, wanted| wait_until(&format!("{wanted:?}"), || has(pid, wanted));
+    report.ask("BEGIN; SELECT 1");
+    await_nice(report.pid, 19);
+    await_slice(report.pid, Slice::Long);
+    report.begin("COPY (SELECT 1) TO PROGRAM 'exec sleep 600'");
+    let program = titled(report.pid, "sleep");
+    assert!(has(program, Slice::Long));
+
+    holder.ask("BEGIN; UPDATE hot SET count = 1 RETURNING count");
+    web.begin("UPDATE hot SET count = 2");
+    site.wait_for("the lift", |status| status["clusters"][0]["classes"][0]["lifted"] == 1);
+    holder.begin("COMMIT");
+    await_slice(holder.pid, Slice::Short);
+    assert!(has(web.pid, Slice::Usual));
+
+    site.kill_with_watchdog();
+    assert!(has(report.pid, Slice::Long));
+    attach(&mut site, &cluster, "");
+    [report.pid, program, holder.pid].into_iter().for_each(|pid| await_slice(pid, Slice::Usual));
+    send(program.0.into(), Signal::SIGKILL);
 }
 
 pub fn what_all_depend_on_is_never_lowered() {

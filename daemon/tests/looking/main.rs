@@ -66,6 +66,7 @@ fn main() {
         classes::a_kill_is_made_good_and_the_operator_wins => root,
         classes::groups_and_patterns_match_and_a_misspelt_name_is_reported => root,
         classes::whoever_holds_others_up_is_lifted => root,
+        classes::a_report_gives_way_and_a_lock_holder_goes_first_until_we_let_go => root,
         classes::what_all_depend_on_is_never_lowered => root,
         classes::nothing_changes_where_it_may_not_and_status_says_why => root,
         classes::doctor_suggests_a_class_that_the_daemon_takes => root,

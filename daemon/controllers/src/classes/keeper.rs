@@ -153,6 +153,7 @@ impl Keeper {
         let was_blind = self.blindness.is_some();
         let Some(mut changed) = self.follow(sample) else { return };
         let now = self.clock.elapsed();
+        self.weigher.note_long_transactions(sample, now);
         self.weigher.lift_holders(&self.family.members, &sample.sessions, &sample.locks, now);
         let has_lifted_pool = self.weigher.lift_pools(&self.family.members, sample, now);
         lift_more(&mut self.weigher, &self.family, now);
@@ -269,9 +270,11 @@ impl Keeper {
             return self.release();
         }
         let (Family { members, processes, .. }, now) = (&self.family, self.clock.elapsed());
-        let weight_of = |pid: &Pid| self.weigher.weight_of(members, *pid, now);
-        let wanted = pids.iter().filter_map(|pid| Some((*processes.get(pid)?, weight_of(pid))));
-        let wanted: Vec<(Process, Weight)> = wanted.collect();
+        let due = |&pid: &Pid| {
+            let weight = self.weigher.weight_of(members, pid, now);
+            Some((*processes.get(&pid)?, weight, self.weigher.slice_of(members, pid, now)))
+        };
+        let wanted = Vec::from_iter(pids.iter().filter_map(due));
         self.failure = None;
         let lifts: Vec<Weight> = self.classes.iter().map(|class| class.weight).collect();
         self.change(|weights| weights.give(&wanted, &lifts));

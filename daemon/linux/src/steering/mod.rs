@@ -25,6 +25,7 @@ pub mod process;
 mod ring;
 pub mod sampler;
 pub mod shared_pages;
+pub mod slice;
 pub mod stalls;
 pub mod transparent;
 pub mod weights;

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use numasteer_model::Pid;
-use numasteer_model::classes::{Nice, Weight};
+use numasteer_model::classes::{Nice, Slice, Weight};
 use serde::{Deserialize, Serialize};
 
 use super::priority::{self, Priority};
 use super::process::{self, Process};
+use super::slice;
 use crate::Result;
 use crate::ledger::{self, Cause};
 
@@ -49,6 +50,9 @@ struct Held {
     /// The one that it has, which only the daemon that gave it knows.
     #[serde(skip)]
     present: Option<Weight>,
+    /// The last one asked for. It needs no record, since the kernel shows whether it is ours.
+    #[serde(skip)]
+    slice: Slice,
 }
 
 impl Held {
@@ -57,7 +61,7 @@ impl Held {
         Priority { nice: weight.as_nice(nice), autogroup: autogroup.map(|it| weight.as_nice(it)) }
     }
 
-    /// Puts back each of the two values that is still ours, and frees the programs that it started.
+    /// Puts back each value that is still ours, and frees the programs that it started.
     fn restore(&self) -> Result<()> {
         let pid = self.process.pid;
         let Some(seen) = Priority::of(pid).ok().filter(|_| self.process.is_alive()) else {
@@ -73,7 +77,7 @@ impl Held {
         if ours().any(|it| it.autogroup == seen.autogroup) {
             wanted.autogroup = self.original.autogroup;
         }
-        let restored = wanted.set(pid, seen);
+        let restored = wanted.set(pid, seen).and(slice::set(pid, Slice::Usual));
         self.free_programs_of(pid, &all().map(|it| it.nice).collect());
         restored.or_else(|why| if self.process.is_alive() { Err(why) } else { Ok(()) })
     }
@@ -84,6 +88,7 @@ impl Held {
                 if priority::nice(thread).is_ok_and(|nice| ours.contains(&nice)) {
                     let _ended_meanwhile = priority::set_nice(thread, self.original.nice);
                 }
+                let _ended_meanwhile = slice::set(thread, Slice::Usual);
             }
             self.free_programs_of(program, ours);
         }
@@ -128,24 +133,25 @@ impl Weights {
 
     /// `lifts` are all the weights to which a process may be lifted later. They are recorded with
     /// its first, so that lifting needs no write.
-    pub fn give(&mut self, wanted: &[(Process, Weight)], lifts: &[Weight]) -> Result<()> {
+    pub fn give(&mut self, wanted: &[(Process, Weight, Slice)], lifts: &[Weight]) -> Result<()> {
         self.record(wanted, lifts)?;
         // A process that cannot be raised may hold a lock, so nobody may outweigh it.
         let is_short = self.unrecorded.values().any(|&weight| weight > Weight::PLAIN);
         let mut outcome = Ok(());
-        for &(Process { pid, .. }, weight) in wanted {
+        for &(Process { pid, .. }, weight, slice) in wanted {
             let is_plain = self.unrecorded.contains_key(&pid) || is_short && weight > Weight::PLAIN;
             let weight = if is_plain { Weight::PLAIN } else { weight };
             if weight != self.of(pid) {
                 outcome = outcome.and(self.set(pid, weight));
             }
+            outcome = outcome.and(self.set_slice(pid, if is_plain { Slice::Usual } else { slice }));
         }
         outcome
     }
 
-    fn record(&mut self, wanted: &[(Process, Weight)], lifts: &[Weight]) -> Result<()> {
+    fn record(&mut self, wanted: &[(Process, Weight, Slice)], lifts: &[Weight]) -> Result<()> {
         let mut earlier = Vec::new();
-        for &(process, weight) in wanted {
+        for &(process, weight, _) in wanted {
             self.unrecorded.remove(&process.pid);
             let is_plain = weight == Weight::PLAIN && self.of(process.pid) == Weight::PLAIN;
             if is_plain || self.by_hand.contains(&process.pid) {
@@ -211,7 +217,7 @@ impl Weights {
                 return Ok(None);
             }
             let (given, present) = ([Weight::PLAIN].into(), Some(Weight::PLAIN));
-            self.held.insert(pid, Held { process, original, given, present });
+            self.held.insert(pid, Held { process, original, given, present, slice: Slice::Usual });
         }
         Ok(self.held.get_mut(&pid))
     }
@@ -226,12 +232,24 @@ impl Weights {
             Ok(()) => held.present = Some(weight),
             Err(why) if held.process.is_alive() => {
                 // One of the two values may have changed.
-                held.present = None;
+                (held.present, held.slice) = (None, Slice::Usual);
                 return held.restore().and(Err(why));
             }
             Err(_) => {}
         }
         Ok(())
+    }
+
+    /// Only for a process that is on record, so that the slice is taken back with its weight.
+    fn set_slice(&mut self, pid: Pid, slice: Slice) -> Result<()> {
+        let is_due = |held: &&mut Held| held.slice != slice && held.given.len() > 1;
+        let Some(held) = self.held.get_mut(&pid).filter(is_due).filter(|it| it.process.is_alive())
+        else {
+            return Ok(());
+        };
+        held.slice = slice;
+        slice::set(pid, slice)
+            .or_else(|why| if held.process.is_alive() { Err(why) } else { Ok(()) })
     }
 
     fn store(&self) -> Result<()> {

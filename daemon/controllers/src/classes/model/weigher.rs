@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Class, Weight};
+use super::{Class, Slice, Weight};
 use crate::Pid;
 use crate::activity::{Kind, LockWait, Sample, Session, State, Wait, WaitKind};
 use crate::analysis::wait_class::WaitClass;
@@ -34,6 +34,8 @@ pub struct Weigher {
     pool_lifts: BTreeMap<Pool, Lift>,
     /// Until when each is left out of its pool's lift, for having only read for long.
     readers: BTreeMap<Pid, Duration>,
+    /// Until when each counts as one that runs long transactions.
+    long_runners: BTreeMap<Pid, Duration>,
     /// Those that waited for a lightweight lock at the last look, each with its statement.
     waiting: BTreeSet<(Pid, Option<SystemTime>)>,
 }
@@ -77,6 +79,24 @@ impl Weigher {
         let shared = shares.then(|| self.pool_lifts.get(&pool_of(members.get(&pid)?)?)).flatten();
         let lifts = self.lifts.get(&pid).into_iter().chain(shared);
         lifts.filter(|lift| now < lift.until).map(|lift| lift.weight).fold(own, Weight::max)
+    }
+
+    /// A long transaction of a light class gives way at once. A short one that others wait for
+    /// goes first; a long one must not, since it would keep the CPU.
+    pub fn slice_of(&self, members: &Members, pid: Pid, now: Duration) -> Slice {
+        let weight = self.weight_of(members, pid, now);
+        match self.long_runners.get(&leader_of(members, pid)).is_some_and(|until| now < *until) {
+            true if weight < Weight::PLAIN => Slice::Long,
+            false if weight > self.own_weight(members, pid) => Slice::Short,
+            _ => Slice::Usual,
+        }
+    }
+
+    pub fn note_long_transactions(&mut self, sample: &Sample, now: Duration) {
+        self.long_runners.retain(|_, until| now < *until);
+        for session in sample.sessions.iter().filter(|it| is_long(it, sample.at)) {
+            self.long_runners.insert(session.pid, now + TUNABLES.lifting.long_slice_for);
+        }
     }
 
     fn own_weight(&self, members: &Members, pid: Pid) -> Weight {
@@ -226,9 +246,13 @@ fn pool_of(Member { session, class }: &Member) -> Option<Pool> {
     Some((class, session.identity.database.clone(), session.identity.role.clone()))
 }
 
-fn is_long_read(session: &Session, at: SystemTime) -> bool {
+fn is_long(session: &Session, at: SystemTime) -> bool {
     let lasted = session.transaction_start.and_then(|start| at.duration_since(start).ok());
     lasted.is_some_and(|time| time >= TUNABLES.lifting.long_read)
+}
+
+fn is_long_read(session: &Session, at: SystemTime) -> bool {
+    is_long(session, at)
         && !session.has_written
         && session.wait.as_ref().is_none_or(|wait| wait.kind != WaitKind::Lock)
 }
@@ -317,6 +341,41 @@ mod tests {
         LockWait { waiters: vec![Pid(waiter)], holders: vec![Pid(holder)] }
     }
 
+    fn sample_after_a_second(members: &Members, locks: Vec<LockWait>) -> Sample {
+        Sample {
+            at: UNIX_EPOCH + Duration::from_secs(1),
+            covers: Duration::ZERO,
+            source: crate::activity::Source::Segment,
+            sessions: working(members),
+            stirred: Vec::new(),
+            altered: Vec::new(),
+            ended: Vec::new(),
+            connections: Default::default(),
+            locks,
+            follows_crash: false,
+        }
+    }
+
+    #[test]
+    fn a_slice_is_long_for_light_long_work_and_short_for_a_brief_holder() {
+        use Slice::{Long, Short, Usual};
+        let (mut weigher, mut members) = server(&[None, LOW, LOW, LOW, LOW, None]);
+        for pid in [0, 1, 2] {
+            of(&mut members, pid).transaction_start = Some(UNIX_EPOCH);
+        }
+        of(&mut members, 5).leader = Some(Pid(1));
+        let sample = sample_after_a_second(&members, vec![lock(0, 2), lock(0, 3)]);
+        weigher.note_long_transactions(&sample, Duration::ZERO);
+        weigher.lift_holders(&members, &sample.sessions, &sample.locks, Duration::ZERO);
+        let slices = |second| {
+            let now = Duration::from_secs(second);
+            Vec::from_iter(members.keys().map(|&pid| weigher.slice_of(&members, pid, now)))
+        };
+        assert_eq!(slices(0), [Usual, Long, Usual, Short, Usual, Long]);
+        assert_eq!(slices(1), [Usual, Usual, Short, Short, Usual, Usual]);
+        assert_eq!(slices(30), [Usual; 6]);
+    }
+
     #[test]
     fn workers_weigh_as_their_leader_and_the_vital_as_the_heaviest_class() {
         let (weigher, mut members) = server(&[LOW, None, None, LOW]);
@@ -348,18 +407,7 @@ mod tests {
         let (mut weigher, mut members) = server(&[HIGH, LOW, LOW, LOW, LOW]);
         of(&mut members, 3).transaction_start = Some(UNIX_EPOCH);
         of(&mut members, 4).identity.role = Some("other".into());
-        let sample = Sample {
-            at: UNIX_EPOCH + Duration::from_secs(1),
-            covers: Duration::ZERO,
-            source: crate::activity::Source::Segment,
-            sessions: working(&members),
-            stirred: Vec::new(),
-            altered: Vec::new(),
-            ended: Vec::new(),
-            connections: Default::default(),
-            locks: vec![lock(0, 1)],
-            follows_crash: false,
-        };
+        let sample = sample_after_a_second(&members, vec![lock(0, 1)]);
         weigher.lift_holders(&members, &sample.sessions, &sample.locks, Duration::ZERO);
         assert!(weigher.lift_pools(&members, &sample, Duration::ZERO));
         assert!(!weigher.lift_pools(&members, &sample, Duration::ZERO));
