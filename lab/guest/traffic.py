@@ -30,7 +30,8 @@ from guest.traffic_rows import (
 
 LOCAL_CLIENTS_PER_NODE, REMOTE_CLIENTS_PER_NODE = 4, 8
 BUFFERS_MB_PER_NODE = 64
-WARM_SECONDS, WINDOW_SECONDS, SLOW_WINDOW_SECONDS = 1.5, 4, 7
+# A window holds all that a resting daemon does every 10 s, and not a part by chance.
+WARM_SECONDS, WINDOW_SECONDS = 1.5, 10
 # A load has settled once less than this has moved in that time.
 QUIET_MB, QUIET_SECONDS = 1, 4
 # The least and the most time to settle, for a server's first window and for its later ones.
@@ -39,7 +40,7 @@ SETTLE_SECONDS = {
     BALANCING: ((20, 36), (4, 8)),
 }
 # The daemon judges a change for 10 s, and watches for 15 s more before it rests.
-STEADY_SECONDS, LONGEST_STEERING_SECONDS, AWAKE_SECONDS = 35, 240, 7
+STEADY_SECONDS, LONGEST_STEERING_SECONDS, AWAKE_SECONDS = 35, 240, 12
 # By then a new backend has filled its caches.
 READS_EACH, WRITES_EACH = 100, 25
 # A fresh guest's first vacuum, and the image of each page's first change, would fall into some
@@ -68,7 +69,10 @@ def compete(guest: Guest) -> None:
             has_standby = row.standby and setup == NUMASTEER
             servers = [server, _start_standby(guest)] if has_standby else [server]
             if setup == NUMASTEER and not guest.daemon.pid():
-                _start_daemon(guest)
+                guest.daemon.launch(guest.notes["policy"] or POLICY)
+            if setup == NUMASTEER:
+                # Among many busy backends, an emulated CPU would take seconds over each round.
+                _set_daemons_nice(guest, -10)
             # New backends then map the buffers in a moment, and are like those that have lasted.
             _FAULT_AROUND.write_text(str(2 * 2**20))
             _start_loads(guest, series, row, server, has_standby)
@@ -82,10 +86,9 @@ def compete(guest: Guest) -> None:
                         if card:
                             _set_rfs(contender.endswith(WITH_RFS))
                         _settle(*SETTLE_SECONDS[setup][1 if finished or at else 0])
-                    seconds = SLOW_WINDOW_SECONDS if row.scan or row.write else WINDOW_SECONDS
                     name = f"{row.name}/{contender}"
                     meter.window(
-                        name, transactions, regions, warm_seconds=WARM_SECONDS, seconds=seconds
+                        name, transactions, regions, warm_seconds=WARM_SECONDS, seconds=WINDOW_SECONDS
                     )
             guest.finish_loads()
             finished.append(row.name)
@@ -95,11 +98,9 @@ def compete(guest: Guest) -> None:
             guest.daemon.stop()
 
 
-def _start_daemon(guest: Guest) -> None:
-    guest.daemon.launch(guest.notes["policy"] or POLICY)
-    # Among many busy backends, an emulated CPU would take seconds over each of its rounds. Each
-    # session is a scheduling group, so the group's priority is the one that counts.
-    Path(f"/proc/{guest.daemon.pid()}/autogroup").write_text("-10")
+def _set_daemons_nice(guest: Guest, nice: int) -> None:
+    """Each session is a scheduling group, so the group's priority is the one that counts."""
+    Path(f"/proc/{guest.daemon.pid()}/autogroup").write_text(str(nice))
 
 
 def _set_rfs(enabled: bool) -> None:
@@ -181,7 +182,9 @@ def _await_daemon_at_rest(guest: Guest) -> None:
         if steady > STEADY_SECONDS or (placement["sampling"] == "resting" and steady > 5):
             break
     print(f"after {time.monotonic() - started:.0f} s: {placement}")
-    # A request for the status makes it look closely for a while.
+    # As it is shipped. Weighing nine backends, it would push some to another CPU at each wake-up.
+    _set_daemons_nice(guest, 0)
+    # Our requests for the status make it look closely, and count transactions, for a while.
     time.sleep(AWAKE_SECONDS - WARM_SECONDS)
 
 

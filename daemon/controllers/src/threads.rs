@@ -4,6 +4,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use numasteer_linux::steering::home_node;
+use numasteer_model::CpuSet;
+
 /// A value whose lock is never held across a system call.
 #[derive(Default)]
 pub struct Shared<T>(Mutex<T>);
@@ -35,11 +38,10 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
 }
 
 /// For a thread that wakes often. Each time it woke on another node, all that it works on would
-/// cross with it. What it starts inherits the mask, so it must start no server, pooler or guard.
-pub fn stay_on_one_node() {
-    if let Err(why) = numasteer_linux::steering::affinity::stay_on_one_node() {
-        log::debug!("a thread runs on any node: {why}");
-    }
+/// cross with it. What it starts inherits the mask, so it must start no server, pooler or standby.
+/// Returns the CPUs that it has given up some of.
+pub fn stay_on_one_node() -> Option<CpuSet> {
+    home_node::stay().inspect_err(|why| log::debug!("a thread runs on any node: {why}")).ok()?
 }
 
 /// Returns false if `patience` runs out first.

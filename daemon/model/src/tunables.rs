@@ -79,8 +79,11 @@ tunables! {
     sampling: Sampling {
         /// How long nothing may change before sampling rests.
         rest_after: Duration = seconds(15),
-        /// A change in the remote share that ends the rest.
+        /// A change in the remote share that ends the rest, besides what chance explains.
         share_drift: f64 = 0.10,
+        /// Chance explains this multiple of one sample's deviation: twice that of the difference
+        /// between two shares of 200 samples each.
+        share_noise: f64 = 0.2,
         /// The load may differ from the baseline's by this share of it, and a tenth of a CPU besides.
         load_drift: f64 = 0.35,
         /// Data samples a second that are needed to rest, and to go on resting.
@@ -138,11 +141,11 @@ tunables! {
         /// For a request and its reply, when the backend is away from its packets.
         packet: f64 = 160.0,
         /// The same when RFS brings the packet to it.
-        brought_packet: f64 = 30.0,
+        brought_packet: f64 = 40.0,
         /// For a block in another pool's memory, with its descriptor.
-        block: f64 = 6.0,
+        block: f64 = 5.0,
         /// More if a row in it is changed: the page, the row's lock and the wake-up of its waiters.
-        changed_block: f64 = 50.0,
+        changed_block: f64 = 100.0,
         /// For each block, in the locks and tables that backends in other pools write.
         shared: f64 = 4.0,
         /// Assumed until the server has been asked, as for a lookup by key.
@@ -168,6 +171,9 @@ tunables! {
         change_after: Duration = seconds(10),
         /// A pool idles when this share of its CPUs does.
         idle: f64 = 0.1,
+        /// A backend goes to such a pool at once from this share, and otherwise after this long. A pool
+        /// that is all but full idles for a second now and then.
+        takes_backends: (f64, Duration) = (0.2, seconds(3)),
         /// Among full pools, a backend leaves its packets above this ratio of pressures, and returns
         /// below that one.
         uneven: (f64, f64) = (2.0, 1.5),
@@ -328,8 +334,9 @@ tunables! {
         lasts: (Duration, Duration) = (seconds(30), seconds(960)),
         /// How many of those that wait for a lightweight lock are followed to the next look.
         waiters: usize = 16,
-        /// A transaction that has only read for this long is a report's, and no reason to share a lift.
-        long_read: Duration = Duration::from_millis(100),
+        /// One that lasts this long gets the long slice. If it has only read, it is a report's, and no
+        /// reason to share a lift.
+        long_transaction: Duration = Duration::from_millis(100),
         /// A session with any transaction that long keeps the slice for it this much longer, which
         /// covers the start of its next.
         long_slice_for: Duration = seconds(1),

@@ -1,5 +1,6 @@
 //! Keeping the history: what to write is gathered here, and another process writes it.
 
+mod store_process;
 mod writing;
 
 use std::collections::BTreeMap;
@@ -15,7 +16,8 @@ use numasteer_model::policy::Policy;
 use numasteer_model::status::Status;
 use numasteer_model::{Bytes, ClusterName};
 
-pub use self::writing::{Outbox, store_standard_input};
+pub use self::store_process::store_standard_input;
+pub use self::writing::Outbox;
 
 pub struct HistoryRecorder {
     outbox: Arc<Outbox>,

@@ -1,20 +1,15 @@
-//! Each write is made by `numasteerd --store`, a process that lives for a few milliseconds.
-//!
-//! So nothing that SQLite meets in a damaged file can end the daemon, and between writes the store
-//! costs neither memory nor a descriptor.
+//! The queue of what is to be written, and the thread that hands it to the store's process.
 
-use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use nix::unistd::Gid;
 use numasteer_controllers::threads::{self, Shared};
 use numasteer_model::history::Batch;
+
+use super::store_process::StoreProcess;
 
 /// The most that is queued while the disk is slow. Beyond that the oldest are dropped.
 const MOST_MOMENTS: usize = 4;
@@ -38,10 +33,10 @@ impl Outbox {
     pub(super) fn start(state_dir: &Path) -> Arc<Self> {
         let (wake, woken) = mpsc::sync_channel(1);
         let outbox = Arc::new(Self { state: Shared::default(), wake });
-        let (its, state_dir) = (outbox.clone(), state_dir.to_owned());
+        let (its, mut store) = (outbox.clone(), StoreProcess::new(state_dir));
         threads::spawn("history", move || {
             threads::stay_on_one_node();
-            woken.iter().for_each(|()| its.write(&state_dir));
+            woken.iter().for_each(|()| its.write(&mut store));
         });
         outbox
     }
@@ -78,7 +73,7 @@ impl Outbox {
         }
     }
 
-    fn write(&self, state_dir: &Path) {
+    fn write(&self, store: &mut StoreProcess) {
         let batch = self.state.with(|state| {
             (!state.waiting.moments.is_empty()).then(|| {
                 state.writing_since = Some(Instant::now());
@@ -86,7 +81,7 @@ impl Outbox {
             })
         });
         let Some(mut batch) = batch else { return };
-        let failure = run_writer(state_dir, &batch).unwrap_or_else(|error| Some(error.to_string()));
+        let failure = store.write(&batch).err();
         let earlier = self.state.with(|state| {
             // The moments become a gap. Events are small, and are tried again.
             if failure.is_some() {
@@ -116,39 +111,4 @@ fn append(all: &mut Batch, Batch { policy, steady_for, moments, late, events }: 
         all.events.push(event);
     }
     all.events.drain(..all.events.len().saturating_sub(MOST_EVENTS));
-}
-
-/// Gives the reason if the process failed.
-fn run_writer(state_dir: &Path, batch: &Batch) -> io::Result<Option<String>> {
-    // This very program, even if an upgrade has replaced its file.
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("numasteerd").args(["--store", "--state-dir"]).arg(state_dir);
-    // Its own group keeps a terminal's Ctrl-C from it.
-    command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
-    let json = serde_json::to_vec(batch)?;
-    let mut child = command.spawn()?;
-    let _shows_in_its_status = child.stdin.take().map(|mut input| input.write_all(&json));
-    let output = child.wait_with_output()?;
-    let said = String::from_utf8_lossy(&output.stdout).trim().to_owned();
-    let why =
-        if said.is_empty() { format!("its writer ended with {}", output.status) } else { said };
-    Ok((!output.status.success()).then_some(why))
-}
-
-/// The body of `numasteerd --store`. On failure it prints the reason.
-pub fn store_standard_input(state_dir: &Path, readers: Option<Gid>) -> ExitCode {
-    let store = || -> anyhow::Result<_> {
-        let batch = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
-        Ok(numasteer_history::store(state_dir, readers, &batch)?)
-    };
-    match store() {
-        Ok(damage) => {
-            damage.inspect(|it| log::warn!(event = "history"; "{it}; a new store takes its place"));
-            ExitCode::SUCCESS
-        }
-        Err(why) => {
-            let _ = writeln!(io::stdout(), "{why}");
-            ExitCode::FAILURE
-        }
-    }
 }

@@ -85,14 +85,19 @@ impl Site {
         self.daemon.take().unwrap().wait().unwrap()
     }
 
+    /// The daemon's child that runs with `flag`.
+    pub fn helper(&self, flag: &str) -> Option<Pid> {
+        let daemon = Pid(self.status()["daemon_pid"].as_u64().unwrap() as u32);
+        let is_it = |pid: &Pid| {
+            process::stat(*pid).is_ok_and(|stat| stat.parent == daemon)
+                && process::arguments(*pid).is_ok_and(|it| it.contains(&flag.into()))
+        };
+        process::all().unwrap().into_iter().find(is_it)
+    }
+
     /// Kills the daemon, and leaves nobody to clean up after it.
     pub fn kill_with_watchdog(&mut self) {
-        let daemon = Pid(self.status()["daemon_pid"].as_u64().unwrap() as u32);
-        let is_its_watchdog = |pid: &Pid| {
-            process::stat(*pid).is_ok_and(|stat| stat.parent == daemon)
-                && process::arguments(*pid).is_ok_and(|it| it.contains(&"--watchdog".into()))
-        };
-        let watchdog = process::all().unwrap().into_iter().find(is_its_watchdog).unwrap();
+        let watchdog = self.helper("--watchdog").unwrap();
         self.signal(Signal::SIGSTOP);
         send(watchdog.0.into(), Signal::SIGKILL);
         self.stop(Signal::SIGKILL);

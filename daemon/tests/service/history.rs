@@ -8,6 +8,7 @@ use std::time::UNIX_EPOCH;
 
 use nix::sys::signal::Signal;
 use nix::unistd::Uid;
+use numasteer_linux::steering::process::Process;
 use numasteer_model::policy::EnginePolicy;
 use numasteer_postgres::account::Account;
 use numasteer_testkit::{PLAIN, Site, assert_fails, wait_until};
@@ -138,4 +139,27 @@ fn off_stores_nothing_and_no_trouble_with_the_store_stops_the_daemon() {
     site.wait_for("it is stored again", |status| !is_failing(status));
     assert!(site.ctl(&["history", "--since", "1h"]).contains("set history.keep = 2d"));
     assert!(site.log().contains("the history is damaged"));
+}
+
+#[test]
+fn the_stores_process_is_replaced_if_killed_and_ends_only_with_the_daemon() {
+    let mut site = Site::running(PLAIN);
+    let writer_of = |site: &Site, keep: &str| {
+        site.ctl(&["set", "history.keep", keep]);
+        wait_until("the change is stored", || {
+            let told = site.try_ctl(&["history", "--since", "1h"]).stdout;
+            String::from_utf8_lossy(&told).contains(&format!("set history.keep = {keep}"))
+        });
+        Process::find(site.helper("--store").unwrap()).unwrap()
+    };
+    let first = writer_of(&site, "2d");
+    first.signal(Signal::SIGTERM).unwrap();
+    assert_eq!(writer_of(&site, "3d"), first);
+
+    first.signal(Signal::SIGKILL).unwrap();
+    wait_until("it has died", || !first.is_alive());
+    let second = writer_of(&site, "4d");
+    assert_ne!(second, first);
+    site.stop(Signal::SIGKILL);
+    wait_until("it ends", || !second.is_alive());
 }

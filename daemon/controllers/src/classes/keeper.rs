@@ -183,10 +183,10 @@ impl Keeper {
         let working = sample.sessions.iter().map(|session| session.pid);
         let has_lift = self.weigher.has_recent_pool_lift(self.clock.elapsed());
         let others = if has_lift { &sample.stirred } else { &sample.altered };
-        let mut pids: Vec<Pid> = working.chain(others.iter().copied()).collect();
+        let mut pids: Vec<Pid> = working.collect();
         self.usage.expect(&pids);
         self.usage.expect(&sample.stirred);
-        pids.extend(&sample.ended);
+        pids.extend(others.iter().chain(&sample.ended));
         if is_roll_call {
             pids.extend(self.family.members.keys());
         }
@@ -271,8 +271,8 @@ impl Keeper {
         }
         let (Family { members, processes, .. }, now) = (&self.family, self.clock.elapsed());
         let due = |&pid: &Pid| {
-            let weight = self.weigher.weight_of(members, pid, now);
-            Some((*processes.get(&pid)?, weight, self.weigher.slice_of(members, pid, now)))
+            let (weight, slice) = self.weigher.weight_and_slice(members, pid, now);
+            Some((*processes.get(&pid)?, weight, slice))
         };
         let wanted = Vec::from_iter(pids.iter().filter_map(due));
         self.failure = None;

@@ -58,6 +58,9 @@ fn add_up(family: &[Pid], size_of: impl Fn(Pid) -> Option<Bytes>) -> (usize, Opt
 
 /// The bytes that are in memory, and those on huge pages.
 fn sample(segment: &Segment, size: Bytes) -> Result<(Bytes, Bytes)> {
+    if let Some(used) = segment.used_if_all_small()? {
+        return Ok((used, Bytes::ZERO));
+    }
     let (prober, chunks) = (segment.prober(size)?, segment.size().0 / size.0);
     let probes = chunks.min(MOST_PROBES);
     let (mut used, mut huge) = (0, 0);

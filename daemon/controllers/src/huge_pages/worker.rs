@@ -23,7 +23,7 @@ const WHILE_LEFT_ALONE: Duration = Duration::from_secs(5);
 /// Figures that only the status needs: the least time between counts, and that as a multiple of
 /// the CPU time of one.
 const COUNT_EVERY: (Duration, u32) = (Duration::from_secs(5), 4000);
-/// A count looks up every page in use, so one that finds the same is repeated ever more seldom.
+/// A count may look up every page in use, so one that finds the same is repeated ever more seldom.
 const RECOUNT: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(60));
 
 struct HugePagesWorker {

@@ -12,13 +12,13 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use numasteer_linux::clock::{thread_cpu_time, unix_time};
 use numasteer_linux::root::Root;
 use numasteer_linux::steering::headroom::{self, Headroom};
-use numasteer_linux::steering::load;
 use numasteer_linux::steering::pressure::{self, Trigger};
-use numasteer_model::Bytes;
+use numasteer_linux::steering::{home_node, load};
 use numasteer_model::memory_guard::{
     Action, Backend, Held, LEAST_TO_END, LONGEST_WAIT, Reason, RoomLeft, RoomWatch, SHORTEST_WAIT,
     Scope, Shortage, Verdict,
 };
+use numasteer_model::{Bytes, CpuSet};
 
 use super::report::NAME;
 use super::server::{Sent, Server, Ward};
@@ -62,11 +62,12 @@ struct Watched {
 }
 
 impl GuardThread {
-    /// Without `acts` it only reports. A `trigger` wakes it early.
+    /// Without `acts` it only reports. With no `cpus` it keeps the caller's. A `trigger` wakes it early.
     pub fn start(
         wards: Vec<Ward>,
         acts: bool,
         runs_first: bool,
+        cpus: Option<CpuSet>,
         trigger: Option<Trigger>,
     ) -> io::Result<Self> {
         let (ours, its) = UnixStream::pair()?;
@@ -74,7 +75,9 @@ impl GuardThread {
         let thread = Self { bell: ours, not_first: Arc::default() };
         let not_first = thread.not_first.clone();
         threads::spawn(NAME, move || {
-            if runs_first && let Err(why) = pressure::run_first() {
+            let has_cpus = cpus.as_ref().map_or(Ok(()), home_node::leave);
+            let is_first = if runs_first { pressure::run_first() } else { Ok(()) };
+            if let Err(why) = is_first.and(has_cpus) {
                 not_first.get_or_init(|| why.to_string());
             }
             let guard = Guard {

@@ -8,14 +8,14 @@ use anyhow::{Context as _, Result};
 use numasteer_linux::clock::unix_time;
 use numasteer_linux::steering::pressure::{self, Trigger};
 use numasteer_linux::steering::process::Process;
-use numasteer_model::ClusterName;
 use numasteer_model::memory_guard::{GuardMode, GuardStatus};
+use numasteer_model::{ClusterName, CpuSet};
 
 use super::guard::GuardThread;
 use super::server::{Ward, why_not_ending};
 use crate::controller::{Cause, Wake, Worker};
 use crate::runtime::context::{ClusterContext, Context};
-use crate::threads::Shared;
+use crate::threads::{self, Shared};
 
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 const FEED_STARTS_IN: Duration = Duration::from_secs(5);
@@ -51,6 +51,8 @@ struct GuardWorker {
     guards: BTreeMap<Party, Running>,
     /// Why the daemon is not locked in memory, though a guard acts.
     not_resident: Option<String>,
+    /// The daemon's, where this thread has fewer.
+    all_cpus: Option<CpuSet>,
 }
 
 pub fn start(context: Context) -> Box<dyn Worker> {
@@ -59,6 +61,7 @@ pub fn start(context: Context) -> Box<dyn Worker> {
         records: BTreeMap::new(),
         guards: BTreeMap::new(),
         not_resident: None,
+        all_cpus: threads::stay_on_one_node(),
     })
 }
 
@@ -132,7 +135,10 @@ impl GuardWorker {
             let trigger = party.acts.then(Trigger::new).transpose();
             let no_trigger = trigger.as_ref().err().map(ToString::to_string);
             let (servers, runs_first) = (servers(&wards), party.acts && party.stranger.is_none());
-            let thread = GuardThread::start(wards, party.acts, runs_first, trigger.ok().flatten());
+            // One that acts must not wait for a full node while another has a free CPU.
+            let (cpus, trigger) =
+                (self.all_cpus.clone().filter(|_| party.acts), trigger.ok().flatten());
+            let thread = GuardThread::start(wards, party.acts, runs_first, cpus, trigger);
             let thread = thread.context("starting the guard's thread")?;
             if party.acts {
                 self.not_resident = pressure::stay_resident().err().map(|why| why.to_string());

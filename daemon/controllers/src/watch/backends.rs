@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use numasteer_linux::steering::own_memory::OwnMemory;
 use numasteer_linux::steering::process::exit::ExitWatch;
-use numasteer_linux::steering::process::{self, CpuTimes, usage};
+use numasteer_linux::steering::process::{self, CpuTimes, TimesFile, usage};
 use numasteer_model::activity::{Kind, Sample, Session, State};
 use numasteer_model::incident::Culprit;
 use numasteer_model::watch::{Clients, Measured, culprit};
@@ -22,8 +22,9 @@ const MOST_TRACKED: usize = 64;
 const RESTED: Duration = Duration::from_secs(10);
 /// The sizes that are read in one tick, in turn, of the processes that have done anything.
 const SIZES_AT_ONCE: usize = 16;
-/// Each is read again after this long at the earliest, unless it is in a long statement.
-const SIZE_LASTS: Duration = Duration::from_secs(5);
+/// Unless it is in a long statement, each is read again after this long at the earliest: if it had
+/// changed, and if not.
+const SIZE_LASTS: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(30));
 /// Samples can be missed, so the list of processes is checked this often.
 const RECOUNT: Duration = Duration::from_secs(10);
 /// Ticks and samples are out of step by less than this.
@@ -47,6 +48,7 @@ pub struct Backends {
 struct Tracked {
     session: Session,
     times: CpuTimes,
+    times_file: Option<TimesFile>,
     traffic: Option<Bytes>,
     worked_at: Instant,
     exit: Option<ExitWatch>,
@@ -56,7 +58,7 @@ struct Tracked {
 struct Size {
     bytes: Option<Bytes>,
     is_current: bool,
-    read_at: Option<Instant>,
+    lasts_until: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,7 +83,7 @@ impl Backends {
         self.tracked.values().filter_map(killed).map(|(signal, who)| (who, signal)).collect()
     }
 
-    /// Those that have worked since the last call. `descriptors` is how many it may keep open.
+    /// Those that have worked since the last call. `descriptors` is for how many it may keep files open.
     pub fn measure(
         &mut self,
         samples: &[&Sample],
@@ -207,10 +209,12 @@ impl Backends {
             let Some((session, times)) = session.zip(process::cpu_times(*pid).ok()) else {
                 continue;
             };
-            let open = self.tracked.values().filter(|it| it.exit.is_some()).count();
-            let exit = (open < descriptors).then(|| ExitWatch::of(*pid)).flatten();
-            let tracked =
-                Tracked { session, times, traffic: None, worked_at: Instant::now(), exit };
+            let has_files = |it: &&Tracked| it.exit.is_some() || it.times_file.is_some();
+            let has_room = self.tracked.values().filter(has_files).count() < descriptors;
+            let exit = has_room.then(|| ExitWatch::of(*pid)).flatten();
+            let (times_file, worked_at) =
+                (has_room.then(|| TimesFile::open(*pid)).flatten(), Instant::now());
+            let tracked = Tracked { session, times, times_file, traffic: None, worked_at, exit };
             self.tracked.insert(*pid, tracked);
         }
     }
@@ -218,7 +222,7 @@ impl Backends {
     fn read_sizes_in_turn(&mut self) {
         let (now, turn) = (Instant::now(), self.turn.unwrap_or(Pid(0)));
         let is_stale =
-            |it: &Size| !it.is_current && it.read_at.is_none_or(|at| now >= at + SIZE_LASTS);
+            |it: &Size| !it.is_current && it.lasts_until.is_none_or(|until| now >= until);
         let in_turn = self.sizes.range(turn..).chain(self.sizes.range(..turn));
         let due = in_turn.filter(|(_, it)| is_stale(it)).map(|(pid, _)| *pid);
         for pid in Vec::from_iter(due.take(SIZES_AT_ONCE)) {
@@ -230,8 +234,11 @@ impl Backends {
     fn read_size(&mut self, pid: Pid) {
         match OwnMemory::of(pid) {
             Ok(own) => {
-                let read_at = Some(Instant::now());
-                self.sizes.insert(pid, Size { bytes: Some(own.total()), is_current: true, read_at })
+                let bytes = Some(own.total());
+                let is_same = self.sizes.get(&pid).is_some_and(|it| it.bytes == bytes);
+                let lasts = if is_same { SIZE_LASTS.1 } else { SIZE_LASTS.0 };
+                let lasts_until = Some(Instant::now() + lasts);
+                self.sizes.insert(pid, Size { bytes, is_current: true, lasts_until })
             }
             Err(_) => self.sizes.remove(&pid),
         };
@@ -240,7 +247,10 @@ impl Backends {
 
 impl Tracked {
     fn renew(&mut self, session: Session, is_long: bool, passed: Duration) -> Option<Measured> {
-        let now = process::cpu_times(session.pid).ok()?;
+        let now = match &self.times_file {
+            Some(file) => file.read()?,
+            None => process::cpu_times(session.pid).ok()?,
+        };
         let then = std::mem::replace(&mut self.times, now);
         let traffic = is_long.then(|| usage::disk_traffic(session.pid)).flatten();
         let moved = traffic.zip(std::mem::replace(&mut self.traffic, traffic));

@@ -15,7 +15,7 @@ use crate::runtime::context::Context;
 const TICK: Duration = Duration::from_secs(1);
 /// With no server, it only looks for new clusters.
 const WITHOUT_SERVER: Duration = Duration::from_secs(5);
-/// For all clusters, well within the usual limit of 1,024.
+/// The processes of all clusters for which two files stay open, within the usual limit of 1,024.
 const DESCRIPTORS: usize = 256;
 
 struct Watcher {

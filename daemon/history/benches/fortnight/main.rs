@@ -3,7 +3,7 @@
 
 mod host;
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
@@ -94,16 +94,21 @@ fn cpu_time() -> Duration {
 fn record(dir: &Path, Span { since, until }: Span) -> (f64, Bytes) {
     let (mut spent, mut largest, mut changes) =
         (Duration::ZERO, Bytes::ZERO, ChangeDetector::default());
+    let mut store = Command::new(program("numasteerd"));
+    store.args(["--store", "--state-dir"]).arg(dir).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut store = store.spawn().unwrap();
+    let mut answers = BufReader::new(store.stdout.take().unwrap()).lines();
     for end in (since + SPAN..=until).step_by(SPAN as usize) {
         let ((batch, gathering), started) = (batch(end, &mut changes), cpu_time());
-        let mut store = Command::new(program("numasteerd"));
-        store.args(["--store", "--state-dir"]).arg(dir).stdin(Stdio::piped());
-        let mut store = store.spawn().unwrap();
-        store.stdin.take().unwrap().write_all(&serde_json::to_vec(&batch).unwrap()).unwrap();
-        assert!(store.wait().unwrap().success());
+        let line = serde_json::to_string(&batch).unwrap() + "\n";
+        store.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
+        assert_eq!(answers.next().unwrap().unwrap(), "null");
         (spent, largest) =
             (spent + gathering + (cpu_time() - started), largest.max(size_on_disk(dir)));
     }
+    let without_store = cpu_time();
+    assert!(store.wait().unwrap().success());
+    spent += cpu_time() - without_store;
     (spent.as_secs_f64() / (until - since) as f64, largest)
 }
 

@@ -44,22 +44,6 @@ pub fn is_any_cpu_offline() -> bool {
     listed("present") != listed("online")
 }
 
-/// Holds the calling thread, and all that it starts from now on, on the first node that it may use.
-pub fn stay_on_one_node() -> Result<()> {
-    const THIS_THREAD: Pid = Pid(0);
-    const NODES: &str = "sys/devices/system/node";
-    let root = Root::live();
-    let cpus_of = |node| root.parse(&format!("{NODES}/node{node}/cpulist"));
-    let nodes = root.numbered(NODES, "node").into_iter().filter_map(cpus_of);
-    part_on_first_node(&get(THIS_THREAD)?, nodes).map_or(Ok(()), |cpus| set(THIS_THREAD, &cpus))
-}
-
-/// `None` if they are all on one node already.
-fn part_on_first_node(allowed: &CpuSet, nodes: impl Iterator<Item = CpuSet>) -> Option<CpuSet> {
-    let mut parts = nodes.map(|cpus| cpus.intersection(allowed));
-    parts.find(|part| !part.is_empty()).filter(|part| part != allowed)
-}
-
 fn apply(pid: Pid, mask: &Mask) -> Result<()> {
     // SAFETY: the kernel reads at most `bytes()` bytes, which is the buffer's length.
     let result =
@@ -70,15 +54,6 @@ fn apply(pid: Pid, mask: &Mask) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_thread_stays_within_the_cpus_that_the_operator_gave_it() {
-        let part = |allowed: &str| {
-            let nodes = ["", "0-3", "4-7"].into_iter().map(|cpus| cpus.parse().unwrap());
-            part_on_first_node(&allowed.parse().unwrap(), nodes).map(|cpus| cpus.to_string())
-        };
-        assert_eq!(["0-7", "2-5", "5-6"].map(part), [Some("0-3".into()), Some("2-3".into()), None]);
-    }
 
     #[test]
     fn a_child_is_pinned_and_freed() {

@@ -8,6 +8,7 @@ pub mod cpuset;
 pub mod features;
 pub mod file_pages;
 pub mod headroom;
+pub mod home_node;
 pub mod identity;
 pub mod limits;
 pub mod load;

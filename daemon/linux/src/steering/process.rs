@@ -6,6 +6,7 @@ pub mod usage;
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -119,14 +120,28 @@ fn parse_stat(pid: Pid, text: &str) -> Option<Stat> {
 }
 
 pub fn cpu_times(pid: Pid) -> Result<CpuTimes> {
-    let scheduled = read_short(pid, "schedstat").ok().and_then(|text| {
-        let times = Schedstat::from_read(text.as_bytes()).ok()?;
-        let [ran, waited] = [times.sum_exec_runtime, times.run_delay].map(Duration::from_nanos);
-        Some(CpuTimes { ran, waited: Some(waited) })
-    });
-    match scheduled {
+    match TimesFile::open(pid).and_then(|file| file.read()) {
         Some(times) => Ok(times),
         None => stat(pid).map(|stat| CpuTimes { ran: stat.cpu_time, waited: None }),
+    }
+}
+
+/// A process's `schedstat`. Opening it costs several times what reading it does.
+pub struct TimesFile(File);
+
+impl TimesFile {
+    /// `None` on a kernel that has no such file, too.
+    pub fn open(pid: Pid) -> Option<Self> {
+        File::open(path(pid, "schedstat")).ok().map(Self)
+    }
+
+    /// `None` once the process has ended, even if another has its pid.
+    pub fn read(&self) -> Option<CpuTimes> {
+        let mut buffer = [0; 64];
+        let length = self.0.read_at(&mut buffer, 0).ok()?;
+        let times = Schedstat::from_read(&buffer[..length]).ok()?;
+        let [ran, waited] = [times.sum_exec_runtime, times.run_delay].map(Duration::from_nanos);
+        Some(CpuTimes { ran, waited: Some(waited) })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Transparent huge pages in a segment of small ones: what the kernel offers, and where they are.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use numasteer_model::host::value::normalise;
 use numasteer_model::huge_pages::{Chunk, Kernel};
@@ -52,6 +52,19 @@ pub struct Prober<'a> {
 impl Segment {
     pub fn is_aligned_to(&self, size: Bytes) -> bool {
         self.addresses.start.is_multiple_of(size.0)
+    }
+
+    /// What it has in memory, if the kernel's counts prove that all of that is on small pages. The
+    /// count of its blocks includes those in swap.
+    pub fn used_if_all_small(&self) -> Result<Option<Bytes>> {
+        let host = Root::live().meminfo("proc/meminfo");
+        let is_proved = host.get("ShmemHugePages") == Some(&Bytes::ZERO)
+            && host.get("SwapFree") == host.get("SwapTotal");
+        if !is_proved {
+            return Ok(None);
+        }
+        let blocks = self.open()?.metadata().doing("reading the segment's size")?.blocks();
+        Ok(Some(Bytes(blocks * 512)))
     }
 
     /// `chunk` is the size of a transparent huge page.

@@ -56,6 +56,11 @@ struct Held {
 }
 
 impl Held {
+    /// One that may have no weight but its own is not written down.
+    fn is_on_record(&self) -> bool {
+        self.given.len() > 1
+    }
+
     fn priority_at(&self, weight: Weight) -> Priority {
         let Priority { nice, autogroup } = self.original;
         Priority { nice: weight.as_nice(nice), autogroup: autogroup.map(|it| weight.as_nice(it)) }
@@ -242,7 +247,7 @@ impl Weights {
 
     /// Only for a process that is on record, so that the slice is taken back with its weight.
     fn set_slice(&mut self, pid: Pid, slice: Slice) -> Result<()> {
-        let is_due = |held: &&mut Held| held.slice != slice && held.given.len() > 1;
+        let is_due = |held: &&mut Held| held.slice != slice && held.is_on_record();
         let Some(held) = self.held.get_mut(&pid).filter(is_due).filter(|it| it.process.is_alive())
         else {
             return Ok(());

@@ -83,13 +83,15 @@ impl Weigher {
 
     /// A long transaction of a light class gives way at once. A short one that others wait for
     /// goes first; a long one must not, since it would keep the CPU.
-    pub fn slice_of(&self, members: &Members, pid: Pid, now: Duration) -> Slice {
+    pub fn weight_and_slice(&self, members: &Members, pid: Pid, now: Duration) -> (Weight, Slice) {
         let weight = self.weight_of(members, pid, now);
-        match self.long_runners.get(&leader_of(members, pid)).is_some_and(|until| now < *until) {
+        let runs_long = self.long_runners.get(&leader_of(members, pid));
+        let slice = match runs_long.is_some_and(|until| now < *until) {
             true if weight < Weight::PLAIN => Slice::Long,
             false if weight > self.own_weight(members, pid) => Slice::Short,
             _ => Slice::Usual,
-        }
+        };
+        (weight, slice)
     }
 
     pub fn note_long_transactions(&mut self, sample: &Sample, now: Duration) {
@@ -248,7 +250,7 @@ fn pool_of(Member { session, class }: &Member) -> Option<Pool> {
 
 fn is_long(session: &Session, at: SystemTime) -> bool {
     let lasted = session.transaction_start.and_then(|start| at.duration_since(start).ok());
-    lasted.is_some_and(|time| time >= TUNABLES.lifting.long_read)
+    lasted.is_some_and(|time| time >= TUNABLES.lifting.long_transaction)
 }
 
 fn is_long_read(session: &Session, at: SystemTime) -> bool {
@@ -369,7 +371,7 @@ mod tests {
         weigher.lift_holders(&members, &sample.sessions, &sample.locks, Duration::ZERO);
         let slices = |second| {
             let now = Duration::from_secs(second);
-            Vec::from_iter(members.keys().map(|&pid| weigher.slice_of(&members, pid, now)))
+            Vec::from_iter(members.keys().map(|&pid| weigher.weight_and_slice(&members, pid, now).1))
         };
         assert_eq!(slices(0), [Usual, Long, Usual, Short, Usual, Long]);
         assert_eq!(slices(1), [Usual, Usual, Short, Short, Usual, Usual]);

@@ -107,13 +107,20 @@ impl SamplingPace {
         };
         let running = cluster.running();
         self.baseline.take_if(|baseline| {
-            (remote_share - baseline.remote_share).abs() > TUNABLES.sampling.share_drift
+            has_drifted(baseline.remote_share, remote_share)
                 || (running - baseline.running).abs()
                     > TUNABLES.sampling.load_drift * baseline.running + 0.1
         });
         let baseline = self.baseline.get_or_insert(Baseline { since: now, remote_share, running });
         now - baseline.since >= TUNABLES.sampling.rest_after
     }
+}
+
+/// A share near a half is the noisiest, and is what an interleaved segment has for good.
+fn has_drifted(before: f64, now: f64) -> bool {
+    let (tunables, mean) = (&TUNABLES.sampling, before.midpoint(now));
+    (now - before).abs()
+        > tunables.share_drift + tunables.share_noise * (mean * (1.0 - mean)).sqrt()
 }
 
 #[cfg(test)]
@@ -191,6 +198,18 @@ mod tests {
         for nodes in [1, 2] {
             assert_eq!(after(&steady(nodes, 20), 100).pace(), Pace::Full);
         }
+    }
+
+    #[test]
+    fn the_noise_in_a_share_near_a_half_does_not_end_the_rest() {
+        let pace_after = |remote_share| {
+            let with = |share, samples| Cluster { remote_share: Some(share), ..steady(2, samples) };
+            let mut pace = after(&with(0.43, 55), 30);
+            pace.observe(&with(remote_share, 11), false, false, seconds(31));
+            pace.pace()
+        };
+        assert_eq!([0.58, 0.3].map(pace_after), [Pace::Resting; 2]);
+        assert_eq!([0.7, 0.2].map(pace_after), [Pace::Full; 2]);
     }
 
     #[test]

@@ -15,6 +15,7 @@ use crate::{PoolId, PoolSet};
 pub struct Following {
     pays: Streak,
     pays_no_more: Streak,
+    idling: BTreeMap<PoolId, Streak>,
 }
 
 impl Following {
@@ -58,6 +59,18 @@ impl Following {
             Reason::PacketsGainNothing
         })
     }
+
+    /// Those of `pools` that idle enough, or for long enough, to take backends from others.
+    pub fn note_idling(&mut self, situation: &Situation, pools: &PoolSet) -> PoolSet {
+        let (tunables, now) = (&TUNABLES.packets, situation.now);
+        let has_room = |&pool: &PoolId| {
+            let share = situation.idle(pool) / situation.setting.capacity(pool);
+            let streak = self.idling.entry(pool).or_default();
+            streak.lasts(share >= tunables.idle, now, tunables.takes_backends.1)
+                || share >= tunables.takes_backends.0
+        };
+        pools.iter().filter(has_room).collect()
+    }
 }
 
 /// The pool that a backend belongs in, if it has one.
@@ -71,6 +84,7 @@ struct PoolLoad {
     capacity: f64,
     demand: f64,
     idle: f64,
+    takes_backends: bool,
 }
 
 /// A backend that is held away from its packets, with its place in the list of members.
@@ -96,12 +110,13 @@ fn exchanges(displaced: impl Iterator<Item = Displaced>) -> Vec<Displaced> {
 }
 
 /// Puts each backend that has a home there, and then as few as will do in other pools.
-pub fn assign(situation: &Situation, members: &mut [Member], pools: &PoolSet) {
+pub fn assign(situation: &Situation, members: &mut [Member], pools: &PoolSet, idling: &PoolSet) {
     let (setting, now) = (situation.setting, situation.now);
     let load = |pool| PoolLoad {
         capacity: setting.capacity(pool),
         demand: 0.0,
         idle: situation.idle(pool),
+        takes_backends: idling.contains(pool),
     };
     let mut loads: BTreeMap<PoolId, PoolLoad> = pools.iter().map(|it| (it, load(it))).collect();
     let as_displaced = |(at, member): (usize, &Member)| {
@@ -168,7 +183,7 @@ fn better_pool(
     if present < 1.0 || has_just_come || member.demand < 10.0 * backends.least_demand {
         return None;
     }
-    let relieves = |load: &PoolLoad| match load.idles() && !here.idles() {
+    let relieves = |load: &PoolLoad| match load.takes_backends && load.idles() && !here.idles() {
         true => after(load) < backends.worth_moving * present,
         false => after(load) * tunables.uneven.0 < present,
     };

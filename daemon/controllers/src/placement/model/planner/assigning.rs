@@ -58,7 +58,8 @@ impl Planner {
             |it: &Member| *follows && with_packets::home(it, active, situation.now).is_some();
         members::assign(situation, &mut self.evidence, groups, has_packets);
         if *follows {
-            with_packets::assign(situation, &mut self.evidence.members, active);
+            let idling = self.following.note_idling(situation, active);
+            with_packets::assign(situation, &mut self.evidence.members, active, &idling);
         }
     }
 
