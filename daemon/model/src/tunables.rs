@@ -88,8 +88,8 @@ tunables! {
         load_drift: f64 = 0.35,
         /// Data samples a second that are needed to rest, and to go on resting.
         traffic: (f64, f64) = (24.0, 3.0),
-        /// Those that a rest aims at: so many, and more for each backend that works. That is enough to
-        /// see the remote share drift, and to keep tenants apart.
+        /// Those that a rest aims at: so many in all, to see the remote share drift, and at least so
+        /// many for each backend that works, to keep tenants apart.
         wanted: (f64, f64) = (10.0, 0.25),
         /// The least share of the full rate that a rest takes.
         least_share: f64 = 1.0 / 32.0,
@@ -171,9 +171,9 @@ tunables! {
         change_after: Duration = seconds(10),
         /// A pool idles when this share of its CPUs does.
         idle: f64 = 0.1,
-        /// A backend goes to such a pool at once from this share, and otherwise after this long. A pool
-        /// that is all but full idles for a second now and then.
-        takes_backends: (f64, Duration) = (0.2, seconds(3)),
+        /// One whose own backends want this multiple of its CPUs idles for a second now and then all
+        /// the same. It takes more only once that has lasted this long.
+        crowded: (f64, Duration) = (2.0, seconds(3)),
         /// Among full pools, a backend leaves its packets above this ratio of pressures, and returns
         /// below that one.
         uneven: (f64, f64) = (2.0, 1.5),

@@ -21,7 +21,7 @@ use crate::runtime::context::ClusterContext;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const WHILE_LEFT_ALONE: Duration = Duration::from_secs(5);
 /// Figures that only the status needs: the least time between counts, and that as a multiple of
-/// the CPU time of one.
+/// the CPU time of one for each cluster.
 const COUNT_EVERY: (Duration, u32) = (Duration::from_secs(5), 4000);
 /// A count may look up every page in use, so one that finds the same is repeated ever more seldom.
 const RECOUNT: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(60));
@@ -128,7 +128,7 @@ impl HugePagesWorker {
             if server.keeper.is_none() {
                 self.recount(server);
             }
-            let took = thread_cpu_time() - started;
+            let took = (thread_cpu_time() - started) * self.context.host.clusters.count() as u32;
             server.next_count = now + COUNT_EVERY.0.max(took * COUNT_EVERY.1);
         }
         self.status.share = self.status.usage.share();

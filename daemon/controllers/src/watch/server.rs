@@ -111,6 +111,10 @@ impl Watched {
         }
     }
 
+    pub fn is_calm(&self) -> bool {
+        self.detector.is_calm() && self.crash.is_none()
+    }
+
     pub fn has_server(&self) -> bool {
         self.server.is_some() || !self.status.incidents.is_empty()
     }

@@ -13,6 +13,8 @@ use crate::controller::{Cause, Wake, Worker};
 use crate::runtime::context::Context;
 
 const TICK: Duration = Duration::from_secs(1);
+/// So many servers are judged two seconds at a time while all is well, which halves the cost.
+const MANY: usize = 10;
 /// With no server, it only looks for new clusters.
 const WITHOUT_SERVER: Duration = Duration::from_secs(5);
 /// The processes of all clusters for which two files stay open, within the usual limit of 1,024.
@@ -54,8 +56,11 @@ impl Worker for Watcher {
         let outcome = if due.contains(&true) { self.judge(&due) } else { Ok(()) };
         self.clusters.iter_mut().for_each(Watched::publish);
         outcome?;
-        let pace =
-            if self.clusters.iter().any(Watched::has_server) { TICK } else { WITHOUT_SERVER };
+        let pace = match self.clusters.iter().filter(|it| it.has_server()).count() {
+            0 => WITHOUT_SERVER,
+            MANY.. if self.clusters.iter().all(Watched::is_calm) => 2 * TICK,
+            _ => TICK,
+        };
         Ok(Some(pace.saturating_sub(began.elapsed())))
     }
 

@@ -11,6 +11,8 @@ const LONGEST_WITH_CLASSES: Duration = Duration::from_millis(240);
 /// The share of one CPU that all clusters' samples may take. Each costs more with every slot and
 /// every session at work.
 const BUDGET: f64 = 0.003;
+/// What a sample costs besides: waking for it, and handing it on.
+const WAKING: Duration = Duration::from_micros(50);
 
 /// By SQL: the least and the most with classes, and what each client adds.
 const SQL_WITH_CLASSES: (Duration, Duration) =
@@ -49,7 +51,7 @@ impl Pace {
     }
 
     fn while_busy(self) -> Duration {
-        (self.cost * self.clusters).div_f64(BUDGET).clamp(BUSY, IDLE)
+        ((self.cost + WAKING) * self.clusters).div_f64(BUDGET).clamp(BUSY, IDLE)
     }
 }
 
@@ -68,8 +70,8 @@ mod tests {
         };
         assert_eq!(milliseconds(100, 1, true, false), 100);
         assert_eq!(milliseconds(100, 1, false, false), 1000);
-        assert_eq!(milliseconds(1200, 1, true, false), 400);
-        assert_eq!(milliseconds(75, 20, true, false), 500);
+        assert_eq!(milliseconds(1150, 1, true, false), 400);
+        assert_eq!(milliseconds(70, 20, true, false), 800);
         assert_eq!(milliseconds(2000, 20, true, false), 1000);
         assert_eq!(milliseconds(2000, 20, true, true), 240);
         assert_eq!(milliseconds(100, 1, false, true), 240);

@@ -65,6 +65,8 @@ pub struct Host {
     pub away: f64,
     pub steering: Option<SteeringRequest>,
     pub refuses_steering: bool,
+    /// The share that a node idles at least, as when its clients are slow to answer.
+    pub least_idle: BTreeMap<NodeId, f64>,
     pub policy: ClusterPolicy,
     pub topology: Arc<Topology>,
     layout: Layout,
@@ -116,6 +118,7 @@ impl Host {
             away: 0.0,
             steering: None,
             refuses_steering: false,
+            least_idle: BTreeMap::new(),
             policy: policy.clone(),
             topology: topology.into(),
             layout,
@@ -315,6 +318,7 @@ impl Host {
         for node in &self.topology.nodes {
             host.room.insert(node.id, node.memory_bytes.saturating_sub(cluster.bytes_on(node.id)));
             let idle = schedule.idle(node.id) / node.cpus.len() as f64;
+            let idle = self.least_idle.get(&node.id).map_or(idle, |least| idle.max(*least));
             host.idle.extend(node.cpus.iter().map(|cpu| (cpu, idle)));
         }
         cluster.census = (0..128).map(|_| Some(all[self.dice.below(all.len())].0)).collect();

@@ -72,6 +72,22 @@ fn an_uneven_hash_leaves_no_node_idle_and_parts_few_backends_from_their_packets(
 }
 
 #[test]
+fn a_full_pool_that_idles_for_a_moment_takes_no_backend_from_its_packets() {
+    let mut host = one_database(Card::Hashes(|pid| u32::from(pid % 8 < 3)), 24.0);
+    host.run(40);
+    let mut away_after = |idle, seconds| {
+        host.least_idle.insert(NodeId(1), idle);
+        host.run(seconds);
+        host.away
+    };
+    assert_eq!(
+        [(0.12, 2), (0.0, 1), (0.12, 2)].map(|(idle, time)| away_after(idle, time)),
+        [0.0; 3]
+    );
+    assert!(away_after(0.12, 4) > 0.0);
+}
+
+#[test]
 fn one_queue_does_not_pull_a_full_server_to_its_node() {
     let mut host = one_database(Card::Hashes(|_| 0), 12.0);
     host.run(30);
@@ -105,7 +121,7 @@ fn backends_follow_a_queue_that_moves_and_are_freed_when_all_queues_meet() {
     assert_rests(&mut host, 60);
 
     host.card = Some(Card::Hashes(|_| 0));
-    host.blocks_a_packet = 40.0;
+    host.blocks_a_packet = 60.0;
     host.run(30);
     assert!(matches!(host.changes.last().unwrap().1.action, Action::LeavePackets(_)));
     assert_eq!(host.plan.pools.len(), 0);

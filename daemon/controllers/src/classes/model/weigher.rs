@@ -371,7 +371,9 @@ mod tests {
         weigher.lift_holders(&members, &sample.sessions, &sample.locks, Duration::ZERO);
         let slices = |second| {
             let now = Duration::from_secs(second);
-            Vec::from_iter(members.keys().map(|&pid| weigher.weight_and_slice(&members, pid, now).1))
+            Vec::from_iter(
+                members.keys().map(|&pid| weigher.weight_and_slice(&members, pid, now).1),
+            )
         };
         assert_eq!(slices(0), [Usual, Long, Usual, Short, Usual, Long]);
         assert_eq!(slices(1), [Usual, Usual, Short, Short, Usual, Usual]);

@@ -73,7 +73,7 @@ impl SamplingPace {
         self.is_steady = has_one_place || self.has_been_steady(cluster, decided, now);
         let busy = cluster.backends.iter().filter(|backend| backend.load.running > 0.0).count();
         let to_tell_apart = if has_one_place { 0 } else { busy };
-        let wanted = tunables.wanted.0 + tunables.wanted.1 * to_tell_apart as f64;
+        let wanted = tunables.wanted.0.max(tunables.wanted.1 * to_tell_apart as f64);
         self.rest = match self.rest {
             _ if !self.is_steady => None,
             Some(share) if latest > 4.0 * wanted => {

@@ -60,16 +60,14 @@ impl Following {
         })
     }
 
-    /// Those of `pools` that idle enough, or for long enough, to take backends from others.
+    /// Those of `pools` that have idled for more than a moment.
     pub fn note_idling(&mut self, situation: &Situation, pools: &PoolSet) -> PoolSet {
-        let (tunables, now) = (&TUNABLES.packets, situation.now);
-        let has_room = |&pool: &PoolId| {
-            let share = situation.idle(pool) / situation.setting.capacity(pool);
-            let streak = self.idling.entry(pool).or_default();
-            streak.lasts(share >= tunables.idle, now, tunables.takes_backends.1)
-                || share >= tunables.takes_backends.0
+        let tunables = &TUNABLES.packets;
+        let has_idled = |&pool: &PoolId| {
+            let idles = situation.idle(pool) >= tunables.idle * situation.setting.capacity(pool);
+            self.idling.entry(pool).or_default().lasts(idles, situation.now, tunables.crowded.1)
         };
-        pools.iter().filter(has_room).collect()
+        pools.iter().filter(has_idled).collect()
     }
 }
 
@@ -84,7 +82,7 @@ struct PoolLoad {
     capacity: f64,
     demand: f64,
     idle: f64,
-    takes_backends: bool,
+    has_idled: bool,
 }
 
 /// A backend that is held away from its packets, with its place in the list of members.
@@ -116,7 +114,7 @@ pub fn assign(situation: &Situation, members: &mut [Member], pools: &PoolSet, id
         capacity: setting.capacity(pool),
         demand: 0.0,
         idle: situation.idle(pool),
-        takes_backends: idling.contains(pool),
+        has_idled: idling.contains(pool),
     };
     let mut loads: BTreeMap<PoolId, PoolLoad> = pools.iter().map(|it| (it, load(it))).collect();
     let as_displaced = |(at, member): (usize, &Member)| {
@@ -183,7 +181,7 @@ fn better_pool(
     if present < 1.0 || has_just_come || member.demand < 10.0 * backends.least_demand {
         return None;
     }
-    let relieves = |load: &PoolLoad| match load.takes_backends && load.idles() && !here.idles() {
+    let relieves = |load: &PoolLoad| match load.has_room() && !here.idles() {
         true => after(load) < backends.worth_moving * present,
         false => after(load) * tunables.uneven.0 < present,
     };
@@ -196,6 +194,11 @@ fn better_pool(
 impl PoolLoad {
     fn idles(&self) -> bool {
         self.idle >= TUNABLES.packets.idle * self.capacity
+    }
+
+    fn has_room(&self) -> bool {
+        let is_crowded = self.demand >= TUNABLES.packets.crowded.0 * self.capacity;
+        self.idles() && (self.has_idled || !is_crowded)
     }
 }
 

@@ -133,6 +133,11 @@ impl Detector {
         self.incidents.iter().map(Open::incident).collect()
     }
 
+    /// Whether no cause has shown lately, even for a moment.
+    pub fn is_calm(&self) -> bool {
+        self.episodes.is_empty()
+    }
+
     /// The start of the newest incident that still shows.
     pub fn ongoing(&self) -> Option<u64> {
         self.incidents.iter().rfind(|it| self.now - it.until <= 2.0 * PAUSE).map(|it| it.start)
