@@ -14,6 +14,10 @@ const BUDGET: f64 = 0.003;
 /// What a sample costs besides: waking for it, and handing it on.
 const WAKING: Duration = Duration::from_micros(50);
 
+/// From so many clients, a busy server's samples may be as far apart as those by SQL. Where all of
+/// them work between two samples, one a second would take three times the budget.
+const MANY_CLIENTS: u32 = 2000;
+
 /// By SQL: the least and the most with classes, and what each client adds.
 const SQL_WITH_CLASSES: (Duration, Duration) =
     (Duration::from_millis(250), Duration::from_millis(800));
@@ -51,7 +55,8 @@ impl Pace {
     }
 
     fn while_busy(self) -> Duration {
-        ((self.cost + WAKING) * self.clusters).div_f64(BUDGET).clamp(BUSY, IDLE)
+        let longest = if self.connections.clients >= MANY_CLIENTS { SQL_BUSY } else { IDLE };
+        ((self.cost + WAKING) * self.clusters).div_f64(BUDGET).clamp(BUSY, longest)
     }
 }
 
@@ -75,5 +80,17 @@ mod tests {
         assert_eq!(milliseconds(2000, 20, true, false), 1000);
         assert_eq!(milliseconds(2000, 20, true, true), 240);
         assert_eq!(milliseconds(100, 1, false, true), 240);
+    }
+
+    #[test]
+    fn thousands_of_clients_that_all_work_are_sampled_every_two_seconds() {
+        let seconds = |clients| {
+            let connections = Connections { clients, ..Connections::default() };
+            let (source, cost) = (Source::Segment, Duration::from_millis(9));
+            Pace { source, connections, is_busy: true, has_classes: false, cost, clusters: 1 }
+                .interval()
+                .as_secs()
+        };
+        assert_eq!([300, 3000].map(seconds), [1, 2]);
     }
 }
