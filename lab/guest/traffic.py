@@ -88,7 +88,11 @@ def compete(guest: Guest) -> None:
                         _settle(*SETTLE_SECONDS[setup][1 if finished or at else 0])
                     name = f"{row.name}/{contender}"
                     meter.window(
-                        name, transactions, regions, warm_seconds=WARM_SECONDS, seconds=WINDOW_SECONDS
+                        name,
+                        transactions,
+                        regions,
+                        warm_seconds=WARM_SECONDS,
+                        seconds=WINDOW_SECONDS,
                     )
             guest.finish_loads()
             finished.append(row.name)
