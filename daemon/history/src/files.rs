@@ -15,6 +15,10 @@ const SUFFIXES: [&str; 3] = ["", LOG, "-shm"];
 /// A database with its log and the log's index.
 pub struct Files(PathBuf);
 
+/// Differs once any of the files is written, replaced or removed.
+#[derive(PartialEq)]
+pub struct Stamps([Option<(u64, u64, i64, i64)>; 3]);
+
 impl Files {
     pub fn current(state_dir: &Path) -> Self {
         Self(state_dir.join("history/history.db"))
@@ -41,6 +45,11 @@ impl Files {
 
     pub fn size(&self) -> Bytes {
         SUFFIXES.into_iter().map(|suffix| self.size_of(suffix)).sum()
+    }
+
+    pub fn stamps(&self) -> Stamps {
+        let stamp = |it: fs::Metadata| (it.ino(), it.size(), it.ctime(), it.ctime_nsec());
+        Stamps(SUFFIXES.map(|suffix| fs::metadata(self.path(suffix)).ok().map(stamp)))
     }
 
     pub fn age(&self) -> Option<Duration> {

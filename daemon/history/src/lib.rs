@@ -7,6 +7,7 @@ mod files;
 mod reader;
 mod room;
 mod rows;
+mod store;
 mod writer;
 
 use std::io;
@@ -17,7 +18,8 @@ use rusqlite::ErrorCode;
 
 pub use self::files::size_on_disk;
 pub use self::reader::{Reader, Snapshot};
-pub use self::writer::{Writer, store};
+pub use self::store::Store;
+pub use self::writer::Writer;
 
 /// SQLite's `user_version`.
 pub const VERSION: u32 = 1;

@@ -4,8 +4,6 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use nix::sys::statvfs::statvfs;
-use nix::unistd::Gid;
 use numasteer_model::history::{Batch, Figures, Reading, Record, compact_json};
 use numasteer_model::{Bytes, ClusterName};
 use rusqlite::config::DbConfig;
@@ -18,12 +16,10 @@ use crate::{Error, Result, VERSION, reader, room, rows};
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 /// After `size` or `keep` is lowered, the work is spread over many writes.
 const TIDYING: Duration = Duration::from_millis(500);
-/// Each opening reads the whole log, and each emptying of it waits for the disk.
-const USUAL_LOG: Bytes = Bytes::kib(256);
+/// A reader with no daemon reads the whole log, and each emptying of it waits for the disk.
+const USUAL_LOG: Bytes = Bytes::mib(1);
 /// The log grows past that only while a reader keeps it from being emptied.
 const MOST_FOR_THE_LOG: Bytes = Bytes::mib(8);
-/// PostgreSQL may be on the same disk. A small one keeps a twentieth.
-const LEFT_FREE: Bytes = Bytes::mib(64);
 
 pub struct Writer {
     database: Connection,
@@ -48,34 +44,8 @@ impl Shares {
     }
 }
 
-/// Opens, writes and closes. A damaged store is set aside, and what can be read of it goes into a
-/// new one; the damage is then returned as news.
-pub fn store(state_dir: &Path, readers: Option<Gid>, batch: &Batch) -> Result<Option<Error>> {
-    let files = Files::current(state_dir);
-    let disk = statvfs(state_dir).map_err(io::Error::from)?;
-    let [free, whole] =
-        [disk.blocks_available(), disk.blocks()].map(|it| it * disk.fragment_size());
-    let left_free = LEFT_FREE.min(Bytes(whole / 20));
-    // One that is over its size gives space back.
-    if Bytes(free) < left_free && files.size() <= batch.policy.size {
-        return Err(Error::DiskFull(left_free));
-    }
-    match Writer::open(state_dir, readers).and_then(|mut writer| writer.write(batch)) {
-        Err(damage @ Error::Damaged(_)) => {
-            let has_room = Bytes(free) > files.size() + files.size() + left_free;
-            files.rename(&files.damaged())?;
-            let mut writer = Writer::open(state_dir, readers)?;
-            if has_room {
-                writer.salvage();
-            }
-            writer.write(batch).map(|()| Some(damage))
-        }
-        outcome => outcome.map(|()| None),
-    }
-}
-
 impl Writer {
-    pub fn open(state_dir: &Path, readers: Option<Gid>) -> Result<Self> {
+    pub fn open(state_dir: &Path) -> Result<Self> {
         let files = Files::current(state_dir);
         files.create()?;
         let database =
@@ -90,8 +60,9 @@ impl Writer {
                 rows::SCHEMA
             ))?;
         }
-        database.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY;")?;
-        files.share_with(readers)?;
+        database.execute_batch(
+            "PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; PRAGMA cache_size = 64;",
+        )?;
         Ok(Self { database, files })
     }
 
@@ -155,7 +126,7 @@ impl Writer {
     }
 
     /// Copies each table from both ends, as far as the damage.
-    fn salvage(&self) {
+    pub(crate) fn salvage(&self) {
         let Ok(damaged) = reader::connect(&self.files.damaged()) else { return };
         let copy = |table: &str, order: &str| -> rusqlite::Result<()> {
             let mut all = damaged.prepare(&format!("SELECT * FROM {table} ORDER BY id {order}"))?;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::unistd::Gid;
-use numasteer_history::{Error, Reader, Writer, size_on_disk, store};
+use numasteer_history::{Error, Reader, Store, Writer, size_on_disk};
 use numasteer_model::history::{
     self, Batch, ClusterFigures, Event, EventKind, Figures, Mean, Reading, Record, Span,
 };
@@ -53,7 +53,7 @@ impl Site {
     }
 
     fn store(&self, batch: &Batch) -> Option<Error> {
-        store(self.0.path(), None, batch).unwrap()
+        Store::new(self.0.path()).write(None, batch).unwrap()
     }
 
     fn reader(&self) -> Reader {
@@ -163,8 +163,9 @@ fn reading_changes_no_file_with_or_without_a_log() {
 #[test]
 fn it_is_for_its_owner_and_the_readers_alone() {
     let site = Site::with([]);
+    let mut store = Store::new(site.0.path());
     for (readers, modes) in [(None, [0o700, 0o600]), (Some(Gid::effective()), [0o750, 0o640])] {
-        drop(Writer::open(site.0.path(), readers).unwrap());
+        store.write(readers, &run(0, 1, 0)).unwrap();
         let mode = |path: &PathBuf| fs::metadata(path).unwrap().mode() & 0o7777;
         assert_eq!(mode(&site.0.path().join("history")), modes[0]);
         assert_eq!(Vec::from_iter(site.files().keys().map(mode)), [modes[1]; 3]);
@@ -177,7 +178,8 @@ fn a_newer_format_is_neither_read_nor_written() {
     site.sql("PRAGMA user_version = 2");
     let before = fs::read(site.file()).unwrap();
     assert!(matches!(Reader::open(site.0.path()), Err(Error::Newer(2))));
-    assert!(matches!(store(site.0.path(), None, &run(10, 1, 0)), Err(Error::Newer(2))));
+    let refusal = Store::new(site.0.path()).write(None, &run(10, 1, 0));
+    assert!(matches!(refusal, Err(Error::Newer(2))));
     assert_eq!(fs::read(site.file()).unwrap(), before);
 }
 
@@ -207,6 +209,25 @@ fn whichever_page_is_damaged_writing_goes_on_and_most_of_the_past_is_read() {
 }
 
 #[test]
+fn an_open_store_notices_files_that_are_deleted_or_overwritten_between_writes() {
+    let site = Site::with([]);
+    let mut store = Store::new(site.0.path());
+    let mut finds_damage = |from| store.write(None, &run(from, 1, 0)).unwrap().is_some();
+    assert_eq!([finds_damage(0), finds_damage(10)], [false; 2]);
+    assert_eq!([site.at(10), site.at(20)], [Some(10), Some(20)]);
+
+    fs::remove_dir_all(site.0.path().join("history")).unwrap();
+    assert!(!finds_damage(100));
+    assert_eq!([site.at(20), site.at(110)], [None, Some(110)]);
+
+    for suffix in ["db", "db-wal"] {
+        fs::write(site.file().with_extension(suffix), [0xa5; 9000]).unwrap();
+    }
+    assert!(finds_damage(200));
+    assert_eq!(site.at(210), Some(210));
+}
+
+#[test]
 fn a_late_reading_goes_to_the_time_that_it_covers_and_to_no_other() {
     // The clock was set back once, so the first 40 seconds came twice.
     let figures = ClusterFigures { tps: Mean::of(1000.0, 15.0), ..Default::default() };
@@ -232,7 +253,7 @@ fn an_incident_grows_in_place_outlives_thinning_and_is_found_by_any_of_its_times
     let site = Site::with([with(20, run(0, 2, 8000)), with(500, run(20, 200, 8000))]);
     let mut later = run(2 * DAY, 1, 0);
     later.policy.size = Bytes::mib(1);
-    let mut writer = Writer::open(site.0.path(), None).unwrap();
+    let mut writer = Writer::open(site.0.path()).unwrap();
     writer.write(&later).unwrap();
     while writer.make_room(&later).unwrap() {}
     assert!(site.reader().spans(ALWAYS).unwrap()[0].seconds() > 10);

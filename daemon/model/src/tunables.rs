@@ -91,6 +91,8 @@ tunables! {
         /// Those that a rest aims at: so many in all, to see the remote share drift, and at least so
         /// many for each backend that works, to keep tenants apart.
         wanted: (f64, f64) = (10.0, 0.25),
+        /// The rate is lowered when a count holds this many seconds' worth more than that.
+        excess: f64 = 3.0,
         /// The least share of the full rate that a rest takes.
         least_share: f64 = 1.0 / 32.0,
         /// The weight of the last second.

@@ -72,7 +72,7 @@ impl HistoryRecorder {
         if self.has_ended {
             return;
         } else if !policy.history.is_on {
-            return self.open.take().map_or((), |_| self.outbox.clear());
+            return self.open.take().map_or((), |_| self.outbox.close());
         }
         let (at, wall) = (self.clock.elapsed(), UNIX_EPOCH.elapsed().unwrap_or_default());
         let remark = |text: String| Event::new(wall.as_secs(), EventKind::Daemon, text);

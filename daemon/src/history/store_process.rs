@@ -1,16 +1,17 @@
 //! `numasteerd --store` makes every write, so that nothing which SQLite meets in a damaged file can
-//! end the daemon. It lasts, since starting a program costs more than a write, but has the store
-//! open only while it writes.
+//! end the daemon. It lasts, since starting a program costs more than a write.
 //!
 //! It reads a batch from each line, and answers with a line of JSON: `null`, or why it failed.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Stdio};
 use std::sync::Arc;
 
 use nix::unistd::Gid;
+use numasteer_controllers::runtime::watchdog::own_program;
+use numasteer_history::Store;
 use numasteer_model::history::Batch;
 use signal_hook::consts::SIGTERM;
 
@@ -40,13 +41,16 @@ impl StoreProcess {
         self.running = Some(running);
         failure.map_or(Ok(()), Err)
     }
+
+    /// Ends the process, which has the files open.
+    pub fn close(&mut self) {
+        self.running.take().as_mut().map(Running::end);
+    }
 }
 
 impl Running {
     fn start(state_dir: &Path) -> io::Result<Self> {
-        // This very program, even if an upgrade has replaced its file.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("numasteerd").args(["--store", "--state-dir"]).arg(state_dir);
+        let mut command = own_program("--store", state_dir);
         // Its own group keeps a terminal's Ctrl-C from it.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn()?;
@@ -72,13 +76,14 @@ impl Running {
 pub fn store_standard_input(state_dir: &Path, readers: fn() -> Option<Gid>) -> anyhow::Result<()> {
     // systemd signals the whole unit at once, and the daemon's last write comes after that.
     signal_hook::flag::register(SIGTERM, Arc::default())?;
-    let store = |line: &str| -> anyhow::Result<()> {
-        let damage = numasteer_history::store(state_dir, readers(), &serde_json::from_str(line)?)?;
+    let mut store = Store::new(state_dir);
+    let mut write = |line: &str| -> anyhow::Result<()> {
+        let damage = store.write(readers(), &serde_json::from_str(line)?)?;
         damage.inspect(|it| log::warn!(event = "history"; "{it}; a new store takes its place"));
         Ok(())
     };
     for line in io::stdin().lines() {
-        let failure = store(&line?).err().map(|why| why.to_string());
+        let failure = write(&line?).err().map(|why| why.to_string());
         if writeln!(io::stdout(), "{}", serde_json::json!(failure)).is_err() {
             break;
         }

@@ -27,6 +27,7 @@ struct State {
     waiting: Batch,
     writing_since: Option<Instant>,
     failure: Option<String>,
+    is_to_close: bool,
 }
 
 impl Outbox {
@@ -50,8 +51,13 @@ impl Outbox {
         }
     }
 
-    pub(super) fn clear(&self) {
-        self.state.with(|state| (state.waiting, state.failure) = Default::default());
+    /// For when `history` is turned off. The operator may go on to delete its files.
+    pub(super) fn close(&self) {
+        self.state.with(|state| {
+            (state.waiting, state.failure) = Default::default();
+            state.is_to_close = true;
+        });
+        let _is_woken_already = self.wake.try_send(());
     }
 
     /// For `status`.
@@ -74,6 +80,9 @@ impl Outbox {
     }
 
     fn write(&self, store: &mut StoreProcess) {
+        if self.state.with(|state| std::mem::take(&mut state.is_to_close)) {
+            store.close();
+        }
         let batch = self.state.with(|state| {
             (!state.waiting.moments.is_empty()).then(|| {
                 state.writing_since = Some(Instant::now());

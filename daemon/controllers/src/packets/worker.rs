@@ -30,6 +30,7 @@ struct Held {
 }
 
 pub fn start(context: Context) -> Box<dyn Worker> {
+    crate::threads::stay_on_one_node();
     context.publish(&PacketsStatus::default());
     Box::new(Packets { context, held: None })
 }

@@ -97,9 +97,14 @@ impl Watchdog {
 fn spawn(state_dir: &Path) -> io::Result<(Child, UnixStream)> {
     let (ours, its) = UnixStream::pair()?;
     ours.set_nonblocking(true)?;
-    // This very program, even if an upgrade has replaced its file.
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("numasteerd").args(["--watchdog", "--state-dir"]).arg(state_dir);
+    let mut command = own_program("--watchdog", state_dir);
     identity::detach(command.stdin(OwnedFd::from(its)).stdout(Stdio::null()));
     Ok((command.spawn()?, ours))
+}
+
+/// This very program in another role, even if an upgrade has replaced its file.
+pub fn own_program(role: &str, state_dir: &Path) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("numasteerd").args([role, "--state-dir"]).arg(state_dir);
+    command
 }

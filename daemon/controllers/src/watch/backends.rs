@@ -206,14 +206,14 @@ impl Backends {
                 self.tracked.remove(&weakest);
             }
             let session = feed.with_sessions(|all| all.get(pid).cloned()).ok().flatten();
-            let Some((session, times)) = session.zip(process::cpu_times(*pid).ok()) else {
-                continue;
-            };
             let has_files = |it: &&Tracked| it.exit.is_some() || it.times_file.is_some();
             let has_room = self.tracked.values().filter(has_files).count() < descriptors;
-            let exit = has_room.then(|| ExitWatch::of(*pid)).flatten();
-            let (times_file, worked_at) =
-                (has_room.then(|| TimesFile::open(*pid)).flatten(), Instant::now());
+            let times_file = has_room.then(|| TimesFile::open(*pid)).flatten();
+            let Some((session, times)) = session.zip(cpu_times(*pid, times_file.as_ref())) else {
+                continue;
+            };
+            let (exit, worked_at) =
+                (has_room.then(|| ExitWatch::of(*pid)).flatten(), Instant::now());
             let tracked = Tracked { session, times, times_file, traffic: None, worked_at, exit };
             self.tracked.insert(*pid, tracked);
         }
@@ -247,10 +247,7 @@ impl Backends {
 
 impl Tracked {
     fn renew(&mut self, session: Session, is_long: bool, passed: Duration) -> Option<Measured> {
-        let now = match &self.times_file {
-            Some(file) => file.read()?,
-            None => process::cpu_times(session.pid).ok()?,
-        };
+        let now = cpu_times(session.pid, self.times_file.as_ref())?;
         let then = std::mem::replace(&mut self.times, now);
         let traffic = is_long.then(|| usage::disk_traffic(session.pid)).flatten();
         let moved = traffic.zip(std::mem::replace(&mut self.traffic, traffic));
@@ -264,6 +261,10 @@ impl Tracked {
             && usage::Usage::of(session.pid).is_some_and(|it| !it.is_runnable);
         Some(Measured { session, running, queued, is_stopped, io })
     }
+}
+
+fn cpu_times(pid: Pid, open: Option<&TimesFile>) -> Option<CpuTimes> {
+    open.map_or_else(|| process::cpu_times(pid).ok(), TimesFile::read)
 }
 
 /// The names that most of these clients have, and how many.

@@ -62,7 +62,7 @@ fn batch(until: u64, changes: &mut ChangeDetector) -> (Batch, Duration) {
 /// To spare compressing 134,000 statuses, the first hour's rows are repeated for each later one.
 /// Each is compressed by itself, so that changes no size. The thinning is the real writer's.
 fn fill(dir: &Path, Span { since, until }: Span) {
-    let (mut writer, mut changes) = (Writer::open(dir, None).unwrap(), ChangeDetector::default());
+    let (mut writer, mut changes) = (Writer::open(dir).unwrap(), ChangeDetector::default());
     for end in (since + SPAN..=since + HOUR).step_by(SPAN as usize) {
         writer.write(&batch(end, &mut changes).0).unwrap();
     }

@@ -54,8 +54,8 @@ impl Ring {
         Errno::result(unsafe { ioctls::PERIOD(self.event.as_raw_fd(), address) }).map(drop)
     }
 
-    /// Replaces `words` with the records written since the last call.
-    pub fn take(&mut self, words: &mut Vec<u64>) {
+    /// Shows each record that was written since the last call, with its header as the first word.
+    pub fn drain(&mut self, each: impl FnMut(&[u64])) {
         let control = self.start.as_ptr().cast::<perf_event_mmap_page>();
         // SAFETY: the mapping starts with this structure. Its two cursors are aligned, and the
         // kernel's protocol is to use them atomically.
@@ -69,22 +69,55 @@ impl Ring {
         let length = (to.wrapping_sub(from) as usize).min(self.data_bytes);
         let at = from as usize % self.data_bytes;
         let before_wrap = length.min(self.data_bytes - at);
-        words.clear();
-        for (offset, bytes) in [(at, before_wrap), (0, length - before_wrap)] {
-            // SAFETY: the piece lies inside the data area, records are 8-byte aligned, and the
-            // kernel writes nothing between the tail and the head until the tail moves.
-            words.extend_from_slice(unsafe {
-                let piece = self.start.as_ptr().byte_add(self.control_bytes + offset);
-                std::slice::from_raw_parts(piece.cast::<u64>(), bytes / 8)
+        let [first, second] =
+            [(at, before_wrap), (0, length - before_wrap)].map(|(offset, bytes)| {
+                // SAFETY: the piece lies inside the data area, records are 8-byte aligned, and the
+                // kernel writes nothing between the tail and the head until the tail moves.
+                unsafe {
+                    let piece = self.start.as_ptr().byte_add(self.control_bytes + offset);
+                    std::slice::from_raw_parts(piece.cast::<u64>(), bytes / 8)
+                }
             });
-        }
+        for_each_record(first, second, each);
         tail.store(to, Ordering::Release);
+    }
+}
+
+/// Only the record that runs over the ring's end, from `first` into `second`, is copied.
+fn for_each_record<'a>(mut first: &'a [u64], mut second: &'a [u64], mut each: impl FnMut(&[u64])) {
+    while let Some(header) = first.first().or(second.first()) {
+        let [.., low, high] = header.to_ne_bytes();
+        let length = usize::from(u16::from_ne_bytes([low, high]) / 8).max(1);
+        if let Some(record) = first.split_off(..length) {
+            each(record);
+        } else if let Some(end) = second.split_off(..length - first.len()) {
+            each(&[first, end].concat());
+            first = std::mem::take(&mut second);
+        } else {
+            return;
+        }
     }
 }
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `open` made, and no reference into it outlives `take`.
+        // SAFETY: this is the mapping that `open` made, and no reference into it outlives `drain`.
         let _ = unsafe { munmap(self.start, self.control_bytes + self.data_bytes) };
+    }
+}
+
+#[cfg(all(test, target_endian = "little"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_are_whole_wherever_the_ring_ends_and_a_torn_tail_is_dropped() {
+        let records = [vec![24 << 48, 1, 2], vec![16 << 48, 3], vec![32 << 48, 4, 5, 6]];
+        let words = [&records.concat()[..], &records[2][..2]].concat();
+        for end in 0..=words.len() {
+            let mut seen = Vec::new();
+            for_each_record(&words[..end], &words[end..], |record| seen.push(record.to_vec()));
+            assert_eq!(seen, records, "the ring ends after {end} words");
+        }
     }
 }

@@ -52,7 +52,6 @@ pub struct RegisterSampler {
     full_rate: usize,
     /// On each CPU; 0 while it is off.
     rate: usize,
-    words: Vec<u64>,
 }
 
 impl RegisterSampler {
@@ -83,13 +82,7 @@ impl RegisterSampler {
             }
             _ => "perf_event_open",
         };
-        Ok(Self {
-            rings: rings.doing(what)?,
-            program_counter,
-            full_rate: rate,
-            rate,
-            words: Vec::new(),
-        })
+        Ok(Self { rings: rings.doing(what)?, program_counter, full_rate: rate, rate })
     }
 
     /// Samples at this share of the full rate, or at 0 not at all.
@@ -117,14 +110,14 @@ impl RegisterSampler {
     ) -> Vec<Vec<Sample>> {
         let mut samples = vec![Vec::new(); segments.len()];
         for (cpu, ring) in &mut self.rings {
-            ring.take(&mut self.words);
-            for (pid, registers) in records(&self.words) {
+            ring.drain(|record| {
+                let Some((pid, registers)) = as_sample(record) else { return };
                 let by_code = || only_server_at(*registers.get(self.program_counter)?, segments);
                 if let Some(at) = server_of(pid).or_else(by_code) {
                     let sample = |offset| Sample { pid, cpu: *cpu, offset };
                     samples[at].extend(places(registers, segments[at]).map(sample));
                 }
-            }
+            });
         }
         samples
     }
@@ -155,25 +148,14 @@ fn period(rate: usize) -> u64 {
     1_000_000_000 / rate as u64
 }
 
-/// Each sample is a header, the pid and tid, the registers' ABI, and then the registers.
-fn records(mut words: &[u64]) -> impl Iterator<Item = (Pid, &[u64])> {
-    let first_half = |word: u64| {
+/// A sample is a header, the pid and tid, the registers' ABI, and then the registers.
+fn as_sample(record: &[u64]) -> Option<(Pid, &[u64])> {
+    let first_half = |word: &u64| {
         let [a, b, c, d, ..] = word.to_ne_bytes();
         u32::from_ne_bytes([a, b, c, d])
     };
-    std::iter::from_fn(move || {
-        loop {
-            let [.., low, high] = words.first()?.to_ne_bytes();
-            let length = usize::from(u16::from_ne_bytes([low, high])) / 8;
-            let (record, rest) = words.split_at_checked(length.max(1))?;
-            words = rest;
-            if let [header, ids, _abi, registers @ ..] = record
-                && first_half(*header) == bindings::PERF_RECORD_SAMPLE
-            {
-                return Some((Pid(first_half(*ids)), registers));
-            }
-        }
-    })
+    let [header, ids, _abi, registers @ ..] = record else { return None };
+    (first_half(header) == bindings::PERF_RECORD_SAMPLE).then(|| (Pid(first_half(ids)), registers))
 }
 
 /// The offsets that the registers point at. Several pointers into one 4 kB count once: that
@@ -196,12 +178,11 @@ mod tests {
 
     #[test]
     #[cfg(target_endian = "little")]
-    fn samples_are_picked_out_from_other_records_and_a_torn_tail() {
+    fn samples_are_picked_out_from_other_records() {
         let header = |kind: u32, words: u64| u64::from(kind) | (words * 8) << 48;
         let lost = [header(bindings::PERF_RECORD_LOST, 3), 1, 2];
         let sample = [header(bindings::PERF_RECORD_SAMPLE, 5), 77 | 78 << 32, 2, 10, 20];
-        let words = [&lost[..], &sample, &sample[..3]].concat();
-        assert_eq!(records(&words).collect::<Vec<_>>(), [(Pid(77), &[10, 20][..])]);
+        assert_eq!([as_sample(&lost), as_sample(&sample)], [None, Some((Pid(77), &[10, 20][..]))]);
     }
 
     #[test]

@@ -74,9 +74,11 @@ impl SamplingPace {
         let busy = cluster.backends.iter().filter(|backend| backend.load.running > 0.0).count();
         let to_tell_apart = if has_one_place { 0 } else { busy };
         let wanted = tunables.wanted.0.max(tunables.wanted.1 * to_tell_apart as f64);
+        // The longer the count, the less of an excess is chance.
+        let too_many = wanted * (1.0 + tunables.excess / elapsed.max(1.0));
         self.rest = match self.rest {
             _ if !self.is_steady => None,
-            Some(share) if latest > 4.0 * wanted => {
+            Some(share) if latest > too_many => {
                 Some((share * wanted / latest).max(tunables.least_share))
             }
             Some(share) => (self.traffic >= tunables.traffic.1).then_some(share),
@@ -191,6 +193,16 @@ mod tests {
         let mut pace = after(&steady(1, 40), 30);
         pace.observe(&steady(1, 50), true, false, seconds(31));
         assert!((pace.share() - 0.05).abs() < 0.01, "{}", pace.share());
+    }
+
+    #[test]
+    fn a_small_excess_of_samples_lowers_the_rate_only_over_a_long_count() {
+        let share_after = |span: usize| {
+            let mut pace = after(&steady(2, 100), 30);
+            pace.observe(&steady(2, 16 * span), false, false, seconds(30 + span as u64));
+            (1000.0 * pace.share()).floor()
+        };
+        assert_eq!([1, 10].map(share_after), [100.0, 62.0]);
     }
 
     #[test]
