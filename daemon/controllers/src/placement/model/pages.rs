@@ -201,7 +201,10 @@ pub fn moves_in_slice(
 fn even_out(home: &NodeSet, pages: &[(u64, Option<NodeId>)]) -> Vec<PageMove> {
     let nodes: Vec<NodeId> = home.iter().collect();
     let fair = pages.len().div_ceil(nodes.len());
-    let turn = |page: u64| (page % nodes.len() as u64) as usize;
+    // Each round starts one node further on. A block has two small pages, so plain turns would give
+    // every block's busier half, with its header, to the same nodes.
+    let count = nodes.len() as u64;
+    let turn = |page: u64| ((page + page / count) % count) as usize;
     let place = |node: Option<NodeId>| nodes.binary_search(&node?).ok();
     // Where a node has too many, it keeps those whose turn it is, which gives the finest spread.
     let mut in_order: Vec<_> = pages.iter().collect();
@@ -295,6 +298,18 @@ mod tests {
         let home = nodes("0,8,255");
         let placed: Vec<_> = home.iter().cycle().skip(1).take(512).map(Some).collect();
         assert_eq!(moves_in_slice(0, &[Some(&home); 512], &placed), []);
+    }
+
+    #[test]
+    fn every_node_gets_its_share_of_the_pages_in_which_blocks_begin() {
+        for (home, each) in [(nodes("0-1"), 48), (nodes("0-2"), 32), (nodes("0-3"), 24)] {
+            let mut placed = [Some(NodeId(0)); 192];
+            for one in moves_in_slice(0, &[Some(&home); 192], &placed) {
+                placed[one.page as usize] = Some(one.to);
+            }
+            let held = |node| placed.iter().step_by(2).filter(|on| **on == Some(node)).count();
+            assert_eq!(Vec::from_iter(home.iter().map(held)), vec![each; home.len()]);
+        }
     }
 
     proptest! {
