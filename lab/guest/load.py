@@ -32,12 +32,15 @@ def client_backends(session: Session, tenant: Tenant) -> list[int]:
     return [int(pid) for (pid,) in rows]
 
 
+SCANNED_TABLE = "pgbench_accounts"
+
+
 def scanning() -> list[str]:
-    """pgbench's options for a load of scans, in which every buffer is used alike."""
+    """pgbench's options for a load of scans, in which every buffer of one table is used alike."""
     script = Path("/tmp/scan.sql")
     script.write_text(
         "SET max_parallel_workers_per_gather = 0;\n"
-        "SELECT count(*) FROM pgbench_accounts WHERE abalance = -1;\n"
+        f"SELECT count(*) FROM {SCANNED_TABLE} WHERE abalance = -1;\n"
     )
     return [f"--file={script}@1000"]
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from guest import cpu
 from guest.check import expect
-from guest.load import client_backends
+from guest.load import SCANNED_TABLE, client_backends
 from guest.postgres import MAJOR, Cluster, Tenant
 from guest.segment import Segment
 
@@ -78,13 +78,22 @@ class Oracle:
     """Scores tenants under `Guest.load`. Make a new one after PostgreSQL restarts.
 
     Set `evicting` when buffers change hands; otherwise pg_buffercache, which is the costly part
-    of a reading, is asked only until every tenant is fully loaded.
+    of a reading, is asked only until every tenant is fully loaded. Set `scanning` under the load
+    of that name, which reads one table and no index.
     """
 
-    def __init__(self, cluster: Cluster, tenants: Sequence[Tenant], evicting: bool = False) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        tenants: Sequence[Tenant],
+        evicting: bool = False,
+        scanning: bool = False,
+    ) -> None:
         self.segment = Segment.of(cluster.postmaster_pid())
         self._cluster, self._tenants, self._evicting = cluster, tenants, evicting
-        self._relations = {tenant: self._find_relations(tenant) for tenant in tenants}
+        self._relations = {
+            it: self._find_relations(it, SCANNED_TABLE if scanning else "%") for it in tenants
+        }
         self._settled_samples: list[BufferPages] | None = None
         self._looks = 0
         allocation = "SELECT off FROM pg_shmem_allocations WHERE name = 'Buffer Blocks'"
@@ -128,13 +137,14 @@ class Oracle:
             expect(found[tenant], f"{tenant} has no buffers")
         return found
 
-    def _find_relations(self, tenant: Tenant) -> tuple[set[tuple[str, str]], int]:
+    def _find_relations(self, tenant: Tenant, like: str) -> tuple[set[tuple[str, str]], int]:
         """The tenant's (database, file) pairs, and how many blocks they hold."""
         rows = self._cluster.sql(
             "SELECT (SELECT oid FROM pg_database WHERE datname = current_database()),"
             " relfilenode, pg_relation_size(oid) / 8192"
-            " FROM pg_class WHERE relnamespace = $1::regnamespace",
+            " FROM pg_class WHERE relnamespace = $1::regnamespace AND relname LIKE $2",
             tenant.schema,
+            like,
             database=tenant.database,
         )
         return {(database, file) for database, file, _ in rows}, sum(int(row[2]) for row in rows)

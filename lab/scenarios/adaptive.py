@@ -64,7 +64,7 @@ def _adapt_from_interleaving(
     )
     cluster = guest.daemon.launch(policy)
     cluster.load_together([SHOP, BILLING])
-    oracle = Oracle(cluster, [SHOP, BILLING], evicting=write)
+    oracle = Oracle(cluster, [SHOP, BILLING], evicting=write, scanning=scan)
     options = scanning() if scan else []
     for load in [guest.load(cluster, one, write=write, options=options) for one in (SHOP, BILLING)]:
         load.wait_connected()

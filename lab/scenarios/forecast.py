@@ -138,7 +138,7 @@ def separable_tenants_are_forecast(guest: Guest) -> None:
 def mixed_huge_pages_are_forecast(guest: Guest) -> None:
     """Tenants share huge pages: the forecast knows how much of that stays remote."""
     cluster = _load_interleaved(guest, [SHOP, BILLING], huge_pages=True)
-    oracle = Oracle(cluster, [SHOP, BILLING])
+    oracle = Oracle(cluster, [SHOP, BILLING], scanning=True)
     expect(oracle.segment.huge, "the segment is not on huge pages")
     for load in [guest.load(cluster, one, options=scanning()) for one in (SHOP, BILLING)]:
         load.wait_connected()

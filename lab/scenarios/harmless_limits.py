@@ -67,6 +67,25 @@ def server_bound_by_numactl_stays_local(guest: Guest) -> None:
 
 
 @harmless()
+def only_the_daemons_own_work_keeps_to_one_node(guest: Guest) -> None:
+    """The server that it launches, and a memory guard that may act, have every CPU."""
+    cluster = guest.daemon.launch(launch_policy(memory={"guard": "on"}))
+
+    def masks(name: str) -> list[set[int]]:
+        threads = Path(f"/proc/{guest.daemon.pid()}/task").iterdir()
+        named = [it for it in threads if (it / "comm").read_text().strip() == name]
+        return sorted((kernel.allowed_cpus(int(it.name)) for it in named), key=len)
+
+    def are_as_documented() -> None:
+        for name in ("placement", "watch", "activity", "history", "packets"):
+            expect_equal(masks(name), [{0, 1}], f"the CPUs of the thread {name}")
+        expect_equal(masks("memory_guard"), [{0, 1}, ALL_CPUS], "the guard's threads' CPUs")
+        expect_equal(kernel.allowed_cpus(cluster.postmaster_pid()), ALL_CPUS, "the server's CPUs")
+
+    eventually("the threads to have their CPUs", are_as_documented)
+
+
+@harmless()
 def huge_pages_go_to_a_bound_servers_node(guest: Guest) -> None:
     """`hugepages: auto` for a server under `numactl --cpunodebind=1` leaves node 0 without any."""
     start_bare_server(prefix=["numactl", "--cpunodebind=1"], settings={"huge_pages": "try"})

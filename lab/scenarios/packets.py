@@ -78,6 +78,28 @@ def an_uneven_hash_idles_no_node(guest: Guest) -> None:
 
 
 @scenario(has_card=True)
+def a_full_servers_backends_stay_behind_a_card_that_follows(guest: Guest) -> None:
+    """They are held in even pools while both nodes are crowded, and freed once a node has room."""
+    cluster = _server(Card.FOLLOWS)
+    guest.load_from_outside(cluster, SHOP, clients=2, options=["--rate=40"])
+    crowd = guest.load_from_outside(cluster, SHOP, clients=16)
+    guest.daemon.launch(POLICY)
+
+    def held_on(node: int) -> int:
+        return sum(kernel.allowed_cpus(pid) == {node} for pid in guest.loads[0].backends())
+
+    def are_held_evenly() -> None:
+        expect_equal(guest.daemon.status()["placement"]["shape"], "with_packets", "the shape")
+        expect(min(held_on(0), held_on(1)) >= 7, f"the pools hold {held_on(0)} and {held_on(1)}")
+        _expect_no_node_idles(crowd)
+
+    eventually("the backends to be held", are_held_evenly)
+    guest.loads.pop().finish()
+    wait_until("the others to be freed", lambda: held_on(0) + held_on(1) == 0)
+    guest.finish_loads()
+
+
+@scenario(has_card=True)
 def tune_suggests_the_benchmarks_policy(guest: Guest) -> None:
     """For one database behind a card that hashes, and it changes nothing by looking."""
     _load_queues(guest, _server(Card.BY_ADDRESS), [3, 3])

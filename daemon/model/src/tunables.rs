@@ -186,6 +186,19 @@ tunables! {
         /// How long packets are still brought after the last ones were seen.
         keep_bringing: Duration = seconds(60),
     }
+    /// Holding backends where they are, behind a card that follows.
+    staying: Staying {
+        /// The multiples of the CPUs that backends with clients on other hosts must use, and want.
+        start: (f64, f64) = (0.85, 2.0),
+        /// The same in each pool, to go on.
+        keep: (f64, f64) = (0.7, 1.25),
+        /// How long that must have been so.
+        start_after: Duration = seconds(10),
+        /// How long it must not.
+        stop_after: Duration = seconds(2),
+        /// The first and the longest pause after an end.
+        back_off: (Duration, Duration) = (seconds(30), seconds(3600)),
+    }
     /// Which backends are one tenant.
     grouping: Grouping {
         /// A group of backends owns a subject when it has this share of the subject's samples, and this many.

@@ -142,7 +142,7 @@ fn off_stores_nothing_and_no_trouble_with_the_store_stops_the_daemon() {
 }
 
 #[test]
-fn the_stores_process_is_replaced_if_killed_and_ends_only_with_the_daemon() {
+fn the_stores_process_is_replaced_if_killed_and_ends_only_with_the_history_or_the_daemon() {
     let mut site = Site::running(PLAIN);
     let writer_of = |site: &Site, keep: &str| {
         site.ctl(&["set", "history.keep", keep]);
@@ -160,6 +160,11 @@ fn the_stores_process_is_replaced_if_killed_and_ends_only_with_the_daemon() {
     wait_until("it has died", || !first.is_alive());
     let second = writer_of(&site, "4d");
     assert_ne!(second, first);
+    site.ctl(&["set", "history", "off"]);
+    wait_until("it lets go of the files", || !second.is_alive());
+
+    site.ctl(&["reset", "history"]);
+    let third = writer_of(&site, "5d");
     site.stop(Signal::SIGKILL);
-    wait_until("it ends", || !second.is_alive());
+    wait_until("it ends", || !third.is_alive());
 }

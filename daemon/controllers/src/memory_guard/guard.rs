@@ -18,7 +18,7 @@ use numasteer_model::memory_guard::{
     Action, Backend, Held, LEAST_TO_END, LONGEST_WAIT, Reason, RoomLeft, RoomWatch, SHORTEST_WAIT,
     Scope, Shortage, Verdict,
 };
-use numasteer_model::{Bytes, CpuSet};
+use numasteer_model::{Bytes, ClusterName, CpuSet};
 
 use super::report::NAME;
 use super::server::{Sent, Server, Ward};
@@ -33,6 +33,16 @@ const READ_ALL_EVERY: (u32, Duration, Duration) =
 /// The least wait after a look, as a multiple of its CPU time, unless it has to act soon.
 const REST_WHEN_ACTING: u32 = 10;
 const REST_WHEN_REPORTING: u32 = 100;
+
+/// Servers that are judged together. To each party, the others are like any other process.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Party {
+    /// Otherwise the guard only reports.
+    pub acts: bool,
+    /// A stranger's server is a party of its own. So no other cluster's query is ended for it, and
+    /// nothing that it does can hold up the others' thread.
+    pub stranger: Option<ClusterName>,
+}
 
 /// Dropping it ends the thread.
 pub struct GuardThread {
@@ -62,14 +72,16 @@ struct Watched {
 }
 
 impl GuardThread {
-    /// Without `acts` it only reports. With no `cpus` it keeps the caller's. A `trigger` wakes it early.
+    /// `all_cpus` are the daemon's, if the caller has fewer. A `trigger` wakes it early.
     pub fn start(
+        party: &Party,
         wards: Vec<Ward>,
-        acts: bool,
-        runs_first: bool,
-        cpus: Option<CpuSet>,
+        all_cpus: Option<&CpuSet>,
         trigger: Option<Trigger>,
     ) -> io::Result<Self> {
+        let (acts, runs_first) = (party.acts, party.acts && party.stranger.is_none());
+        // One that acts must not wait for a full node while another has a free CPU.
+        let cpus = all_cpus.filter(|_| acts).cloned();
         let (ours, its) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let thread = Self { bell: ours, not_first: Arc::default() };

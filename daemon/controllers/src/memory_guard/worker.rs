@@ -11,7 +11,7 @@ use numasteer_linux::steering::process::Process;
 use numasteer_model::memory_guard::{GuardMode, GuardStatus};
 use numasteer_model::{ClusterName, CpuSet};
 
-use super::guard::GuardThread;
+use super::guard::{GuardThread, Party};
 use super::server::{Ward, why_not_ending};
 use crate::controller::{Cause, Wake, Worker};
 use crate::runtime::context::{ClusterContext, Context};
@@ -19,15 +19,6 @@ use crate::threads::{self, Shared};
 
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 const FEED_STARTS_IN: Duration = Duration::from_secs(5);
-
-/// Servers that are judged together. To each party, the others are like any other process.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Party {
-    acts: bool,
-    /// A stranger's server is a party of its own. So no other cluster's query is ended for it, and
-    /// nothing that it does can hold up the others' thread.
-    stranger: Option<ClusterName>,
-}
 
 struct Running {
     thread: GuardThread,
@@ -134,11 +125,8 @@ impl GuardWorker {
             wards.iter().for_each(|it| it.status.with(|status| status.end_shortage(unix_time())));
             let trigger = party.acts.then(Trigger::new).transpose();
             let no_trigger = trigger.as_ref().err().map(ToString::to_string);
-            let (servers, runs_first) = (servers(&wards), party.acts && party.stranger.is_none());
-            // One that acts must not wait for a full node while another has a free CPU.
-            let (cpus, trigger) =
-                (self.all_cpus.clone().filter(|_| party.acts), trigger.ok().flatten());
-            let thread = GuardThread::start(wards, party.acts, runs_first, cpus, trigger);
+            let (servers, trigger) = (servers(&wards), trigger.ok().flatten());
+            let thread = GuardThread::start(&party, wards, self.all_cpus.as_ref(), trigger);
             let thread = thread.context("starting the guard's thread")?;
             if party.acts {
                 self.not_resident = pressure::stay_resident().err().map(|why| why.to_string());

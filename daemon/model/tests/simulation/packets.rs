@@ -3,7 +3,7 @@
 use numasteer_model::placement::{Action, ChangeKind};
 use numasteer_model::policy::{ClusterPolicy, Rule};
 use numasteer_model::status::{Pace, Shape};
-use numasteer_model::{Bytes, NodeId};
+use numasteer_model::{Bytes, NodeId, PoolId};
 
 use crate::host::{Card, Host};
 use crate::{TENANT, assert_rests, host, saturated};
@@ -58,6 +58,50 @@ fn a_card_that_follows_leaves_the_choice_to_the_data() {
     two.run(60);
     assert_eq!((one.plan.pools.len(), two.plan.shape), (0, Shape::Partitioned));
     assert_eq!([one.steering, two.steering], [None, None]);
+}
+
+#[test]
+fn behind_a_card_that_follows_a_crowded_servers_backends_stay_in_even_pools() {
+    let mut host = one_database(Card::Follows, 24.0);
+    host.run(40);
+    assert_eq!((host.plan.shape, host.plan.pools.len()), (Shape::WithPackets, 32));
+    assert_rests(&mut host, 120);
+    let on_first = host.plan.pools.values().filter(|it| **it == PoolId::Node(NodeId(0))).count();
+    assert!((14..=18).contains(&on_first), "{on_first} of 32");
+    assert_eq!((host.moved, host.wasted < 0.01, &host.steering), (Bytes::ZERO, true, &None));
+
+    host.tenants[0].demand = 7.0;
+    host.run(4);
+    assert_eq!(host.plan.pools.len(), 0);
+    host.tenants[0].demand = 24.0;
+    assert_rests(&mut host, 30);
+    host.run(15);
+    assert_eq!(host.plan.pools.len(), 32);
+}
+
+#[test]
+fn staying_gives_way_to_a_hash_a_partition_and_harm_and_is_not_for_local_clients() {
+    let after = |change: fn(&mut Host)| {
+        let mut host = one_database(Card::Follows, 24.0);
+        host.run(40);
+        change(&mut host);
+        host.run(60);
+        host
+    };
+    let hashed = after(|host| host.card = Some(EVEN));
+    assert_eq!((hashed.plan.shape, hashed.away), (Shape::WithPackets, 0.0));
+    let shared = after(|host| host.add_tenant(11, 32, 24.0, TENANT));
+    assert_eq!((shared.plan.shape, shared.pools_of(0).len()), (Shape::Partitioned, 1));
+    let local = after(|host| {
+        host.card = None;
+        host.reconnect(0);
+    });
+    assert_eq!(local.plan.pools.len(), 0);
+
+    let mut hurt = one_database(Card::Follows, 24.0);
+    hurt.speed = |plan| if plan.pools.is_empty() { 1.0 } else { 0.4 };
+    hurt.run(60);
+    assert_eq!((hurt.changes.last().unwrap().1.kind, hurt.plan.pools.len()), (ChangeKind::Undo, 0));
 }
 
 #[test]

@@ -25,6 +25,26 @@ pub struct Member {
 
 pub type Members = BTreeMap<Pid, Member>;
 
+/// Processes that have been seen at something, each with the time until which that counts.
+#[derive(Clone, Debug, Default)]
+struct Lately(BTreeMap<Pid, Duration>);
+
+impl Lately {
+    fn note<'a>(
+        &mut self,
+        seen: impl Iterator<Item = &'a Session>,
+        now: Duration,
+        lasts: Duration,
+    ) {
+        self.0.retain(|_, until| now < *until);
+        self.0.extend(seen.map(|session| (session.pid, now + lasts)));
+    }
+
+    fn has(&self, pid: Pid, now: Duration) -> bool {
+        self.0.get(&pid).is_some_and(|until| now < *until)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Weigher {
     classes: Vec<Weight>,
@@ -32,10 +52,10 @@ pub struct Weigher {
     lifts: BTreeMap<Pid, Lift>,
     /// The pools of which a light client has been caught.
     pool_lifts: BTreeMap<Pool, Lift>,
-    /// Until when each is left out of its pool's lift, for having only read for long.
-    readers: BTreeMap<Pid, Duration>,
-    /// Until when each counts as one that runs long transactions.
-    long_runners: BTreeMap<Pid, Duration>,
+    /// Those that are left out of their pool's lift, for having only read for long.
+    readers: Lately,
+    /// Those that count as running long transactions.
+    long_runners: Lately,
     /// Those that waited for a lightweight lock at the last look, each with its statement.
     waiting: BTreeSet<(Pid, Option<SystemTime>)>,
 }
@@ -74,8 +94,7 @@ impl Weigher {
     pub fn weight_of(&self, members: &Members, pid: Pid, now: Duration) -> Weight {
         let own = self.own_weight(members, pid);
         let pid = leader_of(members, pid);
-        let is_reader = || self.readers.get(&pid).is_some_and(|until| now < *until);
-        let shares = !self.pool_lifts.is_empty() && !is_reader();
+        let shares = !self.pool_lifts.is_empty() && !self.readers.has(pid, now);
         let shared = shares.then(|| self.pool_lifts.get(&pool_of(members.get(&pid)?)?)).flatten();
         let lifts = self.lifts.get(&pid).into_iter().chain(shared);
         lifts.filter(|lift| now < lift.until).map(|lift| lift.weight).fold(own, Weight::max)
@@ -85,8 +104,7 @@ impl Weigher {
     /// goes first; a long one must not, since it would keep the CPU.
     pub fn weight_and_slice(&self, members: &Members, pid: Pid, now: Duration) -> (Weight, Slice) {
         let weight = self.weight_of(members, pid, now);
-        let runs_long = self.long_runners.get(&leader_of(members, pid));
-        let slice = match runs_long.is_some_and(|until| now < *until) {
+        let slice = match self.long_runners.has(leader_of(members, pid), now) {
             true if weight < Weight::PLAIN => Slice::Long,
             false if weight > self.own_weight(members, pid) => Slice::Short,
             _ => Slice::Usual,
@@ -95,10 +113,8 @@ impl Weigher {
     }
 
     pub fn note_long_transactions(&mut self, sample: &Sample, now: Duration) {
-        self.long_runners.retain(|_, until| now < *until);
-        for session in sample.sessions.iter().filter(|it| is_long(it, sample.at)) {
-            self.long_runners.insert(session.pid, now + TUNABLES.lifting.long_slice_for);
-        }
+        let long = sample.sessions.iter().filter(|it| is_long(it, sample.at));
+        self.long_runners.note(long, now, TUNABLES.lifting.long_slice_for);
     }
 
     fn own_weight(&self, members: &Members, pid: Pid) -> Weight {
@@ -159,16 +175,14 @@ impl Weigher {
 
     /// Lifts the pools of the sample's light lock holders. Returns whether one has begun.
     pub fn lift_pools(&mut self, members: &Members, sample: &Sample, now: Duration) -> bool {
-        self.readers.retain(|_, until| now < *until);
-        for session in sample.sessions.iter().filter(|it| is_long_read(it, sample.at)) {
-            self.readers.insert(session.pid, now + TUNABLES.lifting.lasts.0);
-        }
+        let reading = sample.sessions.iter().filter(|it| is_long_read(it, sample.at));
+        self.readers.note(reading, now, TUNABLES.lifting.lasts.0);
         let mut has_begun = false;
         for LockWait { waiters, holders } in &sample.locks {
             let heaviest = waiters.iter().map(|&pid| self.own_weight(members, pid)).max();
             let to = heaviest.unwrap_or(Weight::LEAST).min(Weight::PLAIN);
             // A report that holds a table says nothing of its pool's short transactions.
-            for &pid in holders.iter().filter(|pid| !self.readers.contains_key(pid)) {
+            for &pid in holders.iter().filter(|pid| !self.readers.has(**pid, now)) {
                 let pool = members.get(&pid).and_then(pool_of);
                 let Some(pool) = pool.filter(|_| self.own_weight(members, pid) < to) else {
                     continue;

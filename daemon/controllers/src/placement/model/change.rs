@@ -79,6 +79,9 @@ pub enum Reason {
         saving: f64,
     },
     PacketsGainNothing,
+    BackendsWander,
+    NotFull,
+    PacketsStay,
     BesideStandby,
     Nearer {
         remote: f64,
@@ -187,6 +190,11 @@ impl fmt::Display for Reason {
             Self::PacketsGainNothing => {
                 "packets now follow their backends, or arrive in too few places".into()
             }
+            Self::BackendsWander => {
+                "packets follow their backends, which kept changing nodes though all are full".into()
+            }
+            Self::NotFull => "its backends no longer fill every node".into(),
+            Self::PacketsStay => "packets no longer follow their backends".into(),
             Self::Nearer { remote, expected } => {
                 let (now, then) = (percent(remote), percent(expected));
                 format!("{now} of accesses were remote, and there {then} would be")

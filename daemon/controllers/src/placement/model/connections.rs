@@ -44,6 +44,11 @@ pub struct Card {
 }
 
 impl Card {
+    /// Whether backends have been seen to change pools, and their packets to go after them.
+    pub fn follows(&self) -> bool {
+        !self.hashes && self.followed >= TUNABLES.packets.fewest_looks.max(2.0 * self.stayed)
+    }
+
     /// Updates the flows of the backends that have just been looked at.
     pub fn learn<'a>(
         &mut self,

@@ -11,12 +11,14 @@ use crate::{PoolId, PoolSet};
 
 struct Pressures(BTreeMap<PoolId, (f64, f64)>);
 
-/// The backends that are `placed_apart` keep their pools, and are not counted.
+/// The backends that are `placed_apart` keep their pools, and are not counted. Those that `stay` get
+/// a pool even where that brings them no nearer to their data.
 pub fn assign(
     situation: &Situation,
     evidence: &mut Evidence,
     groups: &[Group],
     placed_apart: impl Fn(&Member) -> bool,
+    stay: impl Fn(&Member) -> bool,
 ) {
     let pools = situation.setting.pools.iter();
     let mut pressures =
@@ -29,10 +31,10 @@ pub fn assign(
                 continue;
             }
             member.home = group.keeps_home.then(|| group.pools.clone());
-            let stays = roaming(situation, member, group).is_none();
-            member.pool = member.pool.filter(|&pool| stays && group.pools.contains(pool));
+            let is_held = roaming(situation, member, group, stay(member)).is_none();
+            member.pool = member.pool.filter(|&pool| is_held && group.pools.contains(pool));
             pressures.add(member.pool, weight(member));
-            if let Some(pools) = roaming(situation, member, group) {
+            if let Some(pools) = roaming(situation, member, group, stay(member)) {
                 let part = weight(member) / pools.len() as f64;
                 pools.iter().for_each(|pool| pressures.add(Some(pool), part));
             }
@@ -45,7 +47,7 @@ pub fn assign(
         for &at in &group.members {
             let member = &mut evidence.members[at];
             if !placed_apart(member)
-                && roaming(situation, member, group).is_none()
+                && roaming(situation, member, group, stay(member)).is_none()
                 && let Some(pool) = pressures.better_pool(situation, member, &group.pools)
             {
                 pressures.add(member.pool, -weight(member));
@@ -58,10 +60,15 @@ pub fn assign(
 
 /// The pools in which a backend runs with no pin of ours, if it does. In a group that has every
 /// pool, a pin would bring it no nearer to its data; the policy may ask for one all the same.
-fn roaming<'a>(situation: &Situation, member: &'a Member, group: &'a Group) -> Option<&'a PoolSet> {
+fn roaming<'a>(
+    situation: &Situation,
+    member: &'a Member,
+    group: &'a Group,
+    stays: bool,
+) -> Option<&'a PoolSet> {
     let setting = situation.setting;
     let asked_for = setting.directed() || setting.placement.strategy == Strategy::Interleave;
-    let gains_nothing = !asked_for && group.pools.len() == setting.pools.len();
+    let gains_nothing = !asked_for && !stays && group.pools.len() == setting.pools.len();
     member.by_hand.as_ref().or(gains_nothing.then_some(&group.pools))
 }
 

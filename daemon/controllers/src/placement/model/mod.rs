@@ -33,6 +33,7 @@ mod setting;
 mod situation;
 mod spreading;
 pub(crate) mod status;
+mod staying;
 mod streak;
 mod tenants;
 mod widen;

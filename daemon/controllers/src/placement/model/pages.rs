@@ -302,9 +302,9 @@ mod tests {
 
     #[test]
     fn every_node_gets_its_share_of_the_pages_in_which_blocks_begin() {
-        for (home, each) in [(nodes("0-1"), 48), (nodes("0-2"), 32), (nodes("0-3"), 24)] {
-            let mut placed = [Some(NodeId(0)); 192];
-            for one in moves_in_slice(0, &[Some(&home); 192], &placed) {
+        for (home, each) in [(nodes("0-1"), 72), (nodes("0-2"), 48), (nodes("0-3"), 36)] {
+            let mut placed = [Some(NodeId(0)); 288];
+            for one in moves_in_slice(0, &[Some(&home); 288], &placed) {
                 placed[one.page as usize] = Some(one.to);
             }
             let held = |node| placed.iter().step_by(2).filter(|on| **on == Some(node)).count();

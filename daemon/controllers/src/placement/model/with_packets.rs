@@ -60,14 +60,12 @@ impl Following {
         })
     }
 
-    /// Those of `pools` that have idled for more than a moment.
-    pub fn note_idling(&mut self, situation: &Situation, pools: &PoolSet) -> PoolSet {
-        let tunables = &TUNABLES.packets;
-        let has_idled = |&pool: &PoolId| {
-            let idles = situation.idle(pool) >= tunables.idle * situation.setting.capacity(pool);
-            self.idling.entry(pool).or_default().lasts(idles, situation.now, tunables.crowded.1)
-        };
-        pools.iter().filter(has_idled).collect()
+    fn load_of(&mut self, situation: &Situation, pool: PoolId) -> PoolLoad {
+        let (capacity, idle) = (situation.setting.capacity(pool), situation.idle(pool));
+        let load = PoolLoad { capacity, demand: 0.0, idle, has_idled: false };
+        let idling = self.idling.entry(pool).or_default();
+        let has_idled = idling.lasts(load.idles(), situation.now, TUNABLES.packets.crowded.1);
+        PoolLoad { has_idled, ..load }
     }
 }
 
@@ -82,6 +80,7 @@ struct PoolLoad {
     capacity: f64,
     demand: f64,
     idle: f64,
+    /// For more than a moment.
     has_idled: bool,
 }
 
@@ -108,15 +107,15 @@ fn exchanges(displaced: impl Iterator<Item = Displaced>) -> Vec<Displaced> {
 }
 
 /// Puts each backend that has a home there, and then as few as will do in other pools.
-pub fn assign(situation: &Situation, members: &mut [Member], pools: &PoolSet, idling: &PoolSet) {
+pub fn assign(
+    situation: &Situation,
+    following: &mut Following,
+    members: &mut [Member],
+    pools: &PoolSet,
+) {
     let (setting, now) = (situation.setting, situation.now);
-    let load = |pool| PoolLoad {
-        capacity: setting.capacity(pool),
-        demand: 0.0,
-        idle: situation.idle(pool),
-        has_idled: idling.contains(pool),
-    };
-    let mut loads: BTreeMap<PoolId, PoolLoad> = pools.iter().map(|it| (it, load(it))).collect();
+    let mut loads =
+        BTreeMap::from_iter(pools.iter().map(|it| (it, following.load_of(situation, it))));
     let as_displaced = |(at, member): (usize, &Member)| {
         let (pool, home) = (member.pool?, home(member, pools, now)?);
         let has_stayed = now - member.in_pool_since >= TUNABLES.backends.shortest_stay;

@@ -342,14 +342,17 @@ fn disk(second: &Second, usual: &Usual) -> Finding {
 fn connections(second: &Second, usual: &Usual) -> Finding {
     let (clients, host) = (&second.clients, &second.host);
     let usually = usually(usual.connected.get(), amount);
-    let mut evidence =
-        vec![format!("{} of {} slots were taken{usually}", clients.connected, clients.limit)];
-    let (summary, culprit) = if clients.is_full() {
+    let (summary, culprit, evidence) = if clients.is_full() {
         let (culprit, count) = clients.most_slots.clone().unwrap_or_default();
-        evidence.push(format!("the culprit had {count} of them"));
-        ("every connection slot was taken", culprit)
+        let (connected, limit) = (clients.connected, clients.limit);
+        let taken = match connected.saturating_sub(limit) {
+            0 => format!("{connected} of {limit} slots were taken"),
+            more => format!("{connected} slots were taken, {more} of them reserved"),
+        };
+        let evidence = vec![taken + &usually, format!("the culprit had {count} of them")];
+        ("every connection slot was taken", culprit, evidence)
     } else {
-        evidence = vec![
+        let evidence = vec![
             format!(
                 "backends that came and went used {} of {}",
                 amount(host.churn),
@@ -357,7 +360,11 @@ fn connections(second: &Second, usual: &Usual) -> Finding {
             ),
             format!("the host started {} processes a second", amount(host.forks)),
         ];
-        ("a storm of new connections took the CPUs", clients.newcomers.clone().unwrap_or_default())
+        (
+            "a storm of new connections took the CPUs",
+            clients.newcomers.clone().unwrap_or_default(),
+            evidence,
+        )
     };
     Finding {
         cause: Cause::Connections,

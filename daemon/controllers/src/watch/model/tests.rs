@@ -148,6 +148,17 @@ fn an_intruder_that_stays_does_not_hide_a_worse_one() {
 }
 
 #[test]
+fn clients_beyond_the_ordinary_slots_are_said_to_have_reserved_ones() {
+    let evidence = |connected| {
+        let mut second = second(0, &web(4), &[], [0.0; 2], host(0.1));
+        second.clients = Clients { connected, limit: 77, ..Clients::default() };
+        findings::of(Cause::Connections, &second, &usual::Usual::default()).evidence.join("; ")
+    };
+    assert!(evidence(77).contains("77 of 77 slots were taken"));
+    assert!(evidence(78).contains("78 slots were taken, 1 of them reserved"));
+}
+
+#[test]
 fn at_a_memory_limit_only_a_process_under_that_limit_is_blamed() {
     let sized =
         |command, mib| OtherProcess { memory_bytes: Bytes::mib(mib), ..other(command, 0.0) };

@@ -9,7 +9,7 @@ use crate::placement::evidence::Member;
 use crate::placement::groups::Group;
 use crate::placement::plan::PacketPlan;
 use crate::placement::situation::Situation;
-use crate::placement::{members, tenants, with_packets};
+use crate::placement::{members, staying, tenants, with_packets};
 use crate::tunables::TUNABLES;
 use crate::{Bytes, PoolSet};
 
@@ -53,13 +53,21 @@ impl Planner {
     }
 
     pub(super) fn assign(&mut self, situation: &Situation, groups: &[Group]) {
-        let Arrangement { active, with_packets: follows, .. } = &self.arrangement;
+        let Arrangement { active, with_packets: follows, stays, .. } = &self.arrangement;
         let has_packets =
             |it: &Member| *follows && with_packets::home(it, active, situation.now).is_some();
-        members::assign(situation, &mut self.evidence, groups, has_packets);
+        if *stays {
+            staying::seat(&mut self.evidence.members);
+        }
+        let stay = |it: &Member| *stays && it.flow.is_some();
+        members::assign(situation, &mut self.evidence, groups, has_packets, stay);
         if *follows {
-            let idling = self.following.note_idling(situation, active);
-            with_packets::assign(situation, &mut self.evidence.members, active, &idling);
+            with_packets::assign(
+                situation,
+                &mut self.following,
+                &mut self.evidence.members,
+                active,
+            );
         }
     }
 

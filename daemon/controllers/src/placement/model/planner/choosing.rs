@@ -135,6 +135,31 @@ impl Planner {
         }
     }
 
+    /// The least of the gains, so it gives way to every other change. Its end waits for nothing.
+    pub(super) fn choose_staying(&mut self, situation: &Situation, may: bool) {
+        let (setting, pools) = (situation.setting, PoolSet::clone(&self.arrangement.active));
+        let is_ours = setting.placement.strategy == Strategy::Adaptive && !setting.directed();
+        let Arrangement { partitioned, with_packets, stays, .. } = self.arrangement;
+        if stays {
+            let overruled = (!is_ours).then_some(Reason::PolicyPlacesBackends);
+            let ended = overruled.or_else(|| self.staying.stop(situation, &self.evidence, &pools));
+            let Some(reason) = ended else { return };
+            self.changes.push(Change::firm(Action::LeavePackets(pools), reason));
+            self.arrangement.stays = false;
+            return;
+        }
+        let may = may
+            && is_ours
+            && pools.len() == setting.pools.len()
+            && pools.len() > 1
+            && !(partitioned || with_packets || self.partitioning.is_near())
+            && self.guard.allows(situation.now);
+        if let Some(reason) = self.staying.start(situation, &self.evidence, &pools, may) {
+            self.put_on_trial(situation, Action::FollowPackets(pools), reason);
+            self.arrangement.stays = true;
+        }
+    }
+
     pub(super) fn choose_spreading(&mut self, situation: &Situation, awaits_pools: bool) {
         let may = self.homeless(situation.setting) != UnownedPages::EvenOut
             && self.guard.allows(situation.now)

@@ -1,6 +1,7 @@
 //! The shape and the reason that `status` shows for a plan.
 
 use super::Planner;
+use crate::placement::change::Reason;
 use crate::placement::groups::Group;
 use crate::placement::pages::PagePlan;
 use crate::placement::situation::Situation;
@@ -13,7 +14,9 @@ impl Planner {
         let setting = situation.setting;
         match pages {
             None => Shape::Unmanaged,
-            Some(_) if self.arrangement.with_packets => Shape::WithPackets,
+            Some(_) if self.arrangement.with_packets || self.arrangement.stays => {
+                Shape::WithPackets
+            }
             Some(pages) if pages.has_homes() || self.arrangement.partitioned => Shape::Partitioned,
             Some(pages)
                 if pages.moves_nothing() && !spreading::lies_evenly(situation, &pages.spread) =>
@@ -36,6 +39,7 @@ impl Planner {
             _ if by_node && setting.layout.memory_nodes.len() == 1 => {
                 "the server may use one node's memory"
             }
+            _ if self.arrangement.stays => return Reason::BackendsWander.to_string(),
             (Shape::Partitioned, _) if setting.directed() => {
                 "data follows the backends that the policy places"
             }

@@ -22,6 +22,7 @@ use super::plan::Plan;
 use super::setting::Setting;
 use super::situation::Situation;
 use super::spreading::Spreading;
+use super::staying::Staying;
 use super::streak::Streak;
 use super::widen::Loans;
 use super::with_packets::Following;
@@ -38,6 +39,8 @@ struct Arrangement {
     partitioned: bool,
     /// Whether backends are held where their packets arrive. Never with `partitioned`.
     with_packets: bool,
+    /// Whether they are held where they are, since packets follow them. Never with either of those.
+    stays: bool,
     /// Whether spreading the pages that have no home has been found to pay.
     spreads: bool,
     reason: Reason,
@@ -67,6 +70,7 @@ pub struct Planner {
     following: Following,
     /// The same for more pools than are in use.
     widening: Following,
+    staying: Staying,
     /// When packets were last seen that had better come to their backends.
     wanted_packets_at: Option<Duration>,
     spreading: Spreading,
@@ -150,6 +154,7 @@ impl Planner {
             if !allotment.is_some_and(|it| it.is_near) {
                 self.choose_shape(situation, &groups, crossing.as_ref());
             }
+            self.choose_staying(situation, crossing.is_some() && allotment.is_none());
             self.allocate(situation, &mut groups);
             self.assign(situation, &groups);
             self.lend(situation, allotment);
