@@ -1,7 +1,7 @@
 //! The store's files, and who may read them.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use nix::unistd::Gid;
 use numasteer_model::Bytes;
 
 pub const LOG: &str = "-wal";
+const LOG_BEGINS: [u8; 3] = [0x37, 0x7f, 0x06];
 const SUFFIXES: [&str; 3] = ["", LOG, "-shm"];
 
 /// A database with its log and the log's index.
@@ -45,6 +46,15 @@ impl Files {
 
     pub fn size(&self) -> Bytes {
         SUFFIXES.into_iter().map(|suffix| self.size_of(suffix)).sum()
+    }
+
+    /// An empty one counts, and one that does not begin as SQLite's do does not.
+    pub fn has_log(&self) -> bool {
+        let mut start = [0; LOG_BEGINS.len()];
+        match File::open(self.path(LOG)).and_then(|mut log| log.read_exact(&mut start)) {
+            Ok(()) => start == LOG_BEGINS,
+            Err(why) => why.kind() != ErrorKind::NotFound,
+        }
     }
 
     pub fn stamps(&self) -> Stamps {

@@ -12,7 +12,7 @@ use numasteer_model::history::{Event, Figures, LONGEST_SPAN, Span};
 use numasteer_model::status::Status;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row};
 
-use crate::files::{Files, LOG};
+use crate::files::Files;
 use crate::room::LONGEST_STEP;
 use crate::{Error, Result, rows};
 
@@ -39,8 +39,9 @@ pub(crate) fn connect(files: &Files) -> Result<Connection> {
     let path = std::path::absolute(files.path(""))?;
     let escaped: String =
         path.as_os_str().as_bytes().iter().map(|it| format!("%{it:02x}")).collect();
-    // Without a log, as in a copy of the one file, SQLite would create one.
-    let mode = if files.path(LOG).exists() { "readonly_shm" } else { "immutable" };
+    // Without a log, as in a copy of the one file, SQLite would create one. One that was
+    // overwritten it would try to read for 10 s, and then fail.
+    let mode = if files.has_log() { "readonly_shm" } else { "immutable" };
     let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
     let database = Connection::open_with_flags(format!("file:{escaped}?{mode}=1"), flags)?;
     database.busy_timeout(PATIENCE)?;

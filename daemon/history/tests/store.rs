@@ -209,6 +209,15 @@ fn whichever_page_is_damaged_writing_goes_on_and_most_of_the_past_is_read() {
 }
 
 #[test]
+fn a_log_that_was_overwritten_costs_only_what_was_in_it() {
+    let site = Site::with([run(0, 1, 0)]);
+    site.sql("SELECT * FROM events");
+    site.store(&run(100, 1, 0));
+    fs::write(site.file().with_extension("db-wal"), [0xa5; 9000]).unwrap();
+    assert_eq!([site.at(10), site.at(110)], [Some(10), None]);
+}
+
+#[test]
 fn an_open_store_notices_files_that_are_deleted_or_overwritten_between_writes() {
     let site = Site::with([]);
     let mut store = Store::new(site.0.path());

@@ -189,9 +189,9 @@ tunables! {
     /// Holding backends where they are, behind a card that follows.
     staying: Staying {
         /// The multiples of the CPUs that backends with clients on other hosts must use, and want.
-        start: (f64, f64) = (0.85, 2.0),
+        start: (f64, f64) = (0.75, 2.0),
         /// The same in each pool, to go on.
-        keep: (f64, f64) = (0.7, 1.25),
+        keep: (f64, f64) = (0.65, 1.25),
         /// How long that must have been so.
         start_after: Duration = seconds(10),
         /// How long it must not.
