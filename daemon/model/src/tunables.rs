@@ -188,14 +188,15 @@ tunables! {
     }
     /// Holding backends where they are, behind a card that follows.
     staying: Staying {
-        /// The multiples of the CPUs that backends with clients on other hosts must use, and want.
-        start: (f64, f64) = (0.75, 2.0),
-        /// The same in each pool, to go on.
-        keep: (f64, f64) = (0.65, 1.25),
-        /// How long that must have been so.
+        /// The multiple of the CPUs that backends with clients on other hosts must want: to start,
+        /// and in each pool to go on.
+        wanted: (f64, f64) = (2.0, 1.25),
+        /// The same for the share that they get. The rest is for interrupts and other processes.
+        used: (f64, f64) = (0.75, 0.65),
+        /// How long both must have been so.
         start_after: Duration = seconds(10),
-        /// How long it must not.
-        stop_after: Duration = seconds(2),
+        /// How long the first must not, or the second.
+        stop_after: (Duration, Duration) = (seconds(2), seconds(15)),
         /// The first and the longest pause after an end.
         back_off: (Duration, Duration) = (seconds(30), seconds(3600)),
     }

@@ -14,7 +14,6 @@ use clap::Parser;
 use numasteer_controllers::poolers::keeper_process;
 use numasteer_controllers::runtime::release::{self, Cause};
 use numasteer_controllers::standby::guard_process;
-use numasteer_linux::steering::home_node;
 use numasteer_model::protocol::{Refusal, RefusalKind};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -28,8 +27,6 @@ use crate::{Cli, control, history, state_dir, watchdog_process};
 /// The exit status that Rust gives a panic of the main thread.
 const PANICKED: u8 = 101;
 const TICK: Duration = Duration::from_secs(1);
-/// Until then, threads that run on any node have set up memory that the others go on to use.
-const STARTING: Duration = Duration::from_secs(15);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// Lets an editor, or a tool that writes several files, finish.
 const SETTLING: Duration = Duration::from_millis(300);
@@ -109,11 +106,7 @@ fn run(mut cli: Cli) -> anyhow::Result<()> {
 
     // Every other thread has been started by now.
     numasteer_controllers::threads::stay_on_one_node();
-    let mut gather_at = Some(Instant::now() + STARTING);
     while stop.recv_timeout(TICK).is_err() {
-        if gather_at.take_if(|at| *at <= Instant::now()).is_some() {
-            home_node::gather_memory().unwrap_or_else(|why| log::debug!("{why}"));
-        }
         notifier.report(&daemon.note_present(), daemon.silence());
     }
 

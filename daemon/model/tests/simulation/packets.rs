@@ -80,6 +80,26 @@ fn behind_a_card_that_follows_a_crowded_servers_backends_stay_in_even_pools() {
 }
 
 #[test]
+fn staying_ends_if_others_take_much_of_a_node_for_long_but_not_while_pages_move() {
+    let held_after = |seconds, is_settled| {
+        let mut host = one_database(Card::Follows, 24.0);
+        host.run(40);
+        for _ in 0..seconds {
+            let mut seen = host.observe();
+            let cluster = seen.clusters.values_mut().next().unwrap();
+            cluster.is_settled = is_settled;
+            let on_first = |pid| host.plan.pools.get(&pid) == Some(&PoolId::Node(NodeId(0)));
+            for backend in cluster.backends.iter_mut().filter(|it| on_first(it.pid)) {
+                backend.load.running /= 2.0;
+            }
+            host.decide(&seen);
+        }
+        host.plan.pools.len()
+    };
+    assert_eq!([held_after(10, true), held_after(20, true), held_after(20, false)], [32, 0, 32]);
+}
+
+#[test]
 fn staying_gives_way_to_a_hash_a_partition_and_harm_and_is_not_for_local_clients() {
     let after = |change: fn(&mut Host)| {
         let mut host = one_database(Card::Follows, 24.0);

@@ -8,14 +8,15 @@ use super::evidence::{Evidence, Member};
 use super::samples::Load;
 use super::situation::Situation;
 use super::streak::Streak;
+use crate::PoolSet;
 use crate::back_off::BackOff;
 use crate::tunables::TUNABLES;
-use crate::{PoolId, PoolSet};
 
 #[derive(Clone, Debug, Default)]
 pub struct Staying {
     is_full: Streak,
-    is_full_no_more: Streak,
+    has_room: Streak,
+    is_shared: Streak,
     back_off: BackOff,
 }
 
@@ -29,16 +30,23 @@ impl Staying {
         may: bool,
     ) -> Option<Reason> {
         let (tunables, now) = (&TUNABLES.staying, situation.now);
-        let load = evidence.busy_flows().map(|(member, _)| member.load).sum();
+        let capacity = situation.setting.capacity_of(pools);
+        let load: Load = evidence.busy_flows().map(|(member, _)| member.load).sum();
         let is_full = may
             && evidence.card.follows()
             && !situation.setting.has_cache_pools()
             && self.back_off.allows(now)
-            && fills(load, situation.setting.capacity_of(pools), tunables.start);
+            && load.demand() >= tunables.wanted.0 * capacity
+            && load.running >= tunables.used.0 * capacity;
         self.is_full.lasts(is_full, now, tunables.start_after).then(|| {
-            (self.is_full, self.is_full_no_more) = Default::default();
+            *self = Self { back_off: self.back_off, ..Self::default() };
             Reason::BackendsWander
         })
+    }
+
+    /// Whether a start is being waited for.
+    pub fn is_near(&self) -> bool {
+        self.is_full.has_begun()
     }
 
     /// It ends when any one pool has room, or gives much of its time to other processes.
@@ -49,24 +57,25 @@ impl Staying {
         pools: &PoolSet,
     ) -> Option<Reason> {
         let (tunables, now) = (&TUNABLES.staying, situation.now);
-        let is_full = |pool: PoolId| {
-            let held = evidence.members.iter().filter(|member| member.pool == Some(pool));
-            fills(held.map(|it| it.load).sum(), situation.setting.capacity(pool), tunables.keep)
-        };
         if evidence.card.hashes {
             return Some(Reason::PacketsStay);
         }
-        self.is_full_no_more.lasts(!pools.iter().all(is_full), now, tunables.stop_after).then(
-            || {
-                self.back_off.fail(now, tunables.back_off);
-                Reason::NotFull
-            },
-        )
+        let (mut has_room, mut is_shared) = (false, false);
+        for pool in pools.iter() {
+            let held = evidence.members.iter().filter(|member| member.pool == Some(pool));
+            let (load, cpus) =
+                (held.map(|it| it.load).sum::<Load>(), situation.setting.capacity(pool));
+            has_room |= load.demand() < tunables.wanted.1 * cpus;
+            // Moving pages takes time from the backends too, but that ends.
+            is_shared |= load.running < tunables.used.1 * cpus && situation.cluster.is_settled;
+        }
+        let has_room = self.has_room.lasts(has_room, now, tunables.stop_after.0);
+        let is_shared = self.is_shared.lasts(is_shared, now, tunables.stop_after.1);
+        (has_room || is_shared).then(|| {
+            self.back_off.fail(now, tunables.back_off);
+            Reason::NotFull
+        })
     }
-}
-
-fn fills(load: Load, capacity: f64, (running, demand): (f64, f64)) -> bool {
-    load.running >= running * capacity && load.demand() >= demand * capacity
 }
 
 /// Each starts in the pool where it is, so that none moves for the sake of staying.

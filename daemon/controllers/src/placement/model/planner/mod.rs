@@ -118,6 +118,7 @@ impl Planner {
         let may_partition = self.arrangement.with_packets && self.partitioning.is_near();
         self.guard.is_judging()
             || self.following.is_near()
+            || self.staying.is_near()
             || may_partition
             || self.arrangement.with_packets && self.evidence.card.has_moved_a_queue
     }
