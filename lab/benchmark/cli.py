@@ -65,10 +65,7 @@ def _batches(
     """Round by round, so that drift on the host falls on every contender alike."""
 
     def is_wanted(row: Row, setup: str, number: int) -> bool:
-        if options.row:
-            is_selected = row.name in options.row
-        else:
-            is_selected = row.is_main or (number == 1 and not options.main)
+        is_selected = row.name in options.row if options.row else row.is_main or not options.main
         return is_selected and any(
             (row.name, it, number) not in done for it in row.contenders(setup)
         )
@@ -99,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--series", action="append", choices=SERIES, help="only this one; may be repeated")
     add("--row", action="append", choices=ROWS, help="only this one; may be repeated")
     add("--main", action="store_true", help="only the main rows")
-    add("--runs", type=int, default=3, help="for main and named rows (default: %(default)s)")
+    add("--runs", type=int, default=3, help="of each row (default: %(default)s)")
     add("--fresh", action="store_true", help="measure the selected rows again")
     add("--report", action="store_true", help="measure nothing; only write the tables")
     add("--policy", type=json.loads, metavar="JSON", help="try this one, with another --output")
