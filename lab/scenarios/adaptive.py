@@ -31,8 +31,8 @@ _INTERLEAVED_REMOTE = 0.5
 # "Below interleave" has to be further below than the oracle's noise.
 _NOISE = 0.03
 _WIDENING_SECONDS = 15
-# A small part of one emulated CPU.
-_LIGHT = ["--rate=40"]
+# A small part of one emulated CPU, which on a fast host still gives enough samples for a share.
+_LIGHT = ["--rate=120"]
 # One pgbench thread could not keep both nodes' backends fed.
 _SATURATING = ["--jobs=2"]
 

@@ -83,18 +83,20 @@ def a_full_servers_backends_stay_behind_a_card_that_follows(guest: Guest) -> Non
     cluster = _server(Card.FOLLOWS)
     guest.load_from_outside(cluster, SHOP, clients=2, options=["--rate=40"])
     crowd = guest.load_from_outside(cluster, SHOP, clients=16)
+    wait_until("the clients to connect", lambda: len(crowd.backends()) == 18)
+    backends = crowd.backends()
     guest.daemon.launch(POLICY)
 
     def held_on(node: int) -> int:
-        return sum(kernel.allowed_cpus(pid) == {node} for pid in guest.loads[0].backends())
+        return sum(kernel.allowed_cpus(pid) == {node} for pid in backends)
 
-    def are_held_evenly() -> None:
-        expect_equal(guest.daemon.status()["placement"]["shape"], "with_packets", "the shape")
-        expect(min(held_on(0), held_on(1)) >= 7, f"the pools hold {held_on(0)} and {held_on(1)}")
-        _expect_no_node_idles(crowd)
-
-    eventually("the backends to be held", are_held_evenly)
+    # Asking for the status this often would take the CPUs that the backends have to fill.
+    wait_until("even pools", lambda: min(held_on(0), held_on(1)) >= 7, timeout=120, interval=2)
+    expect_equal(guest.daemon.status()["placement"]["shape"], "with_packets", "the shape")
+    eventually("both nodes to be full", lambda: _expect_no_node_idles(crowd))
     guest.loads.pop().finish()
+    wait_until("the crowd to leave", lambda: len(guest.loads[0].backends()) == 2)
+    backends = guest.loads[0].backends()
     wait_until("the others to be freed", lambda: held_on(0) + held_on(1) == 0)
     guest.finish_loads()
 
